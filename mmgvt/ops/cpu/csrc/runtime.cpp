@@ -1,0 +1,40 @@
+#include "runtime.h"
+
+#include <sys/mman.h>
+
+#include <thread>
+
+namespace {
+using GompParallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
+GompParallel torch_pool = nullptr;
+}  // namespace
+
+// Borrows torch's OpenMP runtime. A second pool would compete with torch's spinning threads.
+EXPORT void use_thread_pool(GompParallel pool) { torch_pool = pool; }
+
+void run_threads(void (*body)(void*), void* context, int threads) {
+  if (torch_pool) return torch_pool(body, context, threads, 0);
+  std::vector<std::thread> helpers;
+  for (int i = 1; i < threads; ++i) helpers.emplace_back(body, context);
+  body(context);
+  for (auto& helper : helpers) helper.join();
+}
+
+// 2 for AVX-512, 1 for AVX2, else 0. Call it in the portable build only.
+EXPORT int instruction_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return __builtin_cpu_supports("avx512f") ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+// Faulting in a fresh buffer 4 KB at a time can cost more than the kernel that fills it.
+EXPORT void prefer_huge_pages(char* data, i64 bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr i64 kPage = 2 << 20;
+  const i64 skip = -reinterpret_cast<std::uintptr_t>(data) % kPage;
+  if (bytes - skip >= kPage) madvise(data + skip, (bytes - skip) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+}

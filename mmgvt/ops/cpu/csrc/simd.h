@@ -1,0 +1,165 @@
+// Vector arithmetic. The sources are compiled once per instruction set, which fixes kLanes.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using i64 = std::int64_t;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes), may_alias));
+typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Reads `count` floats and zeroes the other lanes.
+INLINE Vec load(const float* from, i64 count) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitiser cannot see masked moves
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#else
+  Vec x{};
+  if (count == kLanes) std::memcpy(&x, from, sizeof x);
+  else std::memcpy(&x, from, count * sizeof(float));
+  return x;
+#endif
+}
+
+INLINE void store(float* to, Vec x, i64 count) {
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+#else
+  if (count == kLanes) std::memcpy(to, &x, sizeof x);
+  else std::memcpy(to, &x, count * sizeof(float));
+#endif
+}
+
+// Both return `b` if either is NaN.
+#if defined(__AVX512F__)
+INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+#elif defined(__AVX2__)
+INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
+INLINE Vec vabs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
+
+INLINE float lane_sum(Vec x) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
+  return sum;
+}
+
+// exp(x) for x <= 0, to 2e-7. Exactly 0 below -60, which keeps slow denormals out of later products.
+INLINE Vec exp_negative(Vec x) {
+  constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
+  const Vec rounded = x * 1.44269504f + kRounder;
+  const Vec f = x - (rounded - kRounder) * 0.693147181f;
+  Vec p = f * 8.291728679e-03f + 4.191511211e-02f;
+  p = p * f + 1.666766319e-01f;
+  p = p * f + 4.999889834e-01f;
+  p = p * f + 9.999996659e-01f;
+  p = p * f + 1.f;
+  const Vec power = (Vec)(((Bits)rounded << 23) + 0x3f800000u);
+  return x < -60.f ? Vec{} : p * power;
+}
+
+// The standard normal's mass beyond a in [0, 6], as the 16th power of a minimax fit: no exp, no division.
+INLINE Vec normal_tail(Vec a) {
+  Vec p = a * 6.554725325e-07f - 8.565534853e-06f;
+  p = p * a - 2.639754202e-06f;
+  p = p * a + 5.867209730e-04f;
+  p = p * a - 1.260819385e-03f;
+  p = p * a - 1.785531203e-02f;
+  p = p * a - 4.775409612e-02f;
+  p = p * a + 9.576032900e-01f;
+  p *= p, p *= p, p *= p;
+  return p * p;
+}
+
+// The erf form of GELU, to 1e-6.
+INLINE Vec gelu(Vec x) {
+  const Vec a = vmin(splat(6.f), vabs(x));
+  return vmax(Vec{}, x) - a * normal_tail(a);
+}
+
+INLINE Vec gelu_slope(Vec x) {
+  const Vec tail = normal_tail(vmin(splat(6.f), vabs(x)));
+  return (x > 0.f ? 1.f - tail : tail) + x * 0.398942280f * exp_negative(-0.5f * x * x);
+}
+
+// Interleaves the lanes of a and b from lane kFrom on.
+template <int kFrom, int... kLane>
+INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+template <int kRoundsLeft = __builtin_ctz(kLanes)>
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  Vec next[kLanes];
+  UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
+    next[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+  }
+  UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  if constexpr (kRoundsLeft > 1) transpose<kRoundsLeft - 1>(rows);
+}
+
+// Puts one token in each lane: out[c * step][lane] = token(lane)[c] * scale. A null token reads as zeros.
+template <class Token>
+INLINE void read_lanes(Token token, i64 channels, Vec* out, i64 step, float scale = 1.f) {
+  for (i64 c = 0; c < channels; c += kLanes) {
+    const i64 count = std::min<i64>(kLanes, channels - c);
+    Vec block[kLanes];
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      const float* from = token(lane);
+      block[lane] = from ? load(from + c, count) : Vec{};
+    }
+    transpose(block);
+    UNROLL for (int i = 0; i < kLanes; ++i) if (i < count) out[(c + i) * step] = block[i] * scale;
+  }
+}
+
+// The inverse of read_lanes. Null tokens are skipped.
+template <class Token>
+INLINE void write_lanes(Token token, i64 channels, const Vec* in, i64 step, Vec scale = splat(1.f)) {
+  for (i64 c = 0; c < channels; c += kLanes) {
+    const i64 count = std::min<i64>(kLanes, channels - c);
+    Vec block[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < count ? in[(c + i) * step] * scale : Vec{};
+    transpose(block);
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      if (float* to = token(lane)) store(to + c, block[lane], count);
+    }
+  }
+}

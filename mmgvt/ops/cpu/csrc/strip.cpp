@@ -1,0 +1,62 @@
+#include "strip.h"
+
+namespace {
+
+// The tokens of one vector of a strip.
+struct Rows {
+  float* data;
+  i64 stride, count;
+  INLINE float* operator()(int lane) const { return lane < count ? data + lane * stride : nullptr; }
+};
+
+}  // namespace
+
+void Strip::read(const Tensor& t, Vec* out) const {
+  const i64 d = t.size[3];
+  for (i64 v = 0; v < vectors; ++v) {
+    for (i64 part = 0; part < t.size[2]; ++part) {
+      const Rows rows{row(t, v * kLanes) + part * t.stride[2], t.stride[0], count - v * kLanes};
+      read_lanes(rows, d, out + part * d * kStep + v, kStep);
+    }
+  }
+}
+
+void Strip::write(const Tensor& t, const Vec* in, i64 first_part, i64 parts) const {
+  const i64 d = t.size[3];
+  for (i64 part = 0; part < parts; ++part) {
+    for (i64 v = 0; v < vectors; ++v) {
+      const Rows rows{row(t, v * kLanes) + (first_part + part) * t.stride[2], t.stride[0], count - v * kLanes};
+      write_lanes(rows, d, in + part * d * kStep + v, kStep);
+    }
+  }
+}
+
+void Strip::standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* gains) const {
+  for (i64 v = 0; v < vectors; ++v) {
+    Vec mean{}, variance{}, gain{};
+    for (i64 c = 0; c < channels; ++c) mean += in[c * kStep + v];
+    mean /= float(channels);
+    for (i64 c = 0; c < channels; ++c) variance += (in[c * kStep + v] - mean) * (in[c * kStep + v] - mean);
+    variance = variance / float(channels) + eps;
+    for (int lane = 0; lane < kLanes; ++lane) gain[lane] = 1 / std::sqrt(variance[lane]);
+    for (i64 c = 0; c < channels; ++c) out[c * kStep + v] = (in[c * kStep + v] - mean) * gain;
+    if (gains) gains[v] = gain;
+  }
+}
+
+void Strip::affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const {
+  const float *w = part(weight, channels), *b = part(bias, channels);
+  each(channels, [=](i64 c, i64 i) { out[i] = in[i] * w[c] + b[c]; });
+}
+
+void FeedForward::apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z) const {
+  strip.standardise(in, normed, width(), eps);
+  strip.affine(normed, normed, width(), norm_weight, norm_bias);
+  for (i64 from = 0; from < hidden(); from += kHiddenChunk) {
+    const i64 rows = std::min(kHiddenChunk, hidden() - from);
+    expand(strip, normed, z, from, rows);
+    strip.each(rows, [=](i64, i64 i) { z[i] = gelu(z[i]); });
+    gemm({strip.part(weight2, width() * hidden()) + from, hidden(), 1}, z, out, kStep, width(), strip.vectors,
+         rows, from > 0, strip.part(bias2, width()));
+  }
+}

@@ -1,0 +1,57 @@
+"""Build steps that pyproject.toml cannot state: the optional CPU kernels and the packaged configs."""
+
+import os
+import platform
+import shutil
+from glob import glob
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+
+FLAGS = ['-std=c++17', '-O3', '-g0', '-ffp-contract=fast', '-fno-math-errno', '-fvisibility=hidden', '-pthread']
+INSTRUCTION_SETS = {'portable': []}
+if platform.machine() == 'x86_64':
+    INSTRUCTION_SETS.update(avx2=['-mavx2', '-mfma'], avx512=['-mavx512f', '-mavx2', '-mfma'])
+
+
+class BuildKernels(build_ext):
+    """The kernels are plain shared libraries for ctypes: one build serves every Python and torch."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split('.')) + '.so'
+
+    def build_extensions(self) -> None:
+        self.parallel = None  # the libraries compile the same sources to the same object files
+        super().build_extensions()
+
+
+class BuildWithConfigs(build_py):
+    """Put the configs, tools and model index where mim and our own commands look for them."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        target = os.path.join(self.build_lib, 'mmgvt', '.mim')
+        shutil.rmtree(target, ignore_errors=True)
+        for folder in ('configs', 'tools'):
+            shutil.copytree(folder, os.path.join(target, folder), ignore=shutil.ignore_patterns('__pycache__'))
+        shutil.copy('model-index.yml', target)
+
+
+setup(
+    cmdclass={'build_ext': BuildKernels, 'build_py': BuildWithConfigs},
+    ext_modules=[
+        Extension(
+            f'mmgvt.ops.cpu.libkernels_{name}',
+            sources=sorted(glob('mmgvt/ops/cpu/csrc/*.cpp')),
+            depends=sorted(glob('mmgvt/ops/cpu/csrc/*.h')),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=['-pthread'],
+            language='c++',
+            optional=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+)
