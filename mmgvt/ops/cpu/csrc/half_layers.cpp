@@ -63,7 +63,7 @@ EXPORT int project(const Tensor& x, const Tensor& gate, const Tensor& norm_weigh
 }
 
 // y = gate * x + gamma1 * linear(mixed); out = y + gamma2 * ffn(y). `out` may be `x`.
-// `sums` (strips + images, groups, width) starts at zero; row strip + image receives that pair's sum of `out`.
+// `sums` (strips + images, groups, width) is scratch: row strip + image receives that pair's sum of `out`.
 // `mean` (images, groups, width) starts at zero and receives each image's mean of `out`.
 EXPORT int finish(const Tensor& x, const Tensor& gate, const Tensor& mixed, const Tensor& weight, const Tensor& bias,
                   const Tensor& gamma1, const FeedForward& ffn, const Tensor& gamma2, const Tensor& out,

@@ -47,7 +47,7 @@ struct Strip {
   void affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const;
 };
 
-// The parameters of norm, fc1, GELU, fc2. Mirrored in library.py.
+// The parameters of norm, fc1, GELU, fc2. Python passes it as a tuple.
 struct FeedForward {
   Tensor norm_weight, norm_bias, weight1, bias1, weight2, bias2;
   double eps;

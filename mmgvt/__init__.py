@@ -1,0 +1,2 @@
+from .network import GVT
+from .version import __version__

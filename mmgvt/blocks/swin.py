@@ -1,0 +1,85 @@
+"""The Swin Transformer's block."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import arguments
+from ..layers import GroupedLinear, pad_to_multiple
+from ..layers.grouped import normal_parameter
+from .base import GroupedBlock, register_block
+
+MAX_WINDOW_SIZE = 64
+
+
+class WindowMixer(nn.Module):
+    """Attention in windows. One gather rolls the map and cuts it up; another undoes both and crops."""
+
+    def __init__(self, groups: int, width: int, heads: int, window: int, shift: int) -> None:
+        super().__init__()
+        self.heads, self.window, self.shift = heads, window, shift
+        self.qkv = GroupedLinear(groups, width, 3 * width)
+        self.relative_position_bias_table = normal_parameter((2 * window - 1) ** 2, groups * heads)
+        self.proj = GroupedLinear(groups, width, width)
+
+    def _axis(self, length: int, padded: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Per window, the positions that it reads and whether each wrapped round; and each position's rolled place."""
+        position = torch.arange(padded, device=device)
+        shift = (position[-1:] >= self.window) * self.shift  # an axis that fits in one window is not shifted
+        source = (position + shift).reshape(-1, self.window)
+        return source % padded, source >= padded, (position[:length] + padded - shift) % padded
+
+    def _bias(self) -> Tensor:
+        table, steps = self.relative_position_bias_table, self.window
+        offset = torch.arange(steps, device=table.device)
+        offset = offset[:, None] - offset + steps - 1
+        cells = offset[:, None, :, None] * (2 * steps - 1) + offset[None, :, None, :]
+        return table.t().index_select(1, cells.flatten()).reshape(1, -1, steps * steps, steps * steps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, height, width, groups, channels = x.shape
+        side, tokens = self.window, self.window**2
+        x = pad_to_multiple(x, side)
+        rows, wrapped_y, place_y = self._axis(height, x.shape[1], x.device)
+        columns, wrapped_x, place_x = self._axis(width, x.shape[2], x.device)
+        order = rows[:, None, :, None] * x.shape[2] + columns[None, :, None, :]
+        qkv = self.qkv(x.flatten(1, 2).index_select(1, order.flatten()))
+        qkv = qkv.reshape(batch, -1, tokens, groups, 3, self.heads, channels // self.heads).permute(4, 0, 1, 3, 5, 2, 6)
+
+        mask = self._bias()
+        if self.shift:
+            label = (wrapped_y[:, None, :, None] * 2 + wrapped_x[None, :, None, :] * 1).reshape(-1, 1, tokens)
+            apart = (label[..., None] != label[:, :, None]).to(mask.dtype)
+            mask = (mask - 100 * apart).reshape(1, -1, tokens, tokens)
+        q, k, v = qkv.reshape(3, -1, mask.shape[1], tokens, channels // self.heads).unbind(0)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask.to(q.dtype))
+
+        mixed = mixed.reshape(-1, groups * self.heads, tokens, channels // self.heads).transpose(1, 2)
+        mixed = self.proj(mixed.reshape(batch, -1, groups, channels))
+        back_y = place_y // side * (x.shape[2] * side) + place_y % side * side
+        back_x = place_x // side * tokens + place_x % side
+        return mixed.index_select(1, (back_y[:, None] + back_x).flatten()).reshape(batch, height, width, groups, -1)
+
+    def extra_macs(self, x: Tensor) -> int:
+        return 2 * pad_to_multiple(x, self.window).numel() * self.window**2
+
+    def extra_repr(self) -> str:
+        return f'heads={self.heads}, window={self.window}, shift={self.shift}'
+
+
+@register_block('swin')
+class SwinBlock(GroupedBlock):
+    @dataclass(frozen=True)
+    class Options(GroupedBlock.Options):
+        window_size: int = 7
+
+        def check(self, depths: tuple[int, ...]) -> None:
+            arguments.integer('window_size', self.window_size, 1, MAX_WINDOW_SIZE)
+
+    def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
+        window = self.options.window_size
+        return WindowMixer(groups, width, heads, window, window // 2 if self.spec.index % 2 else 0)

@@ -1,0 +1,65 @@
+"""Tokenizers (NCHW images to NHWC tokens at stride 4) and downsamplers (NHWC to NHWC at twice the stride)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from .grouped import pad_to_multiple
+
+
+class TokenNorm(nn.LayerNorm):
+    """Returns the parameters' precision, so that the shortcut stays in float32 under autocast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
+class ConvTokenizer(nn.Module):
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(in_channels, channels // 2, 3, 2, 1)
+        self.conv2 = nn.Conv2d(channels // 2, channels, 3, 2, 1)
+        self.norm = TokenNorm(channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.conv2(self.conv1(images.contiguous(memory_format=torch.channels_last)))
+        return self.norm(x.permute(0, 2, 3, 1))
+
+
+class ConvDownsampler(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.reduction = nn.Conv2d(channels, 2 * channels, 3, 2, 1, bias=False)
+        self.norm = TokenNorm(2 * channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.reduction(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(in_channels, channels, 4, 4)
+        self.norm = TokenNorm(channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        padded = pad_to_multiple(images.permute(0, 2, 3, 1), 4).contiguous()
+        return self.norm(self.conv1(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+
+class PatchMerging(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = TokenNorm(4 * channels)
+        self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
+        nn.init.normal_(self.reduction.weight, std=0.02)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = pad_to_multiple(x, 2)
+        batch, height, width, channels = x.shape
+        cells = x.reshape(batch, height // 2, 2, width // 2, 2, channels).permute(0, 1, 3, 4, 2, 5)
+        return self.reduction(self.norm(cells.flatten(3))).to(x.dtype)
+
+
+STEMS = {'conv': (ConvTokenizer, ConvDownsampler), 'patch': (PatchEmbedding, PatchMerging)}

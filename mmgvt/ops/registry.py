@@ -1,0 +1,17 @@
+"""Registers operators with torch.library, so that torch.compile sees each as one node for every input size."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+
+_LIBRARY = torch.library.Library('mmgvt', 'DEF')
+
+
+def define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
+    """`allocate` returns empty outputs of the shapes, types and strides that `run` returns."""
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, run, 'CompositeExplicitAutograd')
+    _LIBRARY.impl(name, allocate, 'Meta')
+    return getattr(torch.ops.mmgvt, name).default
