@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from . import architecture, arguments
 from .blocks import BLOCKS, BlockSpec, GroupedBlock
-from .layers.stems import STEMS
+from .layers.stems import STEMS, OutputNorm
 from .ops import backends
 
 
@@ -118,7 +118,7 @@ class GVT(nn.Module):
             blocks = [self._block(stage, index, drop_path_rate, backend) for index in range(plan.depths[stage])]
             self.stages.append(Stage(downsample, blocks, with_cp))
         for index, channels in zip(self.out_indices, self.out_channels):
-            self.add_module(f'norm{index}', nn.LayerNorm(channels))
+            self.add_module(f'norm{index}', OutputNorm(channels, backend))
         self.train()
 
     def _block(self, stage: int, index: int, drop_path_rate: float, backend: str) -> GroupedBlock:
@@ -149,8 +149,7 @@ class GVT(nn.Module):
         for index, stage in enumerate(self.stages):
             x = stage(x)
             if index in self.out_indices:
-                # Contiguous, because some of mmcv's operators read any tensor as if it were.
-                maps.append(getattr(self, f'norm{index}')(x).permute(0, 3, 1, 2).contiguous())
+                maps.append(getattr(self, f'norm{index}')(x))
         return tuple(maps)
 
     def train(self, mode: bool = True) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, Callable, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..layers import FFN, Gate, GlobalAttention, GroupedNorm, split_groups
+from ..layers import FFN, Gate, GlobalAttention, GroupedLinear, GroupedNorm, split_groups
 from . import fused
 
 
@@ -72,6 +72,9 @@ class GroupedBlock(nn.Module):
         self.gamma1, self.gamma2 = (_vector(spec.channels, spec.layer_scale) for _ in range(2))
         self.shortcut_scale1, self.shortcut_scale2 = (_vector(spec.channels, self.shortcut_scale()) for _ in range(2))
         self.gate = Gate(spec.channels) if spec.rescale else None
+        for module in self.modules():
+            if isinstance(module, GroupedLinear):
+                module.backend = spec.backend
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
         """The local groups' token mixer, from (B, H, W, groups, width) to the same."""

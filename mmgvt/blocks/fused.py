@@ -13,6 +13,8 @@ from ..ops.cpu.feed_forward import norm_ffn
 from ..ops.triton import MAX_FFN_WIDTH, ffn_with_mean
 
 PLAIN_FFN = (GroupedNorm, FFN, GroupedLinear, nn.GELU, nn.Identity)
+_HIDDEN_PIECE = 1 << 21
+is_compiling = getattr(torch.compiler, 'is_compiling', torch._utils.is_compiling)  # public since torch 2.3
 
 
 def untouched(module: nn.Module, kinds: tuple[type, ...]) -> bool:
@@ -24,9 +26,7 @@ def untouched(module: nn.Module, kinds: tuple[type, ...]) -> bool:
 
 
 def runs_natively(block: Any, x: Tensor) -> bool:
-    if block.spec.backend not in ('auto', 'cpu') or backends.choose(block.spec.backend, x) != 'cpu':
-        return False
-    return x.dtype == block.norm1.weight.dtype == torch.float32 and not torch.is_autocast_cpu_enabled()
+    return backends.runs_natively(block.spec.backend, x, block.norm1.weight)
 
 
 def has_plain_ffn(block: Any) -> bool:
@@ -44,7 +44,12 @@ def feed_forward(block: Any, x: Tensor) -> Tensor:
     """ffn(norm2(x)) on (B, H, W, C)."""
     if runs_natively(block, x) and has_plain_ffn(block):
         return norm_ffn(x, ffn_weights(block), block.norm2.eps)
-    return block.ffn(block.norm2(split_groups(x, block.ffn_groups))).flatten(3)
+    x = split_groups(x, block.ffn_groups)
+    if x.is_cpu and not (torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling()) and has_plain_ffn(block):
+        # Piece by piece, so that the hidden layer stays in the cache.
+        pieces = x.flatten(0, 2).split(max(1, _HIDDEN_PIECE // block.ffn.fc1.weight.shape[0]))
+        return torch.cat([block.ffn(block.norm2(piece)) for piece in pieces]).view(x.shape).flatten(3)
+    return block.ffn(block.norm2(x)).flatten(3)
 
 
 def is_inference(block: Any) -> bool:

@@ -50,11 +50,12 @@ class NeighborhoodMixer(nn.Module):
         self.proj = GroupedLinear(groups, width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).reshape(*x.shape[:4], 3, self.heads, -1).unbind(4)
+        parts = [self.qkv(x).reshape(*x.shape[:4], 3, self.heads, -1)]
         bias = self.relative_position_bias_table
         if bias is None:
-            q, k = rotate(q), rotate(k)
-        mixed = grouped_neighborhood_attention(q, k, v, self.kernel_size, self.dilation, bias, self.backend)
+            q, k, v = parts[0].unbind(4)
+            parts = [rotate(q), rotate(k), v]
+        mixed = grouped_neighborhood_attention(parts, self.kernel_size, self.dilation, bias, self.backend)
         return self.proj(mixed.flatten(4))
 
     def extra_macs(self, x: Tensor) -> int:

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops import backends
+from ..ops.cpu.linear import linear
+
 
 def split_groups(x: Tensor, groups: int) -> Tensor:
     """(B, H, W, C) to (B, H, W, groups, C / groups)."""
@@ -28,6 +31,8 @@ def normal_parameter(*size: int) -> nn.Parameter:
 class GroupedLinear(nn.Module):
     """One linear layer per group. With one group its parameters are those of `nn.Linear`."""
 
+    backend = 'torch'  # the block sets its own
+
     def __init__(self, groups: int, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.groups, self.in_features, self.out_features = groups, in_features, out_features
@@ -35,6 +40,8 @@ class GroupedLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups * out_features)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if backends.runs_natively(self.backend, x, self.weight):
+            return linear(x, self.weight, self.bias)
         shape = (*x.shape[:-1], self.out_features)
         if x.is_cpu:  # oneDNN's 1x1 convolution takes the groups in place, and can be twice as fast as MKL
             tokens = x.reshape(1, -1, 1, self.groups * self.in_features).permute(0, 3, 1, 2)

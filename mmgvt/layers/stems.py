@@ -1,10 +1,12 @@
-"""Tokenizers (NCHW images to NHWC tokens at stride 4) and downsamplers (NHWC to NHWC at twice the stride)."""
+"""The layers around the stages: tokenizers (NCHW images to NHWC at stride 4), downsamplers and output norms."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
 
+from ..ops import backends
+from ..ops.cpu.output_norm import output_norm
 from .grouped import pad_to_multiple
 
 
@@ -13,6 +15,19 @@ class TokenNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.to(self.weight.dtype))
+
+
+class OutputNorm(nn.LayerNorm):
+    """NHWC to NCHW. The result is contiguous, because some of mmcv's operators read any tensor as if it were."""
+
+    def __init__(self, channels: int, backend: str) -> None:
+        super().__init__(channels)
+        self.backend = backend
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled() and backends.runs_natively(self.backend, x, self.weight):
+            return output_norm(x, self.weight, self.bias, self.eps)
+        return super().forward(x).permute(0, 3, 1, 2).contiguous()
 
 
 class ConvTokenizer(nn.Module):

@@ -53,6 +53,13 @@ def check_name(backend: str) -> None:
         raise ValueError(f'backend must be one of {BACKENDS}, got {backend!r}')
 
 
+def runs_natively(backend: str, x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether the native CPU kernels for whole layers apply. They leave reduced precision to torch."""
+    if backend not in ('auto', 'cpu') or choose(backend, x) != 'cpu':
+        return False
+    return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_cpu_enabled()
+
+
 def choose(backend: str, x: torch.Tensor, has_bias: bool = True) -> str:
     """The backend that will compute on `x`. Tracing for export and counting on meta tensors take plain torch."""
     check_name(backend)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
@@ -20,51 +20,59 @@ def _run(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dila
 
 def _run_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int, backend: str
-) -> tuple[Tensor, ...]:
-    *slopes, dbias = import_module(_MODULES[backend], __package__).backward(grad, q, k, v, bias, kernel, dilation)
-    return (*(slope.to(q.dtype) for slope in slopes), q.new_empty(0) if bias is None else dbias.to(bias).contiguous())
+) -> tuple[Tensor, Tensor]:
+    dqkv, dbias = import_module(_MODULES[backend], __package__).backward(grad, q, k, v, bias, kernel, dilation)
+    return dqkv.to(q.dtype), q.new_empty(0) if bias is None else dbias.to(bias).contiguous()
 
 
 def _allocate_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *_: Any) -> tuple:
-    return (*(q.new_empty(q.shape) for _ in range(3)), q.new_empty(0) if bias is None else bias.new_empty(bias.shape))
+    return q.new_empty(*q.shape[:4], 3, *q.shape[4:]), q.new_empty(0) if bias is None else bias.new_empty(bias.shape)
 
 
 _ARGUMENTS = 'Tensor q, Tensor k, Tensor v, Tensor? bias, int kernel, int dilation, str backend'
 _forward = define(f'neighborhood({_ARGUMENTS}) -> Tensor', _run, lambda q, *_: q.new_empty(q.shape))
 _backward = define(
-    f'neighborhood_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)',
-    _run_backward,
-    _allocate_backward,
+    f'neighborhood_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)', _run_backward, _allocate_backward
 )
+
+
+def _unpack(parts: Sequence[Tensor]) -> Sequence[Tensor]:
+    return parts[0].unbind(4) if len(parts) == 1 else parts
 
 
 class _Neighborhood(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int, backend: str
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, bias)
+    def forward(ctx: Any, bias: Tensor | None, kernel: int, dilation: int, backend: str, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(bias, *parts)
         ctx.settings = kernel, dilation, backend
-        return _forward(q, k, v, bias, kernel, dilation, backend)
+        return _forward(*_unpack(parts), bias, kernel, dilation, backend)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:
-        q, k, v, bias = ctx.saved_tensors
-        dq, dk, dv, dbias = _backward(grad, q, k, v, bias, *ctx.settings)
-        return dq, dk, dv, None if bias is None else dbias, None, None, None
+        bias, *parts = ctx.saved_tensors
+        dqkv, dbias = _backward(grad, *_unpack(parts), bias, *ctx.settings)
+        return (None if bias is None else dbias, None, None, None, *([dqkv] if len(parts) == 1 else dqkv.unbind(4)))
 
 
 def grouped_neighborhood_attention(
-    q: Tensor, k: Tensor, v: Tensor, kernel: int, dilation: int, bias: Tensor | None, backend: str
+    parts: Sequence[Tensor], kernel: int, dilation: int, bias: Tensor | None, backend: str
 ) -> Tensor:
-    """On (B, H, W, groups, heads, d) tensors, which lets a block pass views of its qkv without a copy."""
-    backend = backends.choose(backend, v, bias is not None)
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    if torch.jit.is_tracing():
-        return traceable.attend(q.flatten(3, 4), k.flatten(3, 4), v.flatten(3, 4), bias, kernel, dilation).reshape_as(v)
+    """`parts` is q, k and v, each (B, H, W, groups, heads, d), or one (B, H, W, groups, 3, heads, d) tensor.
+
+    The second form lets a block pass its qkv, and take its gradient back, without a copy.
+    """
+    backend = backends.choose(backend, parts[-1], bias is not None)
+    parts = [part.to(parts[-1].dtype) for part in parts]
+    if backend != 'natten' and not torch.jit.is_tracing():
+        if torch.is_grad_enabled():
+            return _Neighborhood.apply(bias, kernel, dilation, backend, *parts)
+        return _forward(*_unpack(parts), bias, kernel, dilation, backend)
+    q, k, v = (part.flatten(3, 4) for part in _unpack(parts))
     if backend == 'natten':
-        return natten.attend(q.flatten(3, 4), k.flatten(3, 4), v.flatten(3, 4), kernel, dilation).reshape_as(v)
-    return _Neighborhood.apply(q, k, v, bias, kernel, dilation, backend)
+        out = natten.attend(q, k, v, kernel, dilation)
+    else:
+        out = traceable.attend(q, k, v, bias, kernel, dilation)
+    return out.reshape(*parts[0].shape[:4], *parts[0].shape[-2:])
 
 
 def neighborhood_attention(
@@ -96,5 +104,5 @@ def neighborhood_attention(
         raise ValueError(f'bias must have shape {table}, got {tuple(bias.shape)}')
     if any(x.device != q.device or not x.is_floating_point() for x in (q, k, v, bias) if x is not None):
         raise ValueError('q, k, v and bias must be floating-point tensors on one device')
-    q, k, v = q.unsqueeze(3), k.unsqueeze(3), v.unsqueeze(3)
-    return grouped_neighborhood_attention(q, k, v, kernel_size, dilation, bias, backend).flatten(3, 4)
+    parts = q.unsqueeze(3), k.unsqueeze(3), v.unsqueeze(3)
+    return grouped_neighborhood_attention(parts, kernel_size, dilation, bias, backend).flatten(3, 4)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 TILE = 8
 # Scores in flight. A CPU is fastest when they stay in its cache, a GPU when it gets few large calls.
-_CPU_SCORES, _OTHER_SCORES = 1 << 22, 1 << 26
+_CPU_SCORES, _OTHER_SCORES = 1 << 21, 1 << 26
 
 
 class _Run(NamedTuple):
@@ -96,10 +96,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Computes the attention weights again, so that training stores none."""
     dtype = torch.promote_types(q.dtype, torch.float32)
-    dq, dk, dv = (q.new_zeros(q.shape, dtype=dtype) for _ in range(3))
+    dqkv = q.new_zeros(*q.shape[:4], 3, *q.shape[4:], dtype=dtype)
+    dq, dk, dv = dqkv.unbind(4)
     dtable = q.new_zeros(q.shape[3] * q.shape[4], 2 * kernel, 2 * kernel, dtype=dtype)
     scale, grad = q.shape[-1] ** -0.5, grad.contiguous()
     for mask, cells, batches in _regions(q, bias, kernel, dilation, dtype):
@@ -113,4 +114,4 @@ def backward(
             dk.flatten(0, 2).index_add_(0, keys.flatten(), _by_token(slopes.mT @ qs, dk))
             dv.flatten(0, 2).index_add_(0, keys.flatten(), _by_token(weights.mT @ gs, dv))
             dtable.flatten(1).index_add_(1, cells.flatten(), slopes.sum(0).flatten(1))
-    return dq, dk, dv, dtable[:, :-1, :-1]
+    return dqkv, dtable[:, :-1, :-1]

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ..registry import define
 from . import library
-from .neighborhood import rows
 
 
 def _tokens(x: Tensor, weights: list[Tensor]) -> Tensor:
     width = weights[2].shape[1]
-    return rows(x).reshape(-1, x.shape[-1] // width, 1, width)
+    return library.rows(x).reshape(-1, x.shape[-1] // width, 1, width)
 
 
 def _run(x: Tensor, weights: list[Tensor], eps: float) -> Tensor:
@@ -28,8 +27,7 @@ def _run_backward(grad: Tensor, x: Tensor, weights: list[Tensor], eps: float) ->
     dx = library.current.empty(*x.shape)
     tokens, groups, _, width = _tokens(dx, weights).shape
     hidden = weights[4].shape[1]
-    # The shares depend on sizes alone, so the number of threads never changes the order of a sum.
-    shares = max(1, min(tokens // (4 * width), 32 // groups))
+    shares = library.shares(tokens, groups, width)
     matrix = (hidden, width + -width % 16)
     slopes = [x.new_zeros(shares, groups, *size) for size in ((width,), (width,), matrix, (hidden,), matrix, (width,))]
     ffn = (*(weight.contiguous() for weight in weights), eps)

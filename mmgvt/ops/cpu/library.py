@@ -53,6 +53,16 @@ class Library:
         return tensor
 
 
+def rows(x: torch.Tensor) -> torch.Tensor:
+    """`x` in float32 with a contiguous last axis, copied only if it must be."""
+    return x.float() if x.stride(-1) == 1 else x.contiguous().float()
+
+
+def shares(tokens: int, groups: int, width: int) -> int:
+    """Into how many partial sums a weight's gradient is split. Threads must not decide it: they would change sums."""
+    return max(1, min(tokens // (8 * width), 32 // groups))
+
+
 def usable_builds() -> list[Path]:
     """The installed builds that this processor can run, slowest first."""
     paths = [Path(__file__).with_name(f'libkernels_{name}.so') for name in INSTRUCTION_SETS]

@@ -5,11 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from . import library
-
-
-def rows(x: Tensor) -> Tensor:
-    """`x` in float32 with a contiguous last axis, copied only if it must be."""
-    return x.float() if x.stride(-1) == 1 else x.contiguous().float()
+from .library import rows
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
@@ -21,10 +17,10 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dq, dk, dv = (library.current.empty(*q.shape) for _ in range(3))
-    dbias = dq.new_zeros(q.shape[0], q.shape[3] * q.shape[4], 2 * kernel - 1, 2 * kernel - 1)
+) -> tuple[Tensor, Tensor]:
+    dqkv = library.current.empty(*q.shape[:4], 3, *q.shape[4:]).zero_()
+    dbias = dqkv.new_zeros(q.shape[0], q.shape[3] * q.shape[4], 2 * kernel - 1, 2 * kernel - 1)
     table = None if bias is None else bias.float().contiguous()
     inputs = map(rows, (grad, q, k, v))
-    library.current.call('neighborhood_backward', *inputs, table, dq, dk.zero_(), dv.zero_(), dbias, kernel, dilation)
-    return dq, dk, dv, dbias.sum(0)
+    library.current.call('neighborhood_backward', *inputs, table, *dqkv.unbind(4), dbias, kernel, dilation)
+    return dqkv, dbias.sum(0)

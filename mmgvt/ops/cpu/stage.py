@@ -54,7 +54,7 @@ class _Stage:
         tokens, width, local = self.size.numel(), x.shape[3] // groups, groups - global_groups
         self.local, self.far = slice(0, local), slice(local, groups)
         self.x = x.contiguous().view(tokens, groups, 1, width)
-        self.out = empty(tokens, groups, 1, width)
+        self.out = empty(groups, tokens, 1, width).transpose(0, 1)  # each group is one stream through memory
         # Head-major, so that attention reads each head's keys from consecutive memory. The global groups'
         # turn comes after the local groups', in the same memory.
         scratch = empty(max(3 * local, 2 * global_groups), heads, tokens, width // heads)
@@ -66,7 +66,10 @@ class _Stage:
         self.gate: Tensor | None = None
 
     def _share(self, groups: slice, *parameters: Tensor | None) -> list[Tensor | None]:
-        return [None if p is None else p.unflatten(0, (self.groups, -1))[groups].flatten(0, 1) for p in parameters]
+        """These groups' part of each stacked parameter. A kernel needs only where the part starts."""
+        if not groups.start:
+            return list(parameters)
+        return [None if p is None else p[p.shape[0] // self.groups * groups.start :] for p in parameters]
 
     def _input(self, groups: slice) -> tuple[Tensor, Tensor | None]:
         return self.x[:, groups], None if self.gate is None else self.gate[:, groups]
@@ -107,8 +110,10 @@ class _Stage:
             self.gate = logits.sigmoid().view_as(self.mean)
 
     def result(self) -> Tensor:
-        out = self.out.view(*self.size, -1)
-        return out if self.gate is None else out.mul_(self.gate.view(self.size[0], 1, 1, -1))
+        del self.qkv, self.q, self.normed
+        x = self.out.squeeze(2).unflatten(0, self.size)
+        out = library.current.empty(*x.shape)
+        return torch.mul(x, 1 if self.gate is None else self.gate[:, None, None], out=out).flatten(3)
 
 
 def _run(

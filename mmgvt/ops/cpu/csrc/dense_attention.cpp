@@ -19,6 +19,7 @@ EXPORT int dense_attention(const Tensor& q, const Tensor& k, const Tensor& v, co
       const Strip strip(0, item % strips, q.size[1]);
       Vec *query = queries, *sum = mixed, *score = scores, peak[kStep], total[kStep];
       strip.read(tokens(q), query);
+      strip.prefetch_next(tokens(q));
       strip.each(d, [=](i64, i64 i) { query[i] *= scale, sum[i] = Vec{}; });
       for (i64 j = 0; j < kStep; ++j) peak[j] = splat(kMinusInfinity), total[j] = Vec{};
       for (i64 from = 0; from < keys; from += kKeyChunk) {

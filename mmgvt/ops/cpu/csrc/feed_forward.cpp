@@ -22,10 +22,12 @@ class Backward {
     Vec *z = z_, *dz = dz_, *dbias1 = sums_ + 3 * width_;
     strip.read(x, unit_);
     strip.read(grad, grad_);
+    strip.prefetch_next(x);
     strip.standardise(unit_, unit_, width_, ffn_.eps, gains_);
     strip.affine(unit_, normed_, width_, ffn_.norm_weight, ffn_.norm_bias);
     as_rows(strip, normed_, normed_rows_);
     as_rows(strip, grad_, grad_rows_);
+    strip.prefetch_next(grad);
     const float* weight1 = strip.part(ffn_.weight1, hidden_ * width_);
     const float* weight2 = strip.part(ffn_.weight2, hidden_ * width_);
     for (i64 from = 0; from < hidden_; from += kHiddenChunk) {
@@ -91,6 +93,7 @@ EXPORT int feed_forward(const Tensor& x, const FeedForward& ffn, const Tensor& o
     return [&, data = Buffer(size), normed = Buffer(size), z = Buffer(kHiddenChunk * kStep)](i64 item) mutable {
       const Strip strip(item / strips, item % strips, x.size[0]);
       strip.read(x, data);
+      strip.prefetch_next(x);
       ffn.apply(strip, data, data, normed, z);
       strip.write(out, data);
     };

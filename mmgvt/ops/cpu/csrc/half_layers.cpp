@@ -47,6 +47,7 @@ EXPORT int project(const Tensor& x, const Tensor& gate, const Tensor& norm_weigh
     return [&, data = Buffer(width * kStep), result = Buffer(chunk * d * kStep)](i64 item) mutable {
       const Strip strip(item / strips, item % strips, x.size[0]);
       read_gated(strip, x, gate, data);
+      strip.prefetch_next(x);
       if (norm_weight.data) {
         strip.standardise(data, data, width, eps);
         strip.affine(data, data, width, norm_weight, norm_bias);
@@ -55,7 +56,7 @@ EXPORT int project(const Tensor& x, const Tensor& gate, const Tensor& norm_weigh
       for (i64 part = 0; part < parts; part += chunk) {
         const i64 count = std::min(chunk, parts - part);
         gemm({strip.part(weight, parts * d * width) + part * d * width, width, 1}, data, result, kStep, count * d,
-             strip.vectors, width, false, strip.part(bias, parts * d) + part * d);
+             strip.vectors, width, false, bias.data ? strip.part(bias, parts * d) + part * d : nullptr);
         strip.write(out, result, part, count);
       }
     };
@@ -77,9 +78,11 @@ EXPORT int finish(const Tensor& x, const Tensor& gate, const Tensor& mixed, cons
       const Strip strip(item / strips, item % strips, x.size[0]);
       read_gated(strip, x, gate, shortcut);
       strip.read(mixed, input);
+      strip.prefetch_next(x);
       gemm({strip.part(weight, width * width), width, 1}, input, branch, kStep, width, strip.vectors, width, false,
            strip.part(bias, width));
       add_branch(strip, shortcut, branch, width, gamma1);
+      strip.prefetch_next(mixed);
       ffn.apply(strip, shortcut, branch, input, z);
       add_branch(strip, shortcut, branch, width, gamma2);
       strip.write(out, shortcut);

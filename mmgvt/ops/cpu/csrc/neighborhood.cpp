@@ -115,7 +115,10 @@ class Tile {
       down_.aim(y_, lane_y_, height_, p_.kernel);
       for (x_ = 0; x_ < width_; x_ += kTileWidth) {
         across_.aim(x_, lane_x_, width_, p_.kernel);
+        prefetch_below(plane.of(p_.q), y_ + kTileHeight);
         softmax(plane.of(p_.q), plane.of(p_.k), plane.of(p_.v));
+        prefetch_below(plane.of(p_.k), down_.first + down_.count);
+        prefetch_below(plane.of(p_.v), down_.first + down_.count);
         visit();
       }
     }
@@ -138,6 +141,13 @@ class Tile {
 
   Queries queries(Plane::View view) const {
     return {{view.at(y_, x_), view.down, view.across}, height_ - y_, width_ - x_};
+  }
+
+  // What the next row of tiles will need of these columns, from row `top` on.
+  INLINE void prefetch_below(Plane::View view, i64 top) const {
+    for (i64 y = top; y < std::min(height_, top + kTileHeight); ++y) {
+      for (i64 x = x_; x < std::min(width_, x_ + kTileWidth); ++x) prefetch(view.at(y, x), d_);
+    }
   }
 
   // Calls visit(key, row, column, cell) for each key; `cell` is its place in the table.

@@ -40,7 +40,11 @@ int parallel_for(i64 count, int threads, MakeWorker make_worker) {
   auto body = [&] {
     try {
       auto worker = make_worker();
-      for (i64 item; (item = next++) < count;) worker(item);
+      for (;;) {  // runs of consecutive items, shorter towards the end
+        const i64 run = std::max<i64>(1, (count - next) / (3 * threads)), first = next.fetch_add(run);
+        if (first >= count) break;
+        for (i64 item = first; item < std::min(count, first + run); ++item) worker(item);
+      }
     } catch (const std::exception&) {
       status = 1;
     }

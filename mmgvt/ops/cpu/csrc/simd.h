@@ -55,6 +55,11 @@ INLINE void store(float* to, Vec x, i64 count) {
 #endif
 }
 
+// Asks for `count` floats to be brought near. A prefetch never faults.
+INLINE void prefetch(const float* from, i64 count) {
+  for (i64 i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
+}
+
 // Both return `b` if either is NaN.
 #if defined(__AVX512F__)
 INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }

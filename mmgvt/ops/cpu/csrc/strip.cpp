@@ -31,6 +31,13 @@ void Strip::write(const Tensor& t, const Vec* in, i64 first_part, i64 parts) con
   }
 }
 
+void Strip::prefetch_next(const Tensor& t, i64 first_part, i64 parts) const {
+  const i64 end = std::min(2 * kStripTokens, t.size[0] - first);
+  for (i64 part = first_part; part < first_part + parts; ++part) {
+    for (i64 token = kStripTokens; token < end; ++token) prefetch(row(t, token) + part * t.stride[2], t.size[3]);
+  }
+}
+
 void Strip::standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* gains) const {
   for (i64 v = 0; v < vectors; ++v) {
     Vec mean{}, variance{}, gain{};

@@ -42,6 +42,10 @@ struct Strip {
   void write(const Tensor& t, const Vec* in, i64 first_part, i64 parts) const;
   void write(const Tensor& t, const Vec* in) const { write(t, in, 0, t.size[2]); }
 
+  // Strips are too short for the processor to see a stream in them, so each asks for the next one's memory.
+  void prefetch_next(const Tensor& t, i64 first_part, i64 parts) const;
+  void prefetch_next(const Tensor& t) const { prefetch_next(t, 0, t.size[2]); }
+
   // Zero mean and unit variance over the channels. `gains`, if given, receives 1 / deviation.
   void standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* gains = nullptr) const;
   void affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const;
