@@ -1,1 +1,5 @@
-Import: []
+Import:
+  - configs/mask_rcnn/metafile.yml
+  - configs/cascade_mask_rcnn/metafile.yml
+  - configs/upernet/metafile.yml
+  - configs/imagenet/metafile.yml

@@ -34,7 +34,50 @@ ORIGINALS = {
 }
 
 # Per base block, structures of the sizes that the paper lists, found by benchmarks/match_presets.py.
-MATCHED: dict[str, dict[str, Preset]] = {}
+MATCHED: dict[str, dict[str, Preset]] = {
+    'nat': {
+        'mini-matched': _structure(128, (3, 4, 5, 2), 2, 2, groups=4),
+        'mini-2x48': _structure(96, (4, 4, 4, 3), 3, 3, groups=2),
+        'mini-8x24': _structure(192, (2, 2, 4, 1), 1, 1, groups=8),
+        'tiny-matched': _structure(128, (3, 8, 10, 2), 2, 4, groups=4),
+        'tiny-2x48': _structure(96, (3, 5, 11, 3), 3, 4, groups=2),
+        'tiny-8x24': _structure(192, (4, 12, 4, 1), 1, 2, groups=8),
+        'small-matched': _structure(128, (3, 5, 17, 3), 2, 6, groups=4),
+        'small-2x48': _structure(96, (3, 5, 26, 4), 3, 4, groups=2),
+        'small-8x24': _structure(192, (3, 9, 16, 1), 1, 4, groups=8),
+        'base-matched': _structure(128, (4, 4, 48, 3), 2, 6, groups=4),
+        'base-2x48': _structure(96, (3, 4, 57, 3), 3, 5, groups=2),
+        'base-8x24': _structure(192, (4, 12, 34, 1), 1, 6, groups=8),
+    },
+    'swin': {
+        'tiny-matched': _structure(128, (3, 4, 10, 2), 2, 4, groups=4),
+        'tiny-2x48': _structure(96, (3, 5, 10, 3), 3, 4, groups=2),
+        'tiny-8x24': _structure(192, (4, 3, 4, 1), 1, 4, groups=8),
+        'small-matched': _structure(128, (3, 10, 18, 3), 2, 6, groups=4),
+        'small-2x48': _structure(96, (4, 4, 28, 4), 3, 4, groups=2),
+        'small-8x24': _structure(192, (4, 11, 13, 2), 1, 4, groups=8),
+        'base-matched': _structure(128, (3, 6, 49, 3), 2, 6, groups=4),
+        'base-2x48': _structure(96, (3, 4, 62, 4), 3, 4, groups=2),
+        'base-8x24': _structure(192, (3, 12, 35, 1), 1, 6, groups=8),
+    },
+    'caformer': {
+        'mini-matched': _structure(128, (3, 4, 6, 3), 2, 4, groups=4),
+        'tiny-matched': _structure(160, (3, 6, 11, 1), 2, 4, groups=4),
+        'small-matched': _structure(192, (4, 12, 10, 1), 3, 4, groups=4),
+        'base-matched': _structure(192, (4, 11, 30, 1), 3, 4, groups=4),
+        'small-8x24': _structure(192, (4, 11, 21, 1), 1, 4, groups=8),
+    },
+    'biformer': {
+        'tiny-matched': _structure(96, (3, 10, 11, 2), 1, 3, groups=4),
+        'small-matched': _structure(128, (4, 5, 16, 1), 2, 3, groups=4),
+        'base-matched': _structure(160, (3, 12, 23, 1), 2, 3, groups=4),
+    },
+    'stvit': {
+        'tiny-matched': _structure(128, (3, 4, 13, 1), 2, 4, groups=4),
+        'small-matched': _structure(192, (4, 12, 7, 1), 3, 4, groups=4),
+        'base-matched': _structure(160, (3, 5, 39, 3), 2, 4, groups=4),
+    },
+}
 
 # The paper's own (millions of parameters with a 1000-class head, GMACs at 224 x 224): Tables 2, 8 and 9.
 PAPER_COSTS = {

@@ -15,6 +15,7 @@ from . import architecture, arguments
 from .blocks import BLOCKS, BlockSpec, GroupedBlock
 from .layers.stems import STEMS, OutputNorm
 from .ops import backends
+from .weights import stamp
 
 
 @contextmanager
@@ -119,6 +120,7 @@ class GVT(nn.Module):
             self.stages.append(Stage(downsample, blocks, with_cp))
         for index, channels in zip(self.out_indices, self.out_channels):
             self.add_module(f'norm{index}', OutputNorm(channels, backend))
+        self._register_state_dict_hook(stamp.write)
         self.train()
 
     def _block(self, stage: int, index: int, drop_path_rate: float, backend: str) -> GroupedBlock:

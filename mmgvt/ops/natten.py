@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from importlib import metadata
 from itertools import product
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..packages import installed_version
 
-def _missing() -> str | None:
-    try:
-        version = metadata.version('natten')
-    except metadata.PackageNotFoundError:
-        return 'natten is not installed'
-    if [int(part) for part in re.findall(r'\d+', version)[:2]] < [0, 20]:
-        return f'natten {version} is older than 0.20'
-    return None
-
-
-MISSING = _missing()
+MISSING = None if installed_version('natten') >= (0, 20) else 'natten 0.20 or later is not installed'
 
 
 def has_kernels() -> bool:

@@ -1,0 +1,90 @@
+"""Trains and evaluates on real images: python benchmarks/real_data.py DATA OUT [--only fit camvid full]
+
+DATA holds coco/ (COCO 2017's layout), camvid/ (images/ and annotations/, void label 11) and
+ade/ADEChallengeData2016. A hundred images of each are enough. Pictures and logs go to OUT.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from mmgvt.mm.config import dicts_in, load_config, save_config
+
+
+def mmgvt(log: Path, *arguments: object) -> None:
+    with open(log, 'a') as file:
+        subprocess.run([sys.executable, '-m', 'mmgvt', *map(str, arguments)], stdout=file, stderr=file, check=True)
+
+
+def train_and_test(config: Path | str, work: Path, iters: int, *flags: object) -> None:
+    start, log = time.perf_counter(), work.with_suffix('.log')
+    mmgvt(log, 'train', config, '--work-dir', work, '--iters', iters, *flags)
+    saved = next(work.glob('*.py'))
+    mmgvt(log, 'test', saved, work / f'iter_{iters}.pth', '--show-dir', work / 'pictures')
+    metrics = json.loads(max(work.glob('*/metrics.json')).read_text())
+    shown = {key: value for key, value in metrics.items() if key.endswith(('mAP', 'mAP_50', 'mIoU', 'aAcc'))}
+    print(f'{work.name}: {iters} iterations, {time.perf_counter() - start:.0f} s, {shown}', flush=True)
+
+
+def resized(name: str, factor: float, path: Path) -> Path:
+    """A demo config, for larger images."""
+    cfg = load_config(name)
+    for step in {id(step): step for step in dicts_in(cfg._cfg_dict)}.values():
+        for key in {'scale', 'crop_size', 'size'} & set(step):
+            step[key] = tuple(round(side * factor) for side in step[key])
+    save_config(cfg, path)
+    return path
+
+
+def fit(data: Path, out: Path) -> None:
+    """The first eight annotated training images serve for validation too."""
+    document = json.loads((data / 'coco/annotations/instances_train2017.json').read_text())
+    ids = sorted({entry['image_id'] for entry in document['annotations']})[:8]
+    document['images'] = [image for image in document['images'] if image['id'] in ids]
+    document['annotations'] = [entry for entry in document['annotations'] if entry['image_id'] in ids]
+    folder = out / 'eight_images'
+    (folder / 'images').mkdir(parents=True)
+    for image in document['images']:
+        (folder / 'images' / image['file_name']).symlink_to(data / 'coco/train2017' / image['file_name'])
+    for split in 'train', 'val':
+        (folder / f'{split}.json').write_text(json.dumps(document))
+    config = resized('mask-rcnn_gvt-nat-pico_shapes', 2, out / 'fit.py')
+    options = '--cfg-options', 'train_dataloader.batch_size=2', 'auto_scale_lr.base_batch_size=2'
+    train_and_test(config, out / 'fit', 800, '--data', folder, *options)
+
+
+def camvid(data: Path, out: Path) -> None:
+    config = resized('upernet_gvt-nat-pico_shapes', 1.25, out / 'camvid.py')
+    train_and_test(config, out / 'camvid', 1000, '--data', data / 'camvid', '--ignore-label', 11)
+
+
+def full(data: Path, out: Path) -> None:
+    """The shipped GVT-Tiny configs as they are, but for two steps of one image and two test images."""
+    for name, root in (
+        ('mask-rcnn_gvt-nat-t_fpn_1x_coco', data / 'coco'),
+        ('cascade-mask-rcnn_gvt-nat-t_fpn_ms-3x_coco', data / 'coco'),
+        ('upernet_gvt-nat-t_8xb2-160k_ade20k-512x512', data / 'ade/ADEChallengeData2016'),
+    ):
+        options = [f'{split}_dataloader.dataset.data_root={root}' for split in ('train', 'val', 'test')]
+        options += ['val_dataloader.dataset.indices=2', 'test_dataloader.dataset.indices=2']
+        if 'coco' in name:
+            options += [f'{s}_evaluator.ann_file={root}/annotations/instances_val2017.json' for s in ('val', 'test')]
+            options += ['model.test_cfg.rcnn.score_thr=0.0']  # or two steps would leave nothing to score
+        train_and_test(name, out / name.split('_')[0], 2, '--batch-size', 1, '--cfg-options', *options)
+
+
+if __name__ == '__main__':
+    parts = {part.__name__: part for part in (fit, camvid, full)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('data', type=Path)
+    parser.add_argument('out', type=Path)
+    parser.add_argument('--only', nargs='+', choices=parts, default=list(parts))
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    for part in args.only:
+        parts[part](args.data.absolute(), args.out.absolute())

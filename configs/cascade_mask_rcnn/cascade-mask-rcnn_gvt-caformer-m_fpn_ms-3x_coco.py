@@ -1,0 +1,3 @@
+_base_ = ['../_base_/cascade_mask_rcnn.py', '../_base_/coco_3x.py']
+
+model = dict(backbone=dict(arch='mini-matched', block='caformer'))

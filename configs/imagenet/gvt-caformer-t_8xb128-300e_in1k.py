@@ -1,0 +1,3 @@
+_base_ = '../_base_/imagenet.py'
+
+model = dict(backbone=dict(arch='tiny-matched', block='caformer'), head=dict(in_channels=1280))

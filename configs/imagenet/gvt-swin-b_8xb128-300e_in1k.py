@@ -1,0 +1,3 @@
+_base_ = '../_base_/imagenet.py'
+
+model = dict(backbone=dict(arch='base-matched', block='swin', drop_path_rate=0.5))

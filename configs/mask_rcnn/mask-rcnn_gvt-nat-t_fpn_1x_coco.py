@@ -1,0 +1,3 @@
+_base_ = ['../_base_/mask_rcnn.py', '../_base_/coco.py']
+
+model = dict(backbone=dict(arch='tiny', drop_path_rate=0.1))

@@ -1,0 +1,4 @@
+_base_ = ['../_base_/mask_rcnn.py', '../_base_/coco.py']
+
+model = dict(backbone=dict(arch='tiny-matched', block='stvit', drop_path_rate=0.1))
+sync_bn = 'torch'  # STViT's blocks have batch norms, and each GPU has only two images

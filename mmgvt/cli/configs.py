@@ -1,0 +1,17 @@
+"""`mmgvt configs`."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..mm.config import SHIPPED, shipped_configs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(args: argparse.Namespace) -> None:
+    print(f'In {SHIPPED}:')
+    for path in shipped_configs():
+        print(f'  {path.relative_to(SHIPPED)}')

@@ -1,0 +1,119 @@
+"""Fits a checkpoint's tensors to a GVT. Whatever is not a known, harmless difference is an error."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import Any, Iterable, Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import CheckpointError
+from . import stamp
+from .layouts import BLOCK_KEY, to_our_layout
+from .read import read_checkpoint, state_dict_of
+
+
+def _some(keys: Iterable[str]) -> str:
+    keys = list(keys)
+    return ', '.join(keys[:4]) + (f' and {len(keys) - 4} more' if len(keys) > 4 else '')
+
+
+def require_match(wanted: Mapping[str, Tensor], found: Mapping[str, Tensor], source: str) -> None:
+    """Raises unless `found` has exactly the keys and shapes of `wanted`, and no NaN."""
+    shared = [key for key in wanted if key in found]
+    reshaped = [key for key in shared if found[key].shape != wanted[key].shape]
+    faults = {
+        'Missing': [key for key in wanted if key not in found and not key.endswith('num_batches_tracked')],
+        'Not in the model': [key for key in found if key not in wanted],
+        'Other shape': [f'{key} {tuple(found[key].shape)} for {tuple(wanted[key].shape)}' for key in reshaped],
+        'Holding NaN': [key for key in shared if found[key].isnan().any()],
+    }
+    if any(faults.values()):
+        matched = len(shared) - len(reshaped)
+        details = ' '.join(f'{fault}: {_some(keys)}.' for fault, keys in faults.items() if keys)
+        raise CheckpointError(
+            f'{source} does not fit: it matches {matched} of {len(wanted)} tensors ({100 * matched // len(wanted)}%). '
+            f'{details}'
+        )
+
+
+def _resample(table: Tensor, like: Tensor) -> Tensor | None:
+    """NAT's tables are (heads, side, side) and Swin's (side * side, heads)."""
+    if table.dim() == like.dim() == 3 and len(table) == len(like):
+        return F.interpolate(table[None].float(), like.shape[1:], mode='bicubic')[0]
+    if table.dim() == like.dim() == 2 and table.shape[1] == like.shape[1]:
+        old, new = math.isqrt(len(table)), math.isqrt(len(like))
+        if old * old == len(table):
+            return F.interpolate(table.t().reshape(1, -1, old, old).float(), new, mode='bicubic')[0].flatten(1).t()
+    return None
+
+
+def _adapt_stem(weight: Tensor, like: Tensor) -> Tensor | None:
+    """Shares the filters among the new channels, so that a grey image gives the response that it gave before."""
+    if weight.dim() != 4 or (len(weight), weight.shape[2:]) != (len(like), like.shape[2:]):
+        return None
+    old, new = weight.shape[1], like.shape[1]
+    pairs = torch.zeros(old, new)
+    pairs[torch.arange(max(old, new)) % old, torch.arange(max(old, new)) % new] = 1
+    return torch.einsum('oiyx,in->onyx', weight.float(), (pairs / pairs.sum(1, keepdim=True)).to(weight.device))
+
+
+def fit(
+    network: Any, state: Mapping[str, Tensor], metadata: Mapping[str, Any], source: str
+) -> tuple[dict[str, Tensor], str]:
+    """A whole state dict for `network`, and one line that says where it came from and what was adapted."""
+    notes = stamp.compare(network, metadata, source)
+    wanted, found = network.state_dict(), {}
+    for key, tensor in to_our_layout(state).items():
+        stage, norm = re.match(r'stages\.([0-3])\.', key), re.match(r'norm([0-3])\.', key)
+        unused = int(stage[1]) >= len(network.stages) if stage else norm and int(norm[1]) not in network.out_indices
+        if not unused:
+            found[key] = tensor
+
+    resampled = 0
+    for key in wanted.keys() & found.keys():
+        if found[key].shape == wanted[key].shape:
+            continue
+        if key.endswith('relative_position_bias_table') and (table := _resample(found[key], wanted[key])) is not None:
+            found[key], resampled = table, resampled + 1
+        elif key == 'stem.conv1.weight' and (stem := _adapt_stem(found[key], wanted[key])) is not None:
+            notes.append(f'stem adapted from {found[key].shape[1]} to {stem.shape[1]} channels')
+            found[key] = stem
+    if resampled:
+        notes.append(f'{resampled} bias tables resampled')
+
+    # A classifier has only the last stage's norm.
+    new = [f'norm{i}' for i in network.out_indices if i < 3 and not any(key.startswith(f'norm{i}.') for key in found)]
+    require_match({key: value for key, value in wanted.items() if key.split('.')[0] not in new}, found, source)
+    if new:
+        notes.append(f'new output norms: {", ".join(new)}')
+    return {**wanted, **found}, '; '.join([f'GVT loaded {len(found)} tensors from {source}', *notes])
+
+
+def _find_prefix(keys: Iterable[str], given: str | None, source: str) -> str:
+    prefixes = sorted({match[1] for match in map(BLOCK_KEY.match, keys) if match})
+    if given:
+        chosen = [prefix for prefix in prefixes if f'.{given.strip(".")}.' in f'.{prefix}']
+        if not chosen and given.strip('.') != 'backbone':  # configs pass that one out of habit
+            raise CheckpointError(f'{source} has no backbone under prefix={given!r}; it has {prefixes}')
+        prefixes = chosen or prefixes
+    if len(prefixes) > 1:
+        raise CheckpointError(f'{source} holds several backbones. Choose one with prefix=: {prefixes}')
+    return prefixes[0] if prefixes else ''
+
+
+def load_weights(network: Any, source: str | os.PathLike, prefix: str | None = None) -> str:
+    """Loads a GVT from a path, a URL or `hf-hub:OWNER/NAME`, and returns a line for the log.
+
+    The checkpoint may be a backbone's or a whole model's. `prefix` is needed only if it holds several backbones.
+    """
+    state = state_dict_of(read_checkpoint(source))
+    prefix = _find_prefix(state, prefix, str(source))
+    own = {key[len(prefix) :]: tensor for key, tensor in state.items() if key.startswith(prefix)}
+    fitted, summary = fit(network, own, state._metadata.get(prefix[:-1], {}), str(source))
+    network.load_state_dict(fitted)
+    return summary

@@ -1,0 +1,45 @@
+"""From a path, a URL or `hf-hub:OWNER/NAME` to a local file."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+import torch
+
+from ..errors import CheckpointError
+
+
+def locate(source: str | os.PathLike) -> Path:
+    name = os.fspath(source)
+    try:
+        if name.startswith(('hf-hub:', 'hf_hub:')):
+            return _from_hub(name[len('hf-hub:') :])
+        if name.startswith(('http://', 'https://')):
+            return _from_url(name)
+    except OSError as error:
+        raise CheckpointError(f'Cannot download {name}: {error}') from error
+    if '://' in name:
+        raise CheckpointError(f'{name}: give a path, an http(s) URL or hf-hub:OWNER/NAME')
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise CheckpointError(f'There is no checkpoint file at {name}')
+    return path
+
+
+def _from_hub(repository: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError as error:
+        raise CheckpointError('hf-hub: sources need `pip install huggingface_hub safetensors`') from error
+    return Path(hf_hub_download(repository, 'model.safetensors'))
+
+
+def _from_url(url: str) -> Path:
+    # Named by the whole URL: many different checkpoints are called model.pth.
+    path = Path(torch.hub.get_dir(), 'checkpoints', f'mmgvt-{hashlib.sha256(url.encode()).hexdigest()[:16]}')
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path))
+    return path

@@ -1,0 +1,72 @@
+"""A `pickle_module` for torch.load that builds tensors and plain data, and nothing else.
+
+torch's own `weights_only` refuses mmengine's checkpoints, cannot be taught more classes before torch 2.4, and
+could be bypassed before 2.6. This list works the same on every version.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections import Counter, OrderedDict
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+
+class ForeignObject(pickle.UnpicklingError):
+    """The pickle names something that is not on the list."""
+
+
+class Inert(dict):
+    """Stands in for the log buffers and settings objects that trainers save beside the weights."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _getattr(owner: Any, name: str) -> None:
+    if owner is not Inert:  # mmengine's log buffers hold their own methods
+        raise ForeignObject(f'getattr(..., {name!r})')
+
+
+def _dtype(code: Any, *_: Any) -> np.dtype:
+    if not isinstance(code, str) or np.dtype(code).kind not in 'biufSU':
+        raise ForeignObject(f'numpy.dtype({code!r})')
+    return np.dtype(code, copy=True)
+
+
+_ALLOWED: dict[str, Any] = {
+    'collections.OrderedDict': OrderedDict,
+    'collections.Counter': Counter,
+    '__builtin__.set': set,
+    '__builtin__.bytes': lambda: b'',
+    '__builtin__.getattr': _getattr,
+    '_codecs.encode': lambda text, _: text.encode('latin1'),
+    'torch.Size': torch.Size,
+    'torch.device': torch.device,
+    'torch._utils._rebuild_tensor_v2': lambda *arguments: torch._utils._rebuild_tensor_v2(*arguments),
+    'torch._utils._rebuild_parameter': lambda data, *_: data,
+    'numpy.dtype': _dtype,
+    'numpy.ndarray': None,
+    'numpy.core.multiarray._reconstruct': lambda *_: np.empty(0),
+    'numpy.core.multiarray.scalar': lambda dtype, data: np.frombuffer(data, dtype)[0],
+    'argparse.Namespace': Inert,
+    'yacs.config.CfgNode': Inert,
+    'mmengine.config.config.ConfigDict': Inert,
+    'mmengine.logging.history_buffer.HistoryBuffer': Inert,
+    **{str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)},
+}
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        path = f'{module}.{name}'
+        known = path.replace('numpy._core.', 'numpy.core.').replace('builtins.', '__builtin__.')
+        if known not in _ALLOWED:
+            raise ForeignObject(path)
+        return _ALLOWED[known]
+
+
+def load(file: BinaryIO, **options: Any) -> Any:
+    return Unpickler(file, **options).load()
