@@ -103,3 +103,7 @@ PAPER_COSTS = {
 
 def presets(block: str) -> dict[str, Preset]:
     return {**STATED, **MATCHED.get(block, {}), **ORIGINALS}
+
+
+def is_preset(name: str) -> bool:
+    return any(name.lower() in presets(block) for block in MATCHED)

@@ -65,3 +65,8 @@ def launch_config(args: argparse.Namespace) -> Any:
     cfg.launcher = args.launcher
     cfg.work_dir = args.work_dir or cfg.get('work_dir') or str(Path('work_dirs', Path(cfg.filename).stem))
     return cfg
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    text = "a preset's arguments (block=swin) or a config's (model.backbone.groups=2)"
+    parser.add_argument('--set', nargs='+', type=setting, default=[], metavar='NAME=VALUE', help=text)

@@ -12,7 +12,7 @@ from .cpu import library
 
 BACKENDS = ('auto', 'torch', 'cpu', 'triton', 'natten')
 
-# Set this once `python -m mmgvt.gpu_check` has passed on a real GPU. Until then `auto` avoids Triton.
+# Set this once benchmarks/gpu_check.py has passed on a real GPU. Until then `auto` avoids Triton.
 TRITON_PASSED_ON_GPU = False
 
 _HAS_TRITON = find_spec('triton') is not None

@@ -1,0 +1,39 @@
+"""The toolboxes' models as plain functions of normalised images, for export."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops.pooling import averaging_matrix
+
+
+class _MatrixPool(nn.Module):
+    """Adaptive average pooling, which ONNX lacks, as two matrix products."""
+
+    def __init__(self, size: Any) -> None:
+        super().__init__()
+        self.rows, self.columns = (size, size) if isinstance(size, int) else size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return averaging_matrix(x.shape[2], self.rows, x) @ x @ averaging_matrix(x.shape[3], self.columns, x).t()
+
+
+class Logits(nn.Module):
+    """A classifier's (B, classes), or a segmentor's (B, classes, H, W) on the whole image."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if isinstance(child, nn.AdaptiveAvgPool2d) and child.output_size not in (1, (1, 1)):
+                    setattr(parent, name, _MatrixPool(child.output_size))
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        logits = self.model(images, mode='tensor')
+        if logits.dim() == 4:
+            logits = F.interpolate(logits, images.shape[2:], mode='bilinear', align_corners=self.model.align_corners)
+        return (logits,)
