@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+OPTIONS = dict(num_warps=4, num_stages=1)
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -19,4 +20,4 @@ def operand_type(x: torch.Tensor) -> Any:
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """The grid has one axis, since only the first may exceed 65,535."""
     with torch.cuda.device(arguments[0].device) if arguments[0].is_cuda else nullcontext():
-        kernel[(programs,)](*arguments, **constants, num_warps=4, num_stages=1)
+        kernel[(programs,)](*arguments, **constants, **OPTIONS)

@@ -1,0 +1,141 @@
+"""One suite for all five base blocks. Its toolbox half is in test_training.py, its export half in test_export.py."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import BLOCKS, ROOT, SMALL, assert_close, small, with_gradients
+
+from mmgvt import GVT, blocks
+
+each_block = pytest.mark.parametrize('block', BLOCKS)
+
+
+@each_block
+@pytest.mark.parametrize('size', [(32, 32), (33, 47), (64, 1333), (97, 35)])
+def test_odd_and_tiny_inputs(block, size):
+    network = small(block=block)
+    for training in False, True:
+        maps = network.train(training)(torch.randn(1, 3, *size))
+        assert isinstance(maps, tuple)
+        for stage, features in enumerate(maps):
+            assert features.shape == (1, network.out_channels[stage], *(-(-side // (4 << stage)) for side in size))
+            assert features.is_contiguous() and features.isfinite().all()
+
+
+@each_block
+@pytest.mark.parametrize('settings', [{}, dict(out_indices=(1, 2)), dict(group_attention=False, group_ffn=False)])
+def test_every_parameter_gets_a_gradient(block, settings):
+    network = small(block=block, **settings).train()
+    sum((x * torch.randn_like(x)).sum() for x in network(torch.randn(2, 3, 64, 64))).backward()
+    assert [name for name, p in network.named_parameters() if p.grad is None or not p.grad.any()] == []
+
+
+@each_block
+@pytest.mark.parametrize('backend', ['torch', 'cpu'])
+def test_bfloat16_autocast(block, backend):
+    network, images = small(block=block, backend=backend), torch.randn(2, 3, 56, 56)
+    with torch.autocast('cpu', torch.bfloat16):
+        maps = network(images)
+    for found, wanted in zip(maps, network(images)):
+        assert 0 < (found - wanted).norm() / wanted.norm() < 0.15  # routing may choose other regions
+    sum(x.float().square().mean() for x in maps).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+@each_block
+@pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
+def test_half_precision_survives_large_values(block, dtype):
+    network = small(block=block, backend='torch').train()
+    with torch.no_grad():
+        for name, parameter in network.named_parameters():
+            parameter *= 200 if block == 'caformer' and 'ffn.fc1' in name else 10 if re.search('\\.(qkv|q|kv)\\.', name) else 1
+            parameter *= 0.01 if block == 'caformer' and 'ffn.fc2' in name else 1
+    images = 100 * torch.randn(2, 3, 48, 48)
+    with torch.autocast('cpu', dtype):
+        loss = sum(x.float().square().mean() for x in network(images))
+    loss.backward()
+    assert loss.isfinite() and all(parameter.grad.isfinite().all() for parameter in network.parameters())
+    with torch.no_grad():
+        maps = small(block=block).to(dtype)(images.to(dtype))
+    assert all(x.dtype == dtype and x.isfinite().all() for x in maps)
+
+
+@each_block
+def test_with_cp_changes_nothing_but_memory(block):
+    results, states, stored = [], [], []
+    for with_cp in False, True:
+        torch.manual_seed(0)
+        network = small(block=block, with_cp=with_cp, drop_path_rate=0.3, frozen_stages=0).train()
+        images, sizes = torch.randn(2, 3, 48, 48), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
+            maps = network(images)
+        results.append(with_gradients(lambda maps=maps: maps, [p for p in network.parameters() if p.requires_grad]))
+        states.append([tensor.float() for tensor in network.state_dict().values()])
+        stored.append(sum(sizes))
+    assert_close(*results, 1e-6)
+    assert_close(*states, 1e-6)
+    assert stored[1] < stored[0]
+
+
+@each_block
+@pytest.mark.parametrize('frozen', [0, 2])
+def test_freezing(block, frozen):
+    network = GVT(SMALL, block, frozen_stages=frozen)
+    prefixes = ('stem.', *(f'stages.{i}.' for i in range(frozen)), *(f'norm{i}.' for i in range(frozen)))
+    assert all(p.requires_grad != name.startswith(prefixes) for name, p in network.named_parameters())
+    before = copy.deepcopy(network.state_dict())
+    assert network.eval().train() is network
+    sum(x.sin().sum() for x in network(torch.randn(2, 3, 64, 64))).backward()
+    torch.optim.SGD(network.parameters(), 0.1).step()
+    changed = {key for key, tensor in network.state_dict().items() if not torch.equal(tensor, before[key])}
+    assert 'norm3.weight' in changed and not any(key.startswith(prefixes) for key in changed)
+
+
+@each_block
+def test_fits_a_few_images(block):
+    network, head = GVT(SMALL, block, out_indices=(3,), drop_path_rate=0), torch.nn.Linear(256, 8)
+    images, optimiser = torch.randn(8, 3, 32, 32), torch.optim.AdamW([*network.parameters(), *head.parameters()], 1e-3)
+    for _ in range(15):
+        loss = F.cross_entropy(head(network(images)[0].mean((2, 3))), torch.arange(8))
+        optimiser.zero_grad(), loss.backward(), optimiser.step()
+    assert loss < 0.1
+
+
+@each_block
+@torch.no_grad()
+def test_an_image_gives_the_same_beside_another(block):
+    network, images = small(block=block), torch.randn(3, 3, 60, 44)
+    assert_close([x[1:2] for x in network(images)], network(images[1:2]))
+
+
+@each_block
+def test_torch_compile_takes_the_whole_graph_and_new_sizes(block):
+    graphs = []
+    torch.compiler.reset()
+    network = small(block=block, arch=dict(SMALL, depths=(2, 1, 1, 1)), out_indices=(0, 3) if block == 'nat' else 0)
+    compiled = torch.compile(network, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for size in (67, 75), (83, 99), (131, 69), (77, 123), (101, 93):
+        images = torch.randn(2, 3, *size)
+        assert_close(compiled(images), network(images))
+    assert len(graphs) <= 3
+
+
+def test_compiled_inference_and_gradients():
+    torch.compiler.reset()
+    network, images = small(out_indices=0), torch.randn(2, 3, 67, 75)
+    compiled = torch.compile(network, fullgraph=True, backend='aot_eager')
+    assert_close(*(with_gradients(lambda m=m: m(images), network.parameters()) for m in (compiled, network)))
+    with torch.no_grad():
+        assert_close(compiled(images), network(images))
+
+
+def test_the_documented_sixth_block(monkeypatch):
+    example = re.search(r'```python\n(# pool_block.py.*?)```', (ROOT / 'docs/architecture.md').read_text(), re.S)[1]
+    exec(example, {})
+    try:
+        assert small(block='pool')(torch.randn(1, 3, 32, 32))[3].shape == (1, 256, 1, 1)
+    finally:
+        del blocks.BLOCKS['pool']

@@ -1,0 +1,138 @@
+import pytest
+import reference
+import torch
+from helpers import assert_close, small, with_gradients
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mmgvt import GVT
+from mmgvt.ops import BackendError, backends, neighborhood_attention, plain, traceable
+
+# (height, width, heads, d, kernel, dilation): odd, tiny, dilated, and wider than a tile
+CASES = [(13, 19, 2, 16, 7, 1), (1, 1, 1, 16, 7, 1), (3, 25, 2, 24, 7, 2), (17, 10, 1, 32, 3, 3), (2, 9, 1, 8, 5, 4)]
+
+
+def inputs(height, width, heads, d, kernel, batch=2, biased=True):
+    tensors = [torch.randn(batch, height, width, heads, d) for _ in range(3)]
+    return [x.requires_grad_() for x in tensors + [torch.randn(heads, 2 * kernel - 1, 2 * kernel - 1)] * biased]
+
+
+def check(backend, tensors, kernel, dilation, dtype=torch.float32, tolerance=1e-4):
+    q, k, v, bias = [*tensors, None][:4]
+    rounded = lambda: (x.to(dtype) for x in (q, k, v))  # noqa: E731
+    found = with_gradients(lambda: neighborhood_attention(*rounded(), kernel, dilation, bias, backend), tensors)
+    wanted = with_gradients(
+        lambda: reference.neighborhood_attention(*(x.float() for x in rounded()), kernel, dilation, bias), tensors
+    )
+    assert found[0].dtype == dtype
+    assert_close(found, wanted, tolerance)
+
+
+@pytest.mark.parametrize('case', CASES)
+@pytest.mark.parametrize('backend', ['torch', 'cpu', 'triton', 'natten'])
+def test_every_backend_equals_brute_force(backend, case):
+    if backend in ('triton', 'natten'):
+        pytest.importorskip(backend)
+    batch = 1 if backend == 'triton' and case[5] > 1 else 2
+    check(backend, inputs(*case[:5], batch, biased=backend != 'natten'), *case[4:])
+
+
+@pytest.mark.parametrize('backend', ['torch', 'cpu'])
+@given(
+    size=st.tuples(st.integers(1, 26), st.integers(1, 26), st.integers(1, 3), st.integers(1, 35)),
+    kernel=st.sampled_from([1, 3, 5, 7, 13, 21]),
+    dilation=st.integers(1, 5),
+    biased=st.booleans(),
+)
+def test_any_shape(backend, size, kernel, dilation, biased):
+    check(backend, inputs(*size, kernel, biased=biased), kernel, dilation)
+
+
+@given(size=st.tuples(st.integers(1, 20), st.integers(1, 20)), kernel=st.sampled_from([1, 3, 7]), dilation=st.integers(1, 5))
+def test_the_exported_form(size, kernel, dilation):
+    q, k, v, bias = inputs(*size, 2, 4, kernel)
+    wanted = reference.neighborhood_attention(q, k, v, kernel, dilation, bias)
+    assert_close(traceable.attend(q, k, v, bias, kernel, dilation), wanted)
+
+
+@pytest.mark.parametrize(('dtype', 'tolerance'), [(torch.bfloat16, 3e-2), (torch.float16, 4e-3)])
+@pytest.mark.parametrize('backend', ['torch', 'cpu', 'triton'])
+def test_half_precision(backend, dtype, tolerance):
+    if backend == 'triton':
+        pytest.importorskip(backend)
+    check(backend, inputs(9, 11, 1, 16, 7, batch=1), 7, 1, dtype, tolerance)
+
+
+@pytest.mark.parametrize('backend', ['torch', 'cpu'])
+def test_strided_inputs_and_large_scores(backend):
+    q, k = (30 * torch.randn(2, 8, 9, 2, 11).permute(0, 4, 2, 3, 1) for _ in range(2))
+    v = torch.randn(1, 11, 9, 2, 8).expand(2, -1, -1, -1, -1)
+    wanted = reference.neighborhood_attention(q.double(), k.double(), v.double(), 5)
+    assert_close(neighborhood_attention(q, k, v, 5, backend=backend), wanted, 1e-3)
+
+
+@pytest.mark.parametrize('backend', ['torch', 'cpu'])
+def test_training_stores_only_the_inputs(backend):
+    tensors, saved = inputs(20, 20, 2, 16, 7), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+        neighborhood_attention(*tensors[:3], 7, bias=tensors[3], backend=backend)
+    assert sum(saved) == sum(x.numel() for x in tensors)
+
+
+def test_the_cache_of_sizes_is_bounded():
+    for width in range(1, 600):
+        plain._runs(width, 1, 1, torch.device('cpu'))
+    assert plain._runs.cache_info().currsize <= 512
+
+
+@pytest.mark.parametrize(
+    ('change', 'message'),
+    [
+        (dict(kernel_size=4), 'kernel_size'),
+        (dict(dilation=0), 'dilation'),
+        (dict(bias=torch.zeros(2, 7, 7)), r'bias must have shape \(2, 5, 5\)'),
+        (dict(k=torch.zeros(1, 4, 5, 2, 8)), 'share one'),
+        (dict(backend='cuda'), 'backend must be one of'),
+    ],
+)
+def test_bad_arguments(change, message):
+    x = torch.zeros(1, 4, 4, 2, 8)
+    with pytest.raises(ValueError, match=message):
+        neighborhood_attention(**{'q': x, 'k': x, 'v': x, 'kernel_size': 3, **change})
+
+
+def test_a_named_backend_that_cannot_says_why(monkeypatch):
+    q, k, v, bias = inputs(4, 4, 1, 8, 3)
+    with pytest.raises(BackendError, match="position='rope'"):
+        neighborhood_attention(q, k, v, 3, bias=bias, backend='natten')
+    with pytest.raises(BackendError, match='float64'):
+        neighborhood_attention(q.double(), k.double(), v.double(), 3, backend='cpu')
+    monkeypatch.setattr(backends, '_INTERPRETED', False)
+    with pytest.raises(BackendError, match='not on a GPU'):
+        neighborhood_attention(q, k, v, 3, backend='triton')
+
+
+def test_auto_takes_the_kernels_where_they_are_built(monkeypatch):
+    assert backends.choose('auto', torch.zeros(1)) == 'cpu'
+    monkeypatch.setattr(backends.library, 'BUILT', False)
+    assert backends.choose('auto', torch.zeros(1)) == 'torch'
+    with pytest.raises(BackendError, match='compiler'):
+        GVT(backend='cpu')
+
+
+def test_natten_serves_a_rope_network_and_never_drops_a_bias():
+    pytest.importorskip('natten')
+    ours, theirs = small(position='rope', backend='torch'), small(position='rope', backend='natten')
+    theirs.load_state_dict(ours.state_dict())
+    images = torch.randn(1, 3, 40, 52)
+    assert_close(*(with_gradients(lambda m=m: m(images), m.parameters()) for m in (theirs, ours)))
+    with pytest.raises(BackendError, match="position='rope'"):
+        small(backend='natten')
+
+
+def test_rope_scores_depend_on_offsets_alone():
+    from mmgvt.blocks.nat import rotate
+
+    q, k = (rotate(torch.randn(8).expand(1, 6, 6, 1, 1, 8))[0, :, :, 0, 0] for _ in range(2))
+    assert_close(q[0, 1] @ k[2, 0], q[3, 5] @ k[5, 4])
+    assert len({round(float(q[0, 0] @ k[place]), 3) for place in [(0, 0), (0, 1), (1, 0)]}) == 3
