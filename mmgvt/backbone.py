@@ -48,7 +48,9 @@ class GVTBackbone(GVT, BaseModule):
         entry = _pretrained(self.init_cfg)
         if entry is None:
             level = logging.WARNING if self.frozen_stages >= 0 else logging.INFO
-            print_log('GVT has no init_cfg: it keeps random weights, unless load_from or resume follows', 'current', level)
+            print_log(
+                'GVT has no init_cfg: it keeps random weights, unless load_from or resume follows', 'current', level
+            )
         else:
             print_log(load_weights(self, entry['checkpoint'], entry.get('prefix')), 'current')
         self._is_init = True

@@ -30,7 +30,9 @@ def observe(network: GVT, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     """Each stage's NCHW output before its output norm, which a classifier never trains; and each block's gate."""
     maps: list[Tensor] = []
     gates: list[Tensor] = []
-    hooks = [stage.register_forward_hook(lambda _, x, out: maps.append(out.permute(0, 3, 1, 2))) for stage in network.stages]
+    hooks = [
+        stage.register_forward_hook(lambda _, x, out: maps.append(out.permute(0, 3, 1, 2))) for stage in network.stages
+    ]
     for module in network.modules():
         if isinstance(module, Gate):
             hooks.append(module.register_forward_hook(lambda gate, x, _: gates.append(gate.scale(x[0].mean((1, 2))))))

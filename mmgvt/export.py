@@ -81,5 +81,7 @@ def export_onnx(
         comparisons = [compare(model, session, images) for images in trials]
         for shape, difference, _, _ in comparisons:
             if not difference <= TOLERANCE:
-                raise InputError(f'At {shape} the ONNX model differs from torch by {difference:.2g}; nothing was written')
+                raise InputError(
+                    f'At {shape} the ONNX model differs from torch by {difference:.2g}; nothing was written'
+                )
     return comparisons

@@ -97,7 +97,16 @@ class GVT(nn.Module):
     ) -> None:
         super().__init__()
         plan = self.architecture = architecture.resolve(
-            arch, block, groups, global_groups, global_grid, rescale, group_attention, group_ffn, ffn_output_act, options
+            arch,
+            block,
+            groups,
+            global_groups,
+            global_grid,
+            rescale,
+            group_attention,
+            group_ffn,
+            ffn_output_act,
+            options,
         )
         arguments.one_of(f'backend (for block={plan.block!r})', backend, BLOCKS[plan.block].backends)
         reason = backends.missing(backend, has_bias=False)

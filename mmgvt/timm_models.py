@@ -16,7 +16,12 @@ class GVTClassifier(nn.Module):
     """The backbone's keys lie under `backbone.`, so its checkpoints serve as `--pretrained` too."""
 
     def __init__(
-        self, in_chans: int = 3, num_classes: int = 1000, global_pool: str = 'avg', drop_rate: float = 0, **backbone: Any
+        self,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str = 'avg',
+        drop_rate: float = 0,
+        **backbone: Any,
     ) -> None:
         super().__init__()
         backbone.pop('img_size', None)  # any size works
@@ -103,7 +108,9 @@ default_cfgs = generate_default_cfgs(
 
 def _create(size: str, pretrained: bool, kwargs: dict[str, Any]) -> Any:
     features = dict(out_indices=kwargs.pop('out_indices', (0, 1, 2, 3)), feature_cls='getter')
-    return build_model_with_cfg(GVTClassifier, f'gvt_{size}', pretrained, feature_cfg=features, **{'arch': size, **kwargs})
+    return build_model_with_cfg(
+        GVTClassifier, f'gvt_{size}', pretrained, feature_cfg=features, **{'arch': size, **kwargs}
+    )
 
 
 @register_model

@@ -25,7 +25,10 @@ def strided(*size):
 
 
 for _ in range(60):
-    shape, kernel = (between(1, 2), between(1, 22), between(1, 22), between(1, 2), between(1, 40)), 2 * between(0, 6) + 1
+    shape, kernel = (
+        (between(1, 2), between(1, 22), between(1, 22), between(1, 2), between(1, 40)),
+        2 * between(0, 6) + 1,
+    )
     bias = strided(shape[3], 2 * kernel - 1, 2 * kernel - 1)
     out = neighborhood_attention(*(strided(*shape) for _ in range(3)), kernel, between(1, 4), bias, 'cpu')
     out.backward(strided(*shape))

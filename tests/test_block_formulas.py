@@ -82,7 +82,9 @@ def test_groups_equal_separate_layers(name, stage):
     for group in range(5):
         single, state = build(name, channels=16, groups=1, global_groups=int(group >= 3), **shared), {}
         for key in single.state_dict():
-            place, count = {'local_mixer': (group, 3), 'global_mixer': (group - 3, 2)}.get(key.split('.')[0], (group, 5))
+            place, count = {'local_mixer': (group, 3), 'global_mixer': (group - 3, 2)}.get(
+                key.split('.')[0], (group, 5)
+            )
             tensor = whole.state_dict()[key]
             axis = int(name == 'swin' and key.endswith('table'))
             state[key] = tensor.chunk(count, axis)[place] if tensor.dim() else tensor

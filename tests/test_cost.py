@@ -28,7 +28,9 @@ def test_the_originals(arch):
 
 @pytest.mark.parametrize(('block', 'arch'), [(b, a) for b in archs.MATCHED for a in archs.MATCHED[b] if 'matched' in a])
 def test_matched_presets(block, arch):
-    assert classifier_cost(arch=arch, block=block).parameters / 1e6 == pytest.approx(archs.PAPER_COSTS[block][arch][0], rel=0.03)
+    assert classifier_cost(arch=arch, block=block).parameters / 1e6 == pytest.approx(
+        archs.PAPER_COSTS[block][arch][0], rel=0.03
+    )
 
 
 @pytest.mark.parametrize('backend', ['torch', 'cpu'])

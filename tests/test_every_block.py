@@ -51,7 +51,9 @@ def test_half_precision_survives_large_values(block, dtype):
     network = small(block=block, backend='torch').train()
     with torch.no_grad():
         for name, parameter in network.named_parameters():
-            parameter *= 200 if block == 'caformer' and 'ffn.fc1' in name else 10 if re.search('\\.(qkv|q|kv)\\.', name) else 1
+            parameter *= (
+                200 if block == 'caformer' and 'ffn.fc1' in name else 10 if re.search('\\.(qkv|q|kv)\\.', name) else 1
+            )
             parameter *= 0.01 if block == 'caformer' and 'ffn.fc2' in name else 1
     images = 100 * torch.randn(2, 3, 48, 48)
     with torch.autocast('cpu', dtype):

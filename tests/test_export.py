@@ -7,7 +7,10 @@ from mmgvt.export import export_onnx
 
 onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
 SHALLOW = dict(SMALL, depths=(2, 1, 1, 1))
-VARIANTS = [dict(dilations=(3, 1, 1, 1), position='rope', out_indices=0), dict(block='swin', arch=dict(SHALLOW, stem='patch'))]
+VARIANTS = [
+    dict(dilations=(3, 1, 1, 1), position='rope', out_indices=0),
+    dict(block='swin', arch=dict(SHALLOW, stem='patch')),
+]
 
 
 @pytest.mark.parametrize('settings', [dict(block=block) for block in BLOCKS] + VARIANTS, ids=str)

@@ -48,7 +48,11 @@ def test_any_shape(backend, size, kernel, dilation, biased):
     check(backend, inputs(*size, kernel, biased=biased), kernel, dilation)
 
 
-@given(size=st.tuples(st.integers(1, 20), st.integers(1, 20)), kernel=st.sampled_from([1, 3, 7]), dilation=st.integers(1, 5))
+@given(
+    size=st.tuples(st.integers(1, 20), st.integers(1, 20)),
+    kernel=st.sampled_from([1, 3, 7]),
+    dilation=st.integers(1, 5),
+)
 def test_the_exported_form(size, kernel, dilation):
     q, k, v, bias = inputs(*size, 2, 4, kernel)
     wanted = reference.neighborhood_attention(q, k, v, kernel, dilation, bias)

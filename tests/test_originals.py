@@ -27,7 +27,9 @@ def test_swin_tiny_equals_timms(tmp_path, layout):
     state = theirs.state_dict()
     if layout == 'microsoft':
         earlier = lambda match: f'layers.{int(match[1]) - 1}.downsample'  # noqa: E731
-        state = {re.sub(r'layers\.(\d)\.downsample', earlier, k).replace('head.fc', 'head'): v for k, v in state.items()}
+        state = {
+            re.sub(r'layers\.(\d)\.downsample', earlier, k).replace('head.fc', 'head'): v for k, v in state.items()
+        }
         caches = ('layers.0.blocks.1.attn_mask', 'layers.0.blocks.0.attn.relative_position_index')
         state = {'model': {**state, **dict.fromkeys(caches, torch.zeros(49, 49))}}
     ours = loaded(tmp_path, state, arch='swin-tiny')

@@ -18,7 +18,9 @@ def test_fused_ffn_and_gate_equal_plain_torch(width, monkeypatch):
 
     calls, forward = [], feed_forward.forward
     monkeypatch.setattr(feed_forward, 'forward', lambda *arguments: calls.append(1) or forward(*arguments))
-    settings = dict(arch=dict(SMALL, embed_dims=width, layer_scale=0.5 if width == 48 else None), groups=2, out_indices=0)
+    settings = dict(
+        arch=dict(SMALL, embed_dims=width, layer_scale=0.5 if width == 48 else None), groups=2, out_indices=0
+    )
     fused, plain = small(backend='triton', **settings), small(backend='torch', **settings)
     fused.load_state_dict(plain.state_dict())
     images = torch.randn(2, 3, 36, 40)

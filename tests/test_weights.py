@@ -57,7 +57,10 @@ def test_a_missing_tensor_is_named_and_nothing_is_loaded(save, key):
     ('content', 'message'),
     [
         (lambda: torch.nn.Linear(2, 2).state_dict(), r'matches 0 of \d+ tensors \(0%\)'),
-        (lambda: dict(small(arch=dict(SMALL, depths=(2, 1, 3, 1))).state_dict()), 'Not in the model: stages.2.blocks.2'),
+        (
+            lambda: dict(small(arch=dict(SMALL, depths=(2, 1, 3, 1))).state_dict()),
+            'Not in the model: stages.2.blocks.2',
+        ),
         (lambda: dict(small(groups=2).state_dict()), 'Other shape'),
         (lambda: small(ffn_output_act=True).state_dict(), 'ffn_output_act=True in the checkpoint, False here'),
         (lambda: {**small().state_dict(), 'norm3.bias': torch.full((256,), np.nan)}, 'NaN: norm3.bias'),
@@ -93,7 +96,11 @@ def test_bias_tables_are_resampled(save, block, option, size):
     old.data.copy_(ramp if block == 'nat' else ramp.reshape(-1, 1))
     assert '6 bias tables resampled' in load_weights(target, save(source.state_dict()))
     side = 2 * size - 1
-    assert_close(new[0] if block == 'nat' else new[:, 0].view(side, side), torch.linspace(-1, 1, side)[:, None].expand(side, side), 0.05)
+    assert_close(
+        new[0] if block == 'nat' else new[:, 0].view(side, side),
+        torch.linspace(-1, 1, side)[:, None].expand(side, side),
+        0.05,
+    )
 
 
 @pytest.mark.parametrize('channels', [1, 2, 4, 5])

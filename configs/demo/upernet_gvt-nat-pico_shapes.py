@@ -4,7 +4,9 @@ _base_ = '../_base_/upernet_ade20k.py'
 
 model = dict(
     data_preprocessor=dict(size=(128, 128)),
-    backbone=dict(arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2), drop_path_rate=0.0),
+    backbone=dict(
+        arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2), drop_path_rate=0.0
+    ),
     decode_head=dict(in_channels=[64, 128, 256, 512], channels=48),
     auxiliary_head=dict(in_channels=256, channels=32),
 )

@@ -46,7 +46,9 @@ def config_cost(name: str, size: tuple[int, int] | None, settings: dict[str, Any
         from mmdet.structures import DetDataSample
 
         samples = [DetDataSample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1, 1)))]
-    images = torch.randn(1, getattr(model.backbone, 'in_channels', 3), *size, generator=torch.Generator().manual_seed(0))
+    images = torch.randn(
+        1, getattr(model.backbone, 'in_channels', 3), *size, generator=torch.Generator().manual_seed(0)
+    )
     return count(model, lambda: model(images, samples, mode='tensor')), size
 
 

@@ -86,7 +86,10 @@ def run(args: argparse.Namespace) -> None:
         diversity.draw_gates(openings, groups, args.out / 'gates.png')
     means = torch.stack(scores).mean(0).tolist()
     for stage, (whole, *parts) in enumerate(means, 1):
-        print(f'stage {stage}: {whole:.3f}' + (f'; by group: {", ".join(f"{x:.3f}" for x in parts)}' if groups > 1 else ''))
+        print(
+            f'stage {stage}: {whole:.3f}'
+            + (f'; by group: {", ".join(f"{x:.3f}" for x in parts)}' if groups > 1 else '')
+        )
     stages = [dict(all=whole, groups=parts) for whole, *parts in means]
     write_text(args.out / 'diversity.json', json.dumps(dict(images=len(paths), stages=stages), indent=1))
     print(f'Wrote the figures for {len(paths)} images, and pictures, to {args.out}')

@@ -50,7 +50,9 @@ def run(args: argparse.Namespace) -> None:
         model, backbone, outputs = Logits(whole), whole.backbone, ['logits']
         facts['classes'] = whole.dataset_meta.get('classes')
     metadata = {key: json.dumps(value) for key, value in facts.items()}
-    for shape, difference, torch_ms, onnx_ms in export_onnx(model, target, backbone.in_channels, args.size, outputs, metadata):
+    for shape, difference, torch_ms, onnx_ms in export_onnx(
+        model, target, backbone.in_channels, args.size, outputs, metadata
+    ):
         print(f'{str(shape):20} difference {difference:.1e}   torch {torch_ms:.0f} ms   onnxruntime {onnx_ms:.0f} ms')
     print(f'Wrote {target}, with dynamic batch, height and width.')
     print(f'Its input is (image - {facts["mean"]}) / {facts["std"]}, channels {facts["channel_order"]}.')

@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('checkpoint')
     parser.add_argument('images', nargs='+', type=Path, help='files and folders')
     parser.add_argument('--out', type=Path, default=Path('predictions'), help='folder (default: %(default)s)')
-    parser.add_argument('--score-thr', type=float, default=SCORE_THRESHOLD, help='for detections (default: %(default)s)')
+    parser.add_argument(
+        '--score-thr', type=float, default=SCORE_THRESHOLD, help='for detections (default: %(default)s)'
+    )
     parser.add_argument('--device', help='default: a GPU if there is one')
 
 

@@ -53,7 +53,9 @@ class GroupedLinear(nn.Module):
         """(tokens, groups, out) by one batched product over strided views."""
         tokens = x.reshape(-1, self.groups, self.in_features).transpose(0, 1)
         weight = self.weight.view(self.groups, self.out_features, -1).transpose(1, 2)
-        out = tokens @ weight if self.bias is None else torch.baddbmm(self.bias.view(self.groups, 1, -1), tokens, weight)
+        out = (
+            tokens @ weight if self.bias is None else torch.baddbmm(self.bias.view(self.groups, 1, -1), tokens, weight)
+        )
         return out.transpose(0, 1)
 
     def extra_repr(self) -> str:

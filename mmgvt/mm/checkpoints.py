@@ -102,13 +102,17 @@ class RunFolder:
         hook = hook or {}
         self.path = Path(hook['out_dir'], Path(work_dir).name) if hook.get('out_dir') else Path(work_dir)
         template = hook.get('filename_tmpl')
-        self._name = r'(\d+)'.join(map(re.escape, re.split('{.*}', template))) if template else r'(?:epoch|iter)_(\d+)\.pth'
+        self._name = (
+            r'(\d+)'.join(map(re.escape, re.split('{.*}', template))) if template else r'(?:epoch|iter)_(\d+)\.pth'
+        )
         self._work_dir = Path(work_dir)
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
         steps = {path: re.fullmatch(self._name, path.name) for path in self.path.glob('*')}
-        return [path for _, path in sorted(((int(step[1]), path) for path, step in steps.items() if step), reverse=True)]
+        return [
+            path for _, path in sorted(((int(step[1]), path) for path, step in steps.items() if step), reverse=True)
+        ]
 
     def require_free(self, resume: bool, source: str | None) -> None:
         """Refuses any run that would write over another's checkpoints."""
@@ -126,7 +130,9 @@ class RunFolder:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
-            raise InputError(f'Another run is training in {self._work_dir}. Give this one another --work-dir.') from None
+            raise InputError(
+                f'Another run is training in {self._work_dir}. Give this one another --work-dir.'
+            ) from None
         except OSError:
             pass  # some network file systems have no locks
         return file

@@ -24,7 +24,9 @@ def _visible(path: Path) -> np.ndarray:
     return pixels.astype(np.float32)
 
 
-def draw(path: Path, sample: Any, task: str, meta: Mapping[str, Any], threshold: float = SCORE_THRESHOLD) -> Image.Image:
+def draw(
+    path: Path, sample: Any, task: str, meta: Mapping[str, Any], threshold: float = SCORE_THRESHOLD
+) -> Image.Image:
     """Detections under the threshold are left out."""
     pixels, names = _visible(path), meta['classes']
     colours = meta.get('palette')

@@ -29,7 +29,12 @@ class LoadNormalizedImage:
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
         pixels = read_pixels(Path(results['img_path']), len(self.mean))
         size = pixels.shape[:2]
-        return {**results, 'img': (pixels.astype(np.float32) - self.mean) / self.std, 'img_shape': size, 'ori_shape': size}
+        return {
+            **results,
+            'img': (pixels.astype(np.float32) - self.mean) / self.std,
+            'img_shape': size,
+            'ori_shape': size,
+        }
 
 
 @TRANSFORMS.register_module()

@@ -22,7 +22,7 @@ class Predictor:
         self.task, self.model = task_of(cfg), build_model(cfg, checkpoint).to(device or get_device())
         self.meta = self.model.dataset_meta or cfg.test_dataloader.dataset.get('metainfo') or {}
         if not self.meta.get('classes'):
-            raise InputError(f'Neither {checkpoint} nor the test dataset\'s metainfo names the classes')
+            raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
         steps = pipeline_of(cfg.test_dataloader)
         self._colour_only = type_name(steps[0]) == 'LoadImageFromFile'
         self._pipeline = Compose([s for s in steps if not type_name(s).startswith(('LoadAnnotations', 'LoadLabelMap'))])

@@ -41,7 +41,9 @@ def check_heads(model_cfg: dict, dataset: Any) -> None:
     classes = dataset.metainfo.get('classes')
     heads = {node['num_classes'] for node in dicts_in(model_cfg) if type_name(node) in _CLASS_HEADS}
     if classes and heads - {len(classes)}:
-        raise InputError(f'The data has {len(classes)} classes, but the heads have num_classes={sorted(heads)}. {_REMEDY}')
+        raise InputError(
+            f'The data has {len(classes)} classes, but the heads have num_classes={sorted(heads)}. {_REMEDY}'
+        )
 
 
 _CLASS_HEADS = ('Shared2FCBBoxHead', 'ConvFCBBoxHead', 'FCNMaskHead', 'UPerHead', 'FCNHead', 'LinearClsHead')

@@ -211,4 +211,6 @@ class GVTRunner(Runner):
             with atomic(Path(out_dir, filename)) as partial:
                 super().save_checkpoint(out_dir, partial.name, *args, **kwargs)
         except OSError as error:
-            raise InputError(f'Cannot save {filename} in {out_dir}: {error}. Earlier checkpoints are intact.') from error
+            raise InputError(
+                f'Cannot save {filename} in {out_dir}: {error}. Earlier checkpoints are intact.'
+            ) from error

@@ -44,7 +44,10 @@ def _runs(length: int, kernel: int, dilation: int, device: torch.device) -> list
     runs = []
     for pattern, tiles in alike.items():
         offsets = [
-            [key - p + kernel - 1 if start <= key < start + window else 2 * kernel - 1 for key in range(len(tiles[0][1]))]
+            [
+                key - p + kernel - 1 if start <= key < start + window else 2 * kernel - 1
+                for key in range(len(tiles[0][1]))
+            ]
             for p, start, window in pattern
         ]
         runs.append(_Run(*(torch.tensor(rows, device=device) for rows in (*zip(*tiles), offsets))))

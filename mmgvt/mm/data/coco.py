@@ -66,7 +66,9 @@ def _load(path: Path, inventory: Inventory) -> dict[str, list[dict]] | None:
     for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
         entries = document.get(key)
         if not isinstance(entries, list) or not all(isinstance(e, dict) and needed <= set(e) for e in entries):
-            inventory.problem(path, f'"{key}" must be a list of objects' + (f' with {sorted(needed)}' if needed else ''))
+            inventory.problem(
+                path, f'"{key}" must be a list of objects' + (f' with {sorted(needed)}' if needed else '')
+            )
             return None
     return document
 
@@ -176,7 +178,9 @@ def read(inventory: Inventory, files: list[Path], channels: int | None) -> None:
             documents[split] = path, document
     if 'train' not in documents:
         if not inventory.problems:
-            inventory.problem(inventory.root, 'found no COCO-format training annotations, such as annotations/train.json')
+            inventory.problem(
+                inventory.root, 'found no COCO-format training annotations, such as annotations/train.json'
+            )
         return
 
     names = {split: _categories(*documents[split], inventory) for split in SPLITS if split in documents}

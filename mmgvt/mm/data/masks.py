@@ -13,7 +13,9 @@ from .images import examine, examine_images, read_labels, size_mismatch
 from .inventory import SPLITS, Inventory
 
 MAX_CLASSES = 255  # mmseg holds labels in a byte, and 255 means "ignore"
-_MASK_FOLDER = re.compile(r'(.*[^a-z]|train|val|test)?(ann|annot|annotations?|masks?|labels?|seg|segmentations?|gt)([^a-z].*)?')
+_MASK_FOLDER = re.compile(
+    r'(.*[^a-z]|train|val|test)?(ann|annot|annotations?|masks?|labels?|seg|segmentations?|gt)([^a-z].*)?'
+)
 _IMAGE_FOLDER = re.compile(r'(.*[^a-z])?(images?|imgs?)([^a-z].*)?')
 _MASK_ENDING = re.compile(r'[_.-](mask|label|labels|seg|gt|l)$')
 
@@ -71,7 +73,9 @@ def _looks_like_a_class(others: list[int]) -> bool:
     return len(others) < 2 or abs(2 * others[-1] - others[-2] - 255) <= 2
 
 
-def _settle_classes(inventory: Inventory, values: dict[Path, dict], names: list[str] | None, ignore: str | None) -> None:
+def _settle_classes(
+    inventory: Inventory, values: dict[Path, dict], names: list[str] | None, ignore: str | None
+) -> None:
     present = sorted({value for histogram in values.values() for value in histogram})
     ignored = None if ignore == 'none' else 255 if ignore is None else int(ignore)
     labels = [value for value in present if value != ignored]
@@ -123,7 +127,9 @@ def read(inventory: Inventory, files: list[Path], channels: int | None, ignore: 
                 inventory.problem(image, mismatch)
     if not masks:
         return
-    _settle_classes(inventory, {path: found[1] for path, found in masks.items()}, _class_names(inventory, files), ignore)
+    _settle_classes(
+        inventory, {path: found[1] for path, found in masks.items()}, _class_names(inventory, files), ignore
+    )
     total = sum(pixels['train'].values())
     shares = [
         f'{value}: {count / total:.1%}' + ('' if value in inventory.labels else ' (ignored)')

@@ -104,7 +104,9 @@ def _query_kernel(
         for ky0 in range(first_y, end_y, 4):
             for kx0 in range(first_x, end_x, 16):
                 ky, kx, k_inside = _block(ky0, kx0, end_y, end_x, 16)
-                keys = plane + (top + ky * dilation).to(tl.int64) * y_step + (left + kx * dilation).to(tl.int64) * x_step
+                keys = (
+                    plane + (top + ky * dilation).to(tl.int64) * y_step + (left + kx * dilation).to(tl.int64) * x_step
+                )
                 k, v = _read(K, keys, k_inside, D, PADDED, TYPE), _read(V, keys, k_inside, D, PADDED, TYPE)
                 scores = _scores(q, k, table, qy, qx, q_inside, ky, kx, k_inside, rows, columns, scale, KERNEL)
                 if sweep == 0:
@@ -190,7 +192,9 @@ class _Call:
         tiles = triton.cdiv(height, 8 * dilation) * triton.cdiv(width, 8 * dilation) * dilation**2
         self.programs = batch * tiles * groups * heads
         padded, self.side = (max(16, triton.next_power_of_2(size)) for size in (d, side))
-        self.constants = dict(GROUPS=groups, HEADS=heads, D=d, PADDED=padded, KERNEL=kernel, TYPE=launch.operand_type(q))
+        self.constants = dict(
+            GROUPS=groups, HEADS=heads, D=d, PADDED=padded, KERNEL=kernel, TYPE=launch.operand_type(q)
+        )
         self.folding = dict(SIDE=self.side, PRECISION='ieee' if q.dtype == torch.float32 else 'tf32')
 
     def run(self, kernel: Any, *tensors: Tensor, **constants: Any) -> None:
