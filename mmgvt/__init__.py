@@ -14,7 +14,7 @@ __all__ = ['GVT', '__version__', 'load_weights', 'ops']
 
 if find_spec('mmengine'):
     import_module('.mm', __name__)
-if installed_version('timm') >= (1, 0, 8):
+if find_spec('timm') and installed_version('timm') >= (1, 0, 8):
     import_module('.timm_models', __name__)
 
 

@@ -53,8 +53,8 @@ def _options(block: str, given: dict[str, Any], depths: tuple[int, ...]) -> Any:
     unknown = [name for name in given if name not in known]
     if unknown:
         raise TypeError(
-            f'GVT has no argument {", ".join(unknown)} (the options of block={block!r} are: {", ".join(known) or "none"})'
-            '. If it comes from an inherited config, add _delete_=True to the backbone.'
+            f'GVT has no argument {", ".join(unknown)} (the options of block={block!r} are {known}). '
+            'If it comes from an inherited config, add _delete_=True to the backbone.'
         )
     options = kind(**given)
     options.check(depths)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.setdefault('TRITON_INTERPRET', '1')  # before Triton is imported
@@ -24,3 +25,27 @@ def shapes(tmp_path_factory):
     from mmgvt.mm.shapes import generate
 
     return generate(tmp_path_factory.mktemp('shapes'), train=8, val=3, side=64)
+
+
+@pytest.fixture(scope='session')
+def data(shapes, tmp_path_factory):
+    """The --data arguments for each kind of model."""
+    from toolbox import class_folders
+
+    coco, ade = ('--data', shapes[0]), ('--data', shapes[1], '--ignore-label', 0)
+    folders = '--data', class_folders(tmp_path_factory.mktemp('classes'))
+    return dict(detector=coco, cascade=coco, segmentor=ade, classifier=folders)
+
+
+@pytest.fixture(scope='session')
+def trained(data, tmp_path_factory):
+    """A function from a kind of model to its saved config and its checkpoint after four steps."""
+    from toolbox import mmgvt, small_config
+
+    @functools.lru_cache(maxsize=None)
+    def train(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        assert mmgvt('train', small_config(kind, folder), *data[kind], '--iters', 4, '--work-dir', folder / 'run') == 0
+        return folder / 'run' / f'{kind}.py', folder / 'run/iter_4.pth'
+
+    return train

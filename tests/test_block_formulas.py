@@ -56,9 +56,8 @@ def test_stvit(stage, size):
 
 @pytest.mark.parametrize('stage', range(4))
 def test_caformer_equals_timms(stage):
-    timm = pytest.importorskip('timm')
-    model = timm.create_model('caformer_s18', dims=(16, 24, 80, 64), depths=(1, 1, 1, 1))
-    theirs, width = shaken(model.stages[stage].blocks[0]), (16, 24, 80, 64)[stage]
+    model = pytest.importorskip('timm').create_model('caformer_s18')
+    theirs, width = shaken(model.stages[stage].blocks[0]), (64, 128, 320, 512)[stage]
     ours, state = build('caformer', channels=width, heads=1, stage=stage, **ALONE), {}
     names = dict(token_mixer='local_mixer', mlp='ffn', pwconv1='expand', act1='act', dwconv='conv', pwconv2='proj')
     for key, tensor in theirs.state_dict().items():

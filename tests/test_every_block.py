@@ -117,9 +117,9 @@ def test_an_image_gives_the_same_beside_another(block):
 def test_torch_compile_takes_the_whole_graph_and_new_sizes(block):
     graphs = []
     torch.compiler.reset()
-    network = small(block=block, arch=dict(SMALL, depths=(2, 1, 1, 1)), out_indices=(0, 3) if block == 'nat' else 0)
+    network = small(block=block, arch=dict(SMALL, depths=(1 + (block == 'swin'), 1, 1, 1)), out_indices=0)
     compiled = torch.compile(network, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    for size in (67, 75), (83, 99), (131, 69), (77, 123), (101, 93):
+    for size in (67, 75), (83, 99), (131, 69), (77, 123), (101, 93), (49, 45), (50, 140), (96, 64):
         images = torch.randn(2, 3, *size)
         assert_close(compiled(images), network(images))
     assert len(graphs) <= 3

@@ -1,3 +1,5 @@
+from importlib import import_module
+
 import pytest
 import torch
 from helpers import SMALL, assert_close, shaken
@@ -34,7 +36,7 @@ def test_features_only(indices):
 
 def test_layer_decay_groups_follow_the_blocks():
     model = timm.create_model('gvt_tiny', arch=SMALL)
-    groups = timm.optim.create_optimizer_v2(model, 'adamw', 1.0, layer_decay=0.5).param_groups
+    groups = import_module('timm.optim').create_optimizer_v2(model, 'adamw', 1.0, layer_decay=0.5).param_groups
     scale = {id(parameter): group['lr_scale'] for group in groups for parameter in group['params']}
     rates = [scale[id(parameter)] for parameter in model.parameters()]
     assert rates == sorted(rates) and len(set(rates)) >= 8

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from ..layers import FFN, Gate, GroupedLinear, GroupedNorm, split_groups
 from ..ops import backends
 from ..ops.cpu.feed_forward import norm_ffn
+from ..ops.registry import is_compiling
 from ..ops.triton import MAX_FFN_WIDTH, ffn_with_mean
 
 PLAIN_FFN = (GroupedNorm, FFN, GroupedLinear, nn.GELU, nn.Identity)
 _HIDDEN_PIECE = 1 << 21
-is_compiling = getattr(torch.compiler, 'is_compiling', torch._utils.is_compiling)  # public since torch 2.3
 
 
 def untouched(module: nn.Module, kinds: tuple[type, ...]) -> bool:

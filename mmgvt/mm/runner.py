@@ -91,9 +91,9 @@ class GVTRunner(Runner):
         built = super().build_dataloader(dataloader, *args, **kwargs)
         if hasattr(built.dataset, 'metainfo'):
             preflight.check_heads(self.cfg.get('model'), built.dataset)
-            if self._training and self._train_dataloader['dataset'] == dataloader['dataset']:
-                if self.cfg.get('default_scope') == 'mmseg':
-                    preflight.check_label_maps(built.dataset)
+            trains = self._training and self._train_dataloader['dataset'] == dataloader['dataset']
+            if trains and self.cfg.get('default_scope') == 'mmseg':
+                preflight.check_label_maps(built.dataset)
         return built
 
     def build_train_loop(self, loop: Any) -> Any:

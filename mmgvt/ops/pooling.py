@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .registry import is_compiling
+
 
 def averaging_matrix(length: int, cells: int, like: Tensor) -> Tensor:
     """(cells, length), with the bins of adaptive average pooling."""
@@ -21,7 +23,7 @@ def pool_to_grid(x: Tensor, grid: int | None) -> Tensor:
         return x
     if isinstance(height, Tensor):  # sizes are tensors while tracing
         rows, columns = height.clamp(max=grid), width.clamp(max=grid)
-    elif height <= grid and width <= grid:
+    elif not is_compiling() and height <= grid and width <= grid:  # each outcome would be compiled apart
         return x
     else:
         rows, columns = min(height, grid), min(width, grid)

@@ -7,6 +7,7 @@ from typing import Any, Callable
 import torch
 
 _LIBRARY = torch.library.Library('mmgvt', 'DEF')
+is_compiling = getattr(torch.compiler, 'is_compiling', torch._utils.is_compiling)  # public since torch 2.3
 
 
 def define(schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:

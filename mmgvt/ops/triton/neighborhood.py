@@ -80,11 +80,12 @@ def _fold_bias_slopes(slopes, shift_y, shift_x, SIDE: tl.constexpr, PRECISION: t
 
 @triton.jit(do_not_specialize=_SIZES)
 def _query_kernel(
-    Q, K, V, BIAS, OUT, GRAD, STATS, DBIAS, image_step, y_step, x_step, group_step, head_step, height, width, dilation, scale,
+    Q, K, V, BIAS, OUT, GRAD, STATS, DBIAS,
+    image_step, y_step, x_step, group_step, head_step, height, width, dilation, scale,
     GROUPS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, KERNEL: tl.constexpr,
     TYPE: tl.constexpr, SIDE: tl.constexpr, PRECISION: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Forward, writes the output. Backward, writes dq, the tile's bias gradient, and each query's softmax statistics."""
+    """Forward, writes the output. Backward, writes dq, the tile's bias gradient and the softmax statistics."""
     image, head, top, left, rows, columns, y0, x0 = _locate(height, width, dilation, GROUPS, HEADS)
     table = BIAS + head * (2 * KERNEL - 1) * (2 * KERNEL - 1)
     plane = image * image_step + (head // HEADS).to(tl.int64) * group_step + (head % HEADS).to(tl.int64) * head_step
