@@ -1,0 +1,49 @@
+import os
+import shutil
+import sys
+
+import pytest
+from helpers import ROOT
+from toolbox import mmgvt, script
+
+from mmgvt.cli.doctor import known_faults
+
+
+def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
+    ignored = shutil.ignore_patterns('.*', '*.so', '*.egg-info', 'build', 'data', 'work_dirs')
+    source = shutil.copytree(ROOT, tmp_path / 'source', ignore=lambda at, names: ignored(at, names) - _kept(at))
+    pip = sys.executable, '-m', 'pip', 'install', '--no-build-isolation', '--no-index'
+    script(*pip, '--target', tmp_path / 'site', source, CC='no-compiler', CXX='no-compiler')
+    assert sorted(path.name.split('-')[0] for path in (tmp_path / 'site').iterdir()) == ['bin', 'mmgvt', 'mmgvt']
+    check = (
+        'import mmgvt, torch; from mmgvt.mm.config import find_config; x = torch.ones(1, 3, 32, 32); '
+        'print(mmgvt.ops.backends.choose("auto", x), len(mmgvt.GVT("mini")(x)), find_config("gvt-nat-t_8xb128-300e_in1k"))'
+    )
+    printed = script(sys.executable, '-c', check, cwd=tmp_path, PYTHONPATH=str(tmp_path / 'site'))
+    assert f'torch 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
+    assert os.access(tmp_path / 'site/mmgvt/.mim/tools/dist_train.sh', os.X_OK)
+
+
+def _kept(folder):
+    return {'data'} if folder.endswith('mm') else set()
+
+
+@pytest.mark.integration
+def test_doctor_passes_this_stack(capsys):
+    assert mmgvt('doctor') == 0
+    assert "'auto' takes 'cpu'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ('versions', 'remedy'),
+    [
+        (dict(mmdet=(3, 3), mmcv=(2, 2, 0)), 'install mmcv 2.1'),
+        (dict(mmseg=(1, 3)), 'word segmenter'),
+        ({'mmengine': (0, 10), 'onedl-mmengine': (0, 10)}, 'share one folder'),
+        (dict(mmengine=(0, 10), setuptools=(84,)), 'setuptools<81'),
+        (dict(torch=(2, 1), numpy=(2, 2)), 'numpy<2'),
+    ],
+)
+def test_doctor_knows_bad_combinations(versions, remedy):
+    (fault,) = known_faults(lambda name: versions.get(name, ()))
+    assert remedy in fault
