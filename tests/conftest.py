@@ -2,6 +2,8 @@ import functools
 import os
 
 os.environ.setdefault('TRITON_INTERPRET', '1')  # before Triton is imported
+if 'PYTEST_XDIST_WORKER' in os.environ:
+    os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once
 os.environ['CUDA_VISIBLE_DEVICES'] = ''  # benchmarks/gpu_check.py is the test for GPUs
 
 import pytest

@@ -123,7 +123,9 @@ def test_awkward_but_valid_data_trains_and_is_left_as_it_was(folder, tmp_path):
 @pytest.mark.parametrize('kind', ['detector', 'cascade'])
 def test_boxes_without_masks_train_a_box_detector(folder, tmp_path, kind):
     edit(folder, each('annotations', segmentation=lambda _: []))
-    assert mmgvt('train', small_config(kind, tmp_path), '--data', folder, '--iters', 1, '--work-dir', tmp_path / 'r') == 0
+    assert (
+        mmgvt('train', small_config(kind, tmp_path), '--data', folder, '--iters', 1, '--work-dir', tmp_path / 'r') == 0
+    )
     assert mmgvt('test', tmp_path / f'r/{kind}.py', tmp_path / 'r/iter_1.pth', '--tta', '--work-dir', tmp_path) == 0
     assert 'coco/bbox_mAP' in metrics(tmp_path) and 'coco/segm_mAP' not in metrics(tmp_path)
 

@@ -40,7 +40,9 @@ def _rank(rank, store):
         networks = []
         for checkpointed in bool(with_cp), False:
             torch.manual_seed(0)
-            networks.append(small(arch=dict(SMALL, depths=(1,) * 4), frozen_stages=frozen, with_cp=checkpointed).train())
+            networks.append(
+                small(arch=dict(SMALL, depths=(1,) * 4), frozen_stages=frozen, with_cp=checkpointed).train()
+            )
         shared = torch.nn.parallel.DistributedDataParallel(networks[0], find_unused_parameters=bool(unused))
         for _ in range(3):  # DDP finds an unused parameter only in the step after
             sum(x.sin().mean() for x in shared(images[rank])).backward()

@@ -85,7 +85,11 @@ def test_every_faulty_pair_is_named(tmp_path, capsys):
     shutil.copy(tmp_path / 'images/val/a.jpg', tmp_path / 'images/val/alone.jpg')
     assert mmgvt('check', tmp_path) == 1
     report = capsys.readouterr().out
-    for fault in 'train/a.png is 9x9', 'val/a.png: unreadable: it is a colour picture', 'alone.jpg: its mask is missing':
+    for fault in (
+        'train/a.png is 9x9',
+        'val/a.png: unreadable: it is a colour picture',
+        'alone.jpg: its mask is missing',
+    ):
         assert fault in report
 
 

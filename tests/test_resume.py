@@ -22,11 +22,13 @@ pytestmark = pytest.mark.integration
 def configure(tmp_path, trained):
     """The small segmentor, for 8 steps with a checkpoint after every second one."""
 
-    def configure(name='run', kind='segmentor', workers=0, **settings):
+    def configure(name='run', kind='segmentor', workers=0, epochs=None, **settings):
         cfg = load_config(trained(kind)[0])
         cfg.custom_imports.imports = ['mmgvt', 'probes']
         cfg.work_dir = str(tmp_path / name)
         cfg.train_cfg.update(max_iters=8, val_interval=8)
+        if epochs:
+            cfg.train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=epochs, val_interval=epochs)
         cfg.param_scheduler = [dict(type='PolyLR', by_epoch=False, end=9)]
         cfg.default_hooks.checkpoint.update(interval=2, max_keep_ckpts=1)
         cfg.train_dataloader.num_workers = workers
@@ -74,8 +76,7 @@ def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure, m
 
 
 def test_epoch_based_runs_resume_too(tmp_path, configure, interrupt):
-    loop = dict(_delete_=True, type='EpochBasedTrainLoop', max_epochs=2, val_interval=2)
-    settings = dict(train_cfg=loop, default_hooks__checkpoint=dict(by_epoch=True, interval=1), custom_hooks=NEVER)
+    settings = dict(epochs=2, default_hooks__checkpoint=dict(by_epoch=True, interval=1), custom_hooks=NEVER)
     interrupt(configure(kind='detector', **settings), 6)
     (tmp_path / 'run.reads').unlink()
     assert mmgvt('train', tmp_path / 'run.py', '--resume') == 0

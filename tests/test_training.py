@@ -14,7 +14,6 @@ from mmgvt.mm.config import dicts_in, load_config
 
 pytestmark = pytest.mark.integration
 TOOLBOXES = ('detector', 'segmentor', 'classifier')
-NO_VALIDATION = ('--cfg-options', 'train_cfg.val_begin=1000')
 
 
 def train(config, *flags, iters=2):
@@ -26,12 +25,9 @@ def train(config, *flags, iters=2):
 def test_each_block_takes_steps_in_each_toolbox(tmp_path, data, kind, block):
     config = small_config(kind, tmp_path, model__backbone__block=block)
     assert train(config, *data[kind]) == 0
-    first, second = (weights(tmp_path / f'run/iter_{step}.pth') for step in (1, 2))
-    assert not torch.equal(first['backbone.stem.conv1.weight'], second['backbone.stem.conv1.weight']) or (
-        scalars(tmp_path / 'run', 'lr')[2] == 0
-    )
-    assert first['backbone.stages.3.blocks.0.gate.weight'].any()  # it starts at zero
-    assert all(map(math.isfinite, scalars(tmp_path / 'run', 'loss').values()))
+    saved = weights(tmp_path / 'run/iter_2.pth')
+    assert all(saved[f'backbone.stages.{stage}.blocks.0.gate.weight'].any() for stage in range(4))  # they start at 0
+    assert list(map(math.isfinite, scalars(tmp_path / 'run', 'loss').values())) == [True] * 2
 
 
 @pytest.mark.parametrize('kind', SHIPPED)

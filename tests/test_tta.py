@@ -22,7 +22,9 @@ def detections(tmp_path, model, *flags, flips=None, root=None):
         cfg.tta_pipeline[1]['transforms'] = [sizes[1:2], [both[flip] for flip in flips], pack]
     cfg.test_dataloader.dataset.data_root = str(root or cfg.test_dataloader.dataset.data_root)
     save_config(cfg, tmp_path / 'tta.py')
-    assert mmgvt('test', tmp_path / 'tta.py', model[1], '--work-dir', tmp_path, '--out', tmp_path / 'o.pkl', *flags) == 0
+    assert (
+        mmgvt('test', tmp_path / 'tta.py', model[1], '--work-dir', tmp_path, '--out', tmp_path / 'o.pkl', *flags) == 0
+    )
     from pycocotools.mask import decode
 
     found = [sample['pred_instances'] for sample in load(tmp_path / 'o.pkl')]
@@ -37,13 +39,14 @@ def test_one_identity_view_equals_the_plain_test(tmp_path, trained, kind):
         assert all(np.array_equal(viewed[key], plain[key]) for key in ('bboxes', 'scores', 'labels', 'masks'))
 
 
-def test_a_flipped_view_is_put_back(tmp_path, trained, shapes):
+@pytest.mark.parametrize('kind', ['detector', 'cascade'])
+def test_a_flipped_view_is_put_back(tmp_path, trained, shapes, kind):
     """It must equal the plain test on mirrored files, mirrored by hand."""
     mirrored = shutil.copytree(shapes[0], tmp_path / 'mirrored')
     for path in (mirrored / 'val2017').iterdir():
         ImageOps.mirror(Image.open(path)).save(path, 'PNG')
-    views = detections(tmp_path, trained('detector'), '--tta', flips=[1])
-    for viewed, plain in zip(views, detections(tmp_path, trained('detector'), root=mirrored)):
+    views = detections(tmp_path, trained(kind), '--tta', flips=[1])
+    for viewed, plain in zip(views, detections(tmp_path, trained(kind), root=mirrored)):
         left, top, right, bottom = plain['bboxes'].T
         assert_close(viewed['bboxes'], torch.stack([64 - right, top, 64 - left, bottom], 1), 1e-2)
         assert (viewed['masks'] != plain['masks'][:, ::-1]).sum() < 0.02 * plain['masks'].sum()

@@ -1,5 +1,6 @@
 """Small models from the shipped configs, and ways to run the commands on them."""
 
+import gc
 import json
 import os
 import socket
@@ -9,14 +10,16 @@ from pathlib import Path
 
 import numpy as np
 from helpers import ROOT, SMALL
-from mmengine.logging import MessageHub, MMLogger
-from mmengine.registry import DefaultScope
-from mmengine.visualization import Visualizer
+from mmengine.utils import ManagerMixin
 from PIL import Image
+from yapf.yapflib import yapf_api
 
 from mmgvt.cli import main
 from mmgvt.mm.config import dicts_in, load_config, save_config
 from mmgvt.weights import read_checkpoint
+
+# Indenting the config's text would take most of a short run. Runs in processes of their own still do it.
+yapf_api.FormatCode = lambda text, **_: (text, False)
 
 WIDTHS = [32, 64, 128, 256]
 SHIPPED = {
@@ -50,7 +53,8 @@ def shrink(cfg):
 
 def small_config(kind, folder, **settings):
     """Returns the path. Settings are as for --cfg-options, with __ for a dot."""
-    cfg = load_config(SHIPPED[kind], {'model.backbone.arch': SMALL})
+    cfg = load_config(SHIPPED[kind])
+    cfg.model.backbone.arch = SMALL
     shrink(cfg)
     if kind == 'segmentor':
         cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = WIDTHS, WIDTHS[2]
@@ -76,8 +80,12 @@ def class_folders(root, write=lambda path, pixels: Image.fromarray(pixels).save(
 
 def mmgvt(*arguments):
     """Runs a command in this process, which saves importing the toolboxes again, and returns its exit status."""
-    for manager in MessageHub, MMLogger, Visualizer, DefaultScope:  # mmengine's globals, which a new process lacks
+    managers = ManagerMixin.__subclasses__()  # mmengine's globals, which a new process lacks
+    for manager in managers:
         manager._instance_dict.clear()
+        managers += manager.__subclasses__()
+    gc.collect()
+    gc.freeze()  # every dataset collects garbage, which is slow with the toolboxes' modules to walk
     return main([str(argument) for argument in arguments])
 
 

@@ -73,12 +73,14 @@ def _dotted(distribution: str) -> str:
 def run(args: argparse.Namespace) -> int:
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
     print(f'mmgvt {__version__}, Python {platform.python_version()}, torch {torch.__version__}, GPUs: {gpus or "none"}')
-    faults = list(known_faults(installed_version))
+    faults, imports = list(known_faults(installed_version)), []
     for module, names in _STACK.items():
         found = [f'{name} {_dotted(name)}' for name in (*names, f'{names[0]}-lite') if installed_version(name)]
         print(f'  {module:16}{", ".join(found) or f"not installed (pip install {names[1]}, or upstream {names[0]})"}')
         if module != 'mmengine' and find_spec(module):
-            faults += filter(None, [_import_fault(f'{module}.ops' if module == 'mmcv' else f'{module}.models')])
+            imports.append(f'{module}.ops' if module == 'mmcv' else f'{module}.models')
+    if imports and _import_fault(', '.join(imports)):  # one by one only then, since each takes seconds
+        faults += filter(None, map(_import_fault, imports))
     for name in _EXTRAS:
         print(f'  {name:16}{_dotted(name) or f"not installed (optional: pip install {name})"}')
     probe = torch.empty(1, device='cuda' if gpus else 'cpu')

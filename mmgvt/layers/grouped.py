@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..ops import backends
 from ..ops.cpu.linear import linear
+from ..ops.registry import is_compiling
 
 
 def split_groups(x: Tensor, groups: int) -> Tensor:
@@ -18,7 +19,7 @@ def split_groups(x: Tensor, groups: int) -> Tensor:
 def pad_to_multiple(x: Tensor, step: int) -> Tensor:
     """Pads (B, H, W, ...) with zeros at the bottom and right."""
     down, across = ((step - length % step) % step for length in x.shape[1:3])
-    if not torch.jit.is_tracing() and down == 0 and across == 0:
+    if not (torch.jit.is_tracing() or is_compiling()) and down == 0 and across == 0:
         return x
     return F.pad(x, (0, 0) * (x.dim() - 3) + (0, across, 0, down))
 

@@ -22,7 +22,7 @@ def _unflipped(sample: Any) -> InstanceData:
     from mmdet.structures.bbox import bbox_flip
 
     found = sample.pred_instances
-    if sample.get('flip'):
+    if sample.flipped_view:
         found.bboxes = bbox_flip(found.bboxes, sample.ori_shape, sample.flip_direction)
         if 'masks' in found:
             found.masks = found.masks.flip(_FLIPPED_AXES[sample.flip_direction])
@@ -39,6 +39,12 @@ class MaskTTAModel(BaseTTAModel):
     def __init__(self, module: Any, iou_threshold: float = 0.5, max_per_img: int = 100, **options: Any) -> None:
         super().__init__(module, **options)
         self.iou_threshold, self.max_per_img = iou_threshold, max_per_img
+
+    def test_step(self, data: dict) -> list:
+        for view in data['data_samples']:
+            for sample in view:  # told of a flip, Cascade's mask head would try to undo it, and fail
+                sample.set_metainfo(dict(flipped_view=bool(sample.get('flip')), flip=False))
+        return super().test_step(data)
 
     def merge_preds(self, data_samples_list: list) -> list:
         for samples in data_samples_list:

@@ -22,7 +22,7 @@ def folded(name: str) -> str:
 
 
 def words(name: str) -> list[str]:
-    return re.findall('[a-z]+', name.lower())
+    return re.findall('(?:train|val|test)(?=annot)|[a-z]+', name.lower())  # SegNet's CamVid has `valannot`
 
 
 def split_of(parts: Iterable[str]) -> str | None:
