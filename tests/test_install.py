@@ -1,8 +1,10 @@
+import ctypes
 import os
 import shutil
 import sys
 
 import pytest
+import torch
 from helpers import ROOT
 from toolbox import mmgvt, script
 
@@ -17,7 +19,8 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     assert sorted(path.name.split('-')[0] for path in (tmp_path / 'site').iterdir()) == ['bin', 'mmgvt', 'mmgvt']
     check = (
         'import mmgvt, torch; from mmgvt.mm.config import find_config; x = torch.ones(1, 3, 32, 32); '
-        'print(mmgvt.ops.backends.choose("auto", x), len(mmgvt.GVT("mini")(x)), find_config("gvt-nat-t_8xb128-300e_in1k"))'
+        'print(mmgvt.ops.backends.choose("auto", x), len(mmgvt.GVT("mini")(x)), '
+        'find_config("gvt-nat-t_8xb128-300e_in1k"))'
     )
     printed = script(sys.executable, '-c', check, cwd=tmp_path, PYTHONPATH=str(tmp_path / 'site'))
     assert f'torch 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
@@ -47,3 +50,8 @@ def test_doctor_passes_this_stack(capsys):
 def test_doctor_knows_bad_combinations(versions, remedy):
     (fault,) = known_faults(lambda name: versions.get(name, ()))
     assert remedy in fault
+
+
+@pytest.mark.integration
+def test_opencv_cannot_shrink_torchs_thread_teams():
+    assert ctypes.CDLL(torch._C.__file__).omp_get_dynamic() == 0

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mmengine
 import numpy as np
 from helpers import ROOT, SMALL
 from mmengine.utils import ManagerMixin
@@ -19,7 +20,7 @@ from mmgvt.mm.config import dicts_in, load_config, save_config
 from mmgvt.weights import read_checkpoint
 
 # Indenting the config's text would take most of a short run. Runs in processes of their own still do it.
-yapf_api.FormatCode = lambda text, **_: (text, False)
+yapf_api.FormatCode = mmengine.config.config.FormatCode = lambda text, **_: (text, False)
 
 WIDTHS = [32, 64, 128, 256]
 SHIPPED = {
