@@ -32,6 +32,8 @@ def _pretrained(init_cfg: Any) -> Mapping[str, Any] | None:
 class GVTBackbone(GVT, BaseModule):
     """`GVT`, with `init_cfg=dict(type='Pretrained', checkpoint=...)`. Weights that do not fit are an error."""
 
+    _is_init: bool
+
     def __init__(self, *args: Any, init_cfg: Any = None, pretrained: str | None = None, **kwargs: Any) -> None:
         if pretrained is not None:
             raise ValueError(
@@ -55,7 +57,7 @@ class GVTBackbone(GVT, BaseModule):
             print_log(load_weights(self, entry['checkpoint'], entry.get('prefix')), 'current')
         self._is_init = True
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any, **options: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *rest: Any) -> None:  # type: ignore[override]
         """mmengine loads `load_from` and test checkpoints through here, and would only warn of a misfit."""
         own = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
         if not own:
@@ -67,4 +69,4 @@ class GVTBackbone(GVT, BaseModule):
         state_dict.update({prefix + key: tensor for key, tensor in fitted.items()})
         if prefix:  # without one, the caller is `load_weights`, which knows the source
             print_log(summary, 'current')
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest, **options)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)

@@ -33,7 +33,7 @@ def make_step(model: nn.Module, images: Tensor, train: bool, dtype: torch.dtype)
         with torch.set_grad_enabled(train), torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
             maps = model(images)
         if train:
-            sum(feature.float().square().mean() for feature in maps).backward()
+            torch.stack([feature.float().square().mean() for feature in maps]).sum().backward()
             model.zero_grad()
 
     return step

@@ -56,7 +56,8 @@ class GroupedBlock(nn.Module):
 
     def __init__(self, spec: BlockSpec, options: Any = None) -> None:
         super().__init__()
-        self.spec, self.options = spec, options or self.Options()
+        self.spec = spec
+        self.options: Any = options or self.Options()
         self.mixer_groups = spec.groups if spec.group_attention else 1
         self.local_groups = spec.groups - spec.global_groups if spec.group_attention else 1
         self.ffn_groups = spec.groups if spec.group_ffn else 1

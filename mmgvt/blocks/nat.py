@@ -123,7 +123,7 @@ class NATBlock(GroupedBlock):
 
 
 def _weights(block: Any) -> Weights:
-    parts = {}
+    parts: dict[str, Tensor] = {}
     local, far, gate = block.local_mixer, block.global_mixer, block.gate
     if local is not None:
         parts.update(qkv_weight=local.qkv.weight, qkv_bias=local.qkv.bias, table=local.relative_position_bias_table)

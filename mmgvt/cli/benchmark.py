@@ -63,7 +63,7 @@ def _measure(case: Case, names: list[str], entries: dict, args: argparse.Namespa
     steps = {}
     for name in names:
         print(f'preparing {name} for {case.name}', file=sys.stderr)
-        model = entries[name.replace(_COMPILED, '')].build(case.size).to(args.device)
+        model: Any = entries[name.replace(_COMPILED, '')].build(case.size).to(args.device)
         model = torch.compile(model, dynamic=False) if name.endswith(_COMPILED) else model
         steps[name] = measure.make_step(model, images, case.train, getattr(torch, args.dtype))
         steps[name]()

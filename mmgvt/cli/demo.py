@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
         work = root / task
         _mmgvt('train', config, '--data', *data, '--iters', args.iters, '--work-dir', work, progress='Iter(train)')
         trained = work / f'{config}.py', work / f'iter_{args.iters}.pth'
-        _mmgvt('test', *trained, '--show-dir', work / 'pictures', progress='Epoch(test)')
+        _mmgvt('test', *trained, '--show-dir', work / 'pictures', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))
     print('\nOn 32 pictures that the models did not train on:')
     for key, name in _SHOWN.items():

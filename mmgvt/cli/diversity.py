@@ -74,7 +74,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f'{args.images} is not a folder with images')
     observe, groups = _observer(args)
     args.out.mkdir(parents=True, exist_ok=True)
-    scores, openings = [], None
+    scores: list[torch.Tensor] = []
+    openings = None
     for path in track_iter_progress(paths, file=sys.stderr):
         picture = _open(path, args.size)
         maps, gates = observe(((torch.from_numpy(np.array(picture)) - _MEAN) / _STD).permute(2, 0, 1)[None])

@@ -15,10 +15,11 @@ class _MatrixPool(nn.Module):
 
     def __init__(self, size: Any) -> None:
         super().__init__()
-        self.rows, self.columns = (size, size) if isinstance(size, int) else size
+        self.size: tuple[int, int] = (size, size) if isinstance(size, int) else size
 
     def forward(self, x: Tensor) -> Tensor:
-        return averaging_matrix(x.shape[2], self.rows, x) @ x @ averaging_matrix(x.shape[3], self.columns, x).t()
+        rows, columns = (averaging_matrix(length, cells, x) for length, cells in zip(x.shape[2:], self.size))
+        return rows @ x @ columns.t()
 
 
 class Logits(nn.Module):

@@ -59,7 +59,7 @@ def check_label_maps(dataset: Any) -> None:
         if 'reduce_zero_label' not in record or record.get('label_map') or not path.is_file():
             return  # not a local mask that mmseg reads as it stands
         with Image.open(path) as image:
-            labels = set(np.unique(image).tolist()) - {255}
+            labels = set(np.unique(np.asarray(image)).tolist()) - {255}
         if record['reduce_zero_label']:
             labels = {label - 1 for label in labels if label}
         if labels and max(labels) >= classes:

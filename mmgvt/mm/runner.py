@@ -47,6 +47,8 @@ def _timing(schedulers: Any) -> list[tuple]:
 
 @RUNNERS.register_module()
 class GVTRunner(Runner):
+    _load_from: str | None
+    _randomness_cfg: dict
     _training = False
     _resumed: tuple[str, dict] | None = None  # the path and content of the checkpoint that training resumes from
 

@@ -73,9 +73,8 @@ class MaskTTAModel(BaseTTAModel):
         merged = InstanceData(bboxes=shares @ boxes, scores=total / len(views), labels=labels[leaders[order]])
         if 'masks' in views[0]:
             masks = [mask for view in views for mask in view.masks]
-            merged.masks = torch.stack(
-                [sum(row[voter] * masks[voter] for voter in row.nonzero()[:, 0].tolist()) >= 0.5 for row in shares]
-            )
+            votes = ([row[voter] * masks[voter] for voter in row.nonzero()[:, 0].tolist()] for row in shares)
+            merged.masks = torch.stack([torch.stack(vote).sum(0) >= 0.5 for vote in votes])
         return merged
 
 
