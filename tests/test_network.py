@@ -5,6 +5,8 @@ import sys
 import pytest
 import torch
 from helpers import SMALL, assert_close, small
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mmgvt import GVT
 
@@ -89,3 +91,11 @@ def test_it_needs_only_torch_and_imports_no_toolbox():
     )
     loaded = 'import sys, mmgvt; sys.exit(any(name in sys.modules for name in ("mmdet", "mmseg", "mmpretrain")))'
     subprocess.run([sys.executable, '-c', loaded], check=True)
+
+
+@given(st.integers(1, 20), st.integers(1, 20))
+def test_the_merged_tokenizer_equals_its_two_convolutions(height, width):
+    stem, images = small().stem, torch.randn(2, 3, height, width)
+    with torch.no_grad():
+        merged = stem(images)
+    assert_close(merged, stem(images))

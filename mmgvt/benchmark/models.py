@@ -25,12 +25,6 @@ def _gvt(backend: str = 'auto', **settings: str) -> Entry:
     return Entry(lambda size: GVT(backend=backend, **settings), lambda size: classifier_cost(size, **settings).macs)  # type: ignore[arg-type]
 
 
-def _mmdet_swin(size: Size) -> nn.Module:
-    from mmdet.models.backbones import SwinTransformer
-
-    return SwinTransformer(drop_path_rate=0.2)
-
-
 def _timm(name: str, **settings: object) -> nn.Module:
     import timm
 
@@ -54,7 +48,9 @@ def available(device: torch.device) -> dict[str, Entry]:
     entries.update({f'{block}-gvt': _gvt(block=block) for block in BLOCKS if block != 'nat'})
     swin_macs = _gvt(arch='swin-tiny').macs
     if find_spec('mmdet'):
-        entries['mmdet-swin'] = Entry(_mmdet_swin, swin_macs)
+        from mmdet.models.backbones import SwinTransformer
+
+        entries['mmdet-swin'] = Entry(lambda size: SwinTransformer(drop_path_rate=0.2), swin_macs)
     if find_spec('timm'):
         entries['timm-swin'] = Entry(lambda size: _timm('swin_tiny_patch4_window7_224', img_size=size), swin_macs)
         entries['timm-convnext'] = Entry(

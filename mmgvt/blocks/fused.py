@@ -9,20 +9,13 @@ from torch import Tensor, nn
 
 from ..layers import FFN, Gate, GroupedLinear, GroupedNorm, split_groups
 from ..ops import backends
+from ..ops.backends import untouched
 from ..ops.cpu.feed_forward import norm_ffn
 from ..ops.registry import is_compiling
 from ..ops.triton import MAX_FFN_WIDTH, ffn_with_mean
 
 PLAIN_FFN = (GroupedNorm, FFN, GroupedLinear, nn.GELU, nn.Identity)
 _HIDDEN_PIECE = 1 << 21
-
-
-def untouched(module: nn.Module, kinds: tuple[type, ...]) -> bool:
-    """A kernel skips `forward`, so it must not replace a module that has a hook or a part of another class."""
-    for part in module.modules():
-        if type(part) not in kinds or part._forward_hooks or part._forward_pre_hooks or part._backward_hooks:
-            return False
-    return True
 
 
 def runs_natively(block: Any, x: Tensor) -> bool:

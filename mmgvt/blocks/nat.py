@@ -106,7 +106,7 @@ class NATBlock(GroupedBlock):
         for block in blocks:
             if not (fused.is_inference(block) and fused.runs_natively(block, x)):
                 return None
-            if not (fused.untouched(block, kinds) and fused.has_plain_ffn(block)):
+            if not (backends.untouched(block, kinds) and fused.has_plain_ffn(block)):
                 return None
         far = first.global_mixer
         return nat_stage(

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops import backends
 from ..ops.cpu.output_norm import output_norm
+from ..ops.registry import is_compiling
 from .grouped import pad_to_multiple
 
 
@@ -33,12 +37,31 @@ class OutputNorm(nn.LayerNorm):
 class ConvTokenizer(nn.Module):
     def __init__(self, in_channels: int, channels: int) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(in_channels, channels // 2, 3, 2, 1)
+        self.conv1: Any = nn.Conv2d(in_channels, channels // 2, 3, 2, 1)
         self.conv2 = nn.Conv2d(channels // 2, channels, 3, 2, 1)
         self.norm = TokenNorm(channels)
 
+    def _can_merge(self, images: Tensor) -> bool:
+        if torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling() or not images.is_cpu:
+            return False
+        exact = all(side % 4 != 2 for side in images.shape[2:])  # else conv2's padding would see the last pixels
+        plain = all(backends.untouched(conv, (nn.Conv2d,)) for conv in (self.conv1, self.conv2))
+        return exact and plain and images.shape[1] < 8
+
+    def _merged(self, images: Tensor) -> Tensor:
+        """No activation parts the two convolutions, so one 7x7 does their work at a third of the cost.
+
+        conv1's bias rides on a channel of ones, which makes it end at the border as it should.
+        """
+        first = torch.cat([self.conv1.weight, F.pad(self.conv1.bias[:, None, None, None], (1, 1, 1, 1))], 1)
+        pixels = F.pad(images.permute(0, 2, 3, 1), (0, 1), value=1).contiguous().permute(0, 3, 1, 2)
+        return F.conv2d(pixels, F.conv_transpose2d(self.conv2.weight, first, stride=2), self.conv2.bias, 4, 3)
+
     def forward(self, images: Tensor) -> Tensor:
-        x = self.conv2(self.conv1(images.contiguous(memory_format=torch.channels_last)))
+        if self._can_merge(images):
+            x = self._merged(images)
+        else:
+            x = self.conv2(self.conv1(images.contiguous(memory_format=torch.channels_last)))
         return self.norm(x.permute(0, 2, 3, 1))
 
 

@@ -60,6 +60,14 @@ def runs_natively(backend: str, x: torch.Tensor, weight: torch.Tensor) -> bool:
     return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_cpu_enabled()
 
 
+def untouched(module: torch.nn.Module, kinds: tuple[type, ...]) -> bool:
+    """A kernel skips `forward`, so it must not replace a module that has a hook or a part of another class."""
+    for part in module.modules():
+        if type(part) not in kinds or part._forward_hooks or part._forward_pre_hooks or part._backward_hooks:
+            return False
+    return True
+
+
 def choose(backend: str, x: torch.Tensor, has_bias: bool = True) -> str:
     """The backend that will compute on `x`. Tracing for export and counting on meta tensors take plain torch."""
     check_name(backend)

@@ -87,12 +87,11 @@ EXPORT int finish(const Tensor& x, const Tensor& gate, const Tensor& mixed, cons
       add_branch(strip, shortcut, branch, width, gamma2);
       strip.write(out, shortcut);
       each_image(strip, tokens_per_image, [&](i64 image, i64 from, i64 to) {
-        for (i64 c = 0; c < width; c += kLanes) {
-          const i64 count = std::min<i64>(kLanes, width - c);
+        each_vector(width, [&](i64 c, i64 count) __attribute__((always_inline)) {
           Vec sum{};
           for (i64 token = from; token < to; ++token) sum += load(strip.row(out, token) + c, count);
           store(row(sums, item % strips + image, strip.group) + c, sum, count);
-        }
+        });
       });
     };
   });

@@ -118,6 +118,24 @@ INLINE Vec gelu_slope(Vec x) {
   return (x > 0.f ? 1.f - tail : tail) + x * 0.398942280f * exp_negative(-0.5f * x * x);
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Shuffles across the halves of an AVX2 register are slow, so only the last round makes any.
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  Vec pairs[kLanes], quads[kLanes];
+  UNROLL for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  UNROLL for (int i = 0; i < kLanes; i += 2) {
+    const int from = i / 4 * 4 + i % 4 / 2;
+    quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+    rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+  }
+}
+#else
 // Interleaves the lanes of a and b from lane kFrom on.
 template <int kFrom, int... kLane>
 INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
@@ -139,12 +157,20 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
   UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   if constexpr (kRoundsLeft > 1) transpose<kRoundsLeft - 1>(rows);
 }
+#endif
+
+// Calls visit(first, count). Whole vectors get a loop of their own, which keeps them in registers.
+template <class Visit>
+INLINE void each_vector(i64 channels, Visit visit) {
+  i64 first = 0;
+  for (; first + kLanes <= channels; first += kLanes) visit(first, kLanes);
+  if (first < channels) visit(first, channels - first);
+}
 
 // Puts one token in each lane: out[c * step][lane] = token(lane)[c] * scale. A null token reads as zeros.
 template <class Token>
 INLINE void read_lanes(Token token, i64 channels, Vec* out, i64 step, float scale = 1.f) {
-  for (i64 c = 0; c < channels; c += kLanes) {
-    const i64 count = std::min<i64>(kLanes, channels - c);
+  each_vector(channels, [&](i64 c, i64 count) __attribute__((always_inline)) {
     Vec block[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       const float* from = token(lane);
@@ -152,19 +178,18 @@ INLINE void read_lanes(Token token, i64 channels, Vec* out, i64 step, float scal
     }
     transpose(block);
     UNROLL for (int i = 0; i < kLanes; ++i) if (i < count) out[(c + i) * step] = block[i] * scale;
-  }
+  });
 }
 
 // The inverse of read_lanes. Null tokens are skipped.
 template <class Token>
 INLINE void write_lanes(Token token, i64 channels, const Vec* in, i64 step, Vec scale = splat(1.f)) {
-  for (i64 c = 0; c < channels; c += kLanes) {
-    const i64 count = std::min<i64>(kLanes, channels - c);
+  each_vector(channels, [&](i64 c, i64 count) __attribute__((always_inline)) {
     Vec block[kLanes];
     UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < count ? in[(c + i) * step] * scale : Vec{};
     transpose(block);
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       if (float* to = token(lane)) store(to + c, block[lane], count);
     }
-  }
+  });
 }

@@ -39,16 +39,19 @@ void Strip::prefetch_next(const Tensor& t, i64 first_part, i64 parts) const {
 }
 
 void Strip::standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* gains) const {
-  for (i64 v = 0; v < vectors; ++v) {
-    Vec mean{}, variance{}, gain{};
-    for (i64 c = 0; c < channels; ++c) mean += in[c * kStep + v];
-    mean /= float(channels);
-    for (i64 c = 0; c < channels; ++c) variance += (in[c * kStep + v] - mean) * (in[c * kStep + v] - mean);
-    variance = variance / float(channels) + eps;
-    for (int lane = 0; lane < kLanes; ++lane) gain[lane] = 1 / std::sqrt(variance[lane]);
-    for (i64 c = 0; c < channels; ++c) out[c * kStep + v] = (in[c * kStep + v] - mean) * gain;
-    if (gains) gains[v] = gain;
+  Vec mean[kStep] = {}, gain[kStep] = {};  // side by side, so that the sums do not wait for one another
+  for (i64 c = 0; c < channels; ++c) {
+    UNROLL for (i64 v = 0; v < kStep; ++v) mean[v] += in[c * kStep + v];
   }
+  UNROLL for (i64 v = 0; v < kStep; ++v) mean[v] /= float(channels);
+  for (i64 c = 0; c < channels; ++c) {
+    UNROLL for (i64 v = 0; v < kStep; ++v) gain[v] += (in[c * kStep + v] - mean[v]) * (in[c * kStep + v] - mean[v]);
+  }
+  for (i64 v = 0; v < vectors; ++v) {
+    for (int lane = 0; lane < kLanes; ++lane) gain[v][lane] = 1 / std::sqrt(gain[v][lane] / channels + eps);
+    if (gains) gains[v] = gain[v];
+  }
+  each(channels, [&](i64 c, i64 i) { out[i] = (in[i] - mean[i - c * kStep]) * gain[i - c * kStep]; });
 }
 
 void Strip::affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const {
