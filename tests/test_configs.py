@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import yaml
@@ -9,6 +11,7 @@ from mmengine.optim import OptimWrapper, build_optim_wrapper
 from mmengine.registry import PARAM_SCHEDULERS
 from toolbox import SHIPPED, mmgvt, small_config
 
+from mmgvt.cli.options import setting
 from mmgvt.mm.config import load_config, pipeline_of, save_config, shipped_configs
 from mmgvt.mm.model import build_model
 from mmgvt.mm.schedule import rescale
@@ -121,3 +124,12 @@ def test_configs_are_listed_and_found_by_name(capsys):
     assert f'{SHIPPED["cascade"]}.py' in capsys.readouterr().out
     assert mmgvt('train', 'no-such-config') == 2
     assert 'mmgvt configs' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ('model', 'options'), re.findall(r'\| `([\w-]+)` \| `(model\..*)` \|', (ROOT / 'docs/models.md').read_text())
+)
+def test_each_documented_ablation_runs(model, options):
+    cfg = load_config(f'gvt-{model}_8xb128-300e_in1k', dict(map(setting, options.split())))
+    with torch.no_grad():
+        assert build_model(cfg)(torch.randn(1, 3, 32, 32)).shape == (1, 1000)
