@@ -42,3 +42,4 @@ for _ in range(15):
     network(images)[1].sum().backward()
     with torch.no_grad():
         network(images)
+        GVT(arch, 'biformer', backend='cpu', out_indices=1, regions=between(1, 3), **settings).eval()(images)

@@ -141,3 +141,13 @@ def test_the_documented_sixth_block(monkeypatch):
         assert small(block='pool')(torch.randn(1, 3, 32, 32))[3].shape == (1, 256, 1, 1)
     finally:
         del blocks.BLOCKS['pool']
+
+
+@each_block
+@pytest.mark.parametrize('backend', ['torch', 'cpu'])
+def test_inference_shortcuts_change_nothing(block, backend, monkeypatch):
+    monkeypatch.setattr(blocks.fused, '_HIDDEN_PIECE', 1)  # many bands
+    network, images = small(block=block, backend=backend), torch.randn(2, 3, 331, 300 if block == 'biformer' else 45)
+    with torch.no_grad():
+        maps = network(images)
+    assert_close(maps, network(images))

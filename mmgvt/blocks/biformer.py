@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import arguments
 from ..layers import DepthwiseConv, GlobalAttention, GroupedLinear, pad_to_multiple
+from ..ops.cpu.dense_attention import dense_attention
 from .base import GroupedBlock, register_block
 
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage
@@ -43,8 +44,12 @@ class RoutingMixer(nn.Module):
         q, k, v = by_region.reshape(3, -1, side * side, down * across, channels).unbind(0)
         chosen = self._route(q, k)
         q = q.reshape(-1, down * across, self.heads, d) * self.heads**-0.5  # the scale is c ** -0.5, not d ** -0.5
-        k, v = (t.flatten(0, 1).index_select(0, chosen).reshape(q.shape[0], -1, self.heads, d) for t in (k, v))
-        mixed = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        if self.qkv.infers_natively(x):  # the kernel follows the routes itself, which saves gathering the keys
+            parts = (t.reshape(-1, down * across, 1, self.heads, d) for t in (q, k, v))
+            mixed = dense_attention(*parts, chosen.view(-1, self.routes))
+        else:
+            k, v = (t.flatten(0, 1).index_select(0, chosen).reshape(q.shape[0], -1, self.heads, d) for t in (k, v))
+            mixed = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
         mixed = mixed.reshape(batch, groups, side, side, down, across, channels).permute(0, 2, 4, 3, 5, 1, 6)
         local = self.conv(qkv[..., 2 * channels :])
         return self.proj((local + mixed.reshape(local.shape))[:, :height, :width])

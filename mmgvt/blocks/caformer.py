@@ -22,7 +22,10 @@ class StarReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         positive = F.relu(x).to(self.scale.dtype)
-        out = torch.addcmul(self.bias[:, None], positive * positive, self.scale[:, None])
+        if torch.is_grad_enabled():
+            out = torch.addcmul(self.bias[:, None], positive * positive, self.scale[:, None])
+        else:
+            out = positive.mul_(positive).mul_(self.scale[:, None]).add_(self.bias[:, None])
         if x.dtype == torch.float16:  # the square of anything above 256 would be infinite
             out = out.clamp(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         return out.to(x.dtype)

@@ -38,11 +38,27 @@ def feed_forward(block: Any, x: Tensor) -> Tensor:
     if runs_natively(block, x) and has_plain_ffn(block):
         return norm_ffn(x, ffn_weights(block), block.norm2.eps)
     x = split_groups(x, block.ffn_groups)
-    if x.is_cpu and not (torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling()) and has_plain_ffn(block):
-        # Piece by piece, so that the hidden layer stays in the cache.
-        pieces = x.flatten(0, 2).split(max(1, _HIDDEN_PIECE // block.ffn.fc1.weight.shape[0]))
-        return torch.cat([block.ffn(block.norm2(piece)) for piece in pieces]).view(x.shape).flatten(3)
+    if x.is_cpu and not (torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling()) and _is_local(block):
+        return _in_bands(block, x).flatten(3)
     return block.ffn(block.norm2(x)).flatten(3)
+
+
+def _is_local(block: Any) -> bool:
+    """Each class must state its own `reach`, since a subclass may look further than its parent."""
+    parts = [*block.norm2.modules(), *block.ffn.modules()]
+    stated = all('reach' in vars(type(module)) for module in (block.norm2, block.ffn))
+    return stated and not any(part.training or part._forward_hooks or part._forward_pre_hooks for part in parts)
+
+
+def _in_bands(block: Any, x: Tensor) -> Tensor:
+    """A few rows at a time, so that the hidden layer stays in the cache."""
+    out, reach = x.new_empty(x.shape), block.ffn.reach
+    rows = max(1 + 7 * reach, _HIDDEN_PIECE // (len(x) * x.shape[2] * len(block.ffn.fc1.weight)))
+    for top in range(0, x.shape[1], rows):
+        above = min(top, reach)
+        band = block.ffn(block.norm2(x[:, top - above : top + rows + reach]))
+        out[:, top : top + rows] = band[:, above : above + rows]
+    return out
 
 
 def is_inference(block: Any) -> bool:

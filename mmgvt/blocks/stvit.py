@@ -60,6 +60,8 @@ class SuperTokenMixer(nn.Module):
 class TokenBatchNorm(nn.Module):
     """The child is a plain BatchNorm2d, so that `norm_eval` and conversion to SyncBatchNorm find it."""
 
+    reach = 0  # in evaluation mode
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.bn = nn.BatchNorm2d(channels)
@@ -74,6 +76,8 @@ class TokenBatchNorm(nn.Module):
 
 
 class ConvFFN(FFN):
+    reach = 1
+
     def __init__(self, groups: int, width: int, hidden: int, output_act: bool) -> None:
         super().__init__(groups, width, hidden, output_act)
         self.conv = DepthwiseConv(groups * hidden, 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.cpu.dense_attention import dense_attention
 from ..ops.pooling import pool_to_grid
 from .grouped import GroupedLinear
 
@@ -31,6 +32,9 @@ class GlobalAttention(nn.Module):
 
     def attend(self, x: Tensor) -> Tensor:
         k, v = self.kv(pool_to_grid(x, self.grid)).split(self.heads * self.head_size, 4)
+        if self.q.infers_natively(x):
+            parts = (part.flatten(1, 2).unflatten(3, (self.heads, -1)) for part in (self.q(x), k, v))
+            return dense_attention(*parts, None).view(*x.shape[:4], -1)
         by_head = (x.shape[0], -1, self.groups * self.heads, self.head_size)
         q, k, v = (part.reshape(by_head).transpose(1, 2) for part in (self.q(x), k, v))
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(*x.shape[:4], -1)

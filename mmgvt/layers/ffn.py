@@ -12,6 +12,8 @@ from .grouped import GroupedLinear
 class FFN(nn.Module):
     """fc2(act(fc1(x))) per group. `output_act` adds the second activation of the paper's Eq. 8."""
 
+    reach = 0  # how many rows up and down an output depends on
+
     def __init__(
         self,
         groups: int,

@@ -45,10 +45,14 @@ class GroupedLinear(nn.Module):
             return linear(x, self.weight, self.bias)
         shape = (*x.shape[:-1], self.out_features)
         if x.is_cpu:  # oneDNN's 1x1 convolution takes the groups in place, and can be twice as fast as MKL
-            tokens = x.reshape(1, -1, 1, self.groups * self.in_features).permute(0, 3, 1, 2)
+            tokens = x.reshape(1, -1, 1, self.groups * self.in_features).contiguous().permute(0, 3, 1, 2)
             out = F.conv2d(tokens, self.weight[..., None, None], self.bias, groups=self.groups)
             return out.permute(0, 2, 3, 1).reshape(shape)
         return self.multiply(x).reshape(shape)
+
+    def infers_natively(self, x: Tensor) -> bool:
+        """Whether the attention around this layer may take the CPU kernel, which has no backward pass."""
+        return not torch.is_grad_enabled() and backends.runs_natively(self.backend, x, self.weight)
 
     def multiply(self, x: Tensor) -> Tensor:
         """(tokens, groups, out) by one batched product over strided views."""
@@ -65,6 +69,8 @@ class GroupedLinear(nn.Module):
 
 class GroupedNorm(nn.Module):
     """A LayerNorm over each group's own channels."""
+
+    reach = 0
 
     def __init__(self, groups: int, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         super().__init__()

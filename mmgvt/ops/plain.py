@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TILE = 8
+_CPU_TILE, _OTHER_TILE = 6, 8  # smaller tiles compute fewer masked scores, but gather more
 # Scores in flight. A CPU is fastest when they stay in its cache, a GPU when it gets few large calls.
 _CPU_SCORES, _OTHER_SCORES = 1 << 21, 1 << 26
 
@@ -30,13 +30,13 @@ class _Run(NamedTuple):
 
 @lru_cache(maxsize=512)
 def _runs(length: int, kernel: int, dilation: int, device: torch.device) -> list[_Run]:
-    alike = defaultdict(list)
+    alike, tile = defaultdict(list), _CPU_TILE if device.type == 'cpu' else _OTHER_TILE
     for first in range(min(dilation, length)):
         positions = range(first, length, dilation)
         count = len(positions)
         window = min(kernel, count)
         starts = [min(max(p - kernel // 2, 0), count - window) for p in range(count)]
-        cuts = [0, *range(TILE, count - kernel // 2, TILE), count]
+        cuts = [0, *range(tile, count - kernel // 2, tile), count]
         for begin, end in zip(cuts, cuts[1:]):
             keys = range(starts[begin], starts[end - 1] + window)
             pattern = tuple((p - keys[0], starts[p] - keys[0], window) for p in range(begin, end))

@@ -95,7 +95,7 @@ class _Stage:
         kv = cells.new_empty(cells.shape[1], 2 * self.heads, len(cells), self.q.shape[3]).permute(2, 0, 1, 3)
         self.call('project', cells, None, None, None, self.eps, None, w.kv_weight, w.kv_bias, kv)
         q = self.q.unflatten(0, (self.size[0], -1))
-        self.call('dense_attention', q, *kv.unflatten(0, (self.size[0], -1)).chunk(2, 3), q)
+        self.call('dense_attention', q, *kv.unflatten(0, (self.size[0], -1)).chunk(2, 3), None, q)
         self._finish(self.far, w, self.q, w.global_weight, w.global_bias)
 
     def block(self, w: Weights, dilation: int, gate_offset: float) -> None:
