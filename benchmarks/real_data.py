@@ -1,4 +1,4 @@
-"""Trains and evaluates on real images: python benchmarks/real_data.py DATA OUT [--only fit camvid full]
+"""Trains and evaluates on real images: python benchmarks/real_data.py DATA OUT [--only fit camvid full stock]
 
 DATA holds coco/ (COCO 2017's layout), camvid/ (images/ and annotations/, void label 11) and
 ade/ADEChallengeData2016. A hundred images of each are enough. Pictures and logs go to OUT.
@@ -11,6 +11,7 @@ import json
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 from mmgvt.mm.config import dicts_in, load_config, save_config
@@ -78,8 +79,41 @@ def full(data: Path, out: Path) -> None:
         train_and_test(name, out / name.split('_')[0], 2, '--batch-size', 1, '--cfg-options', *options)
 
 
+def stock(data: Path, out: Path) -> None:
+    """The toolboxes' own configs and scripts, with only the backbone changed: one step and one test image."""
+    widths = [128, 256, 512, 1024]
+    (out / 'data').symlink_to(data)
+    for toolbox, base, changes, short, checkpoint in (
+        (
+            'mmdet',
+            'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py',
+            f'neck=dict(in_channels={widths})',
+            ['train_cfg.max_epochs=1', 'train_dataloader.dataset.indices=1', 'model.test_cfg.rcnn.score_thr=0.0'],
+            'epoch_1.pth',
+        ),
+        (
+            'mmseg',
+            'upernet/upernet_r50_4xb4-80k_ade20k-512x512.py',
+            f'pretrained=None, decode_head=dict(in_channels={widths}), auxiliary_head=dict(in_channels=512)',
+            ['train_cfg.max_iters=1', 'train_dataloader.batch_size=2'],
+            'iter_1.pth',
+        ),
+    ):
+        theirs = Path(find_spec(toolbox).origin).parent / '.mim'
+        (out / f'{toolbox}_config.py').write_text(
+            f"_base_ = '{theirs / 'configs' / base}'\ncustom_imports = dict(imports=['mmgvt'])\n"
+            f"model = dict(backbone=dict(_delete_=True, type='GVTBackbone'), {changes})\n"
+        )
+        options = ['--cfg-options', *short, 'train_cfg.val_begin=9', 'test_dataloader.dataset.indices=1']
+        for script, *files in ['train.py'], ['test.py', f'stock_{toolbox}/{checkpoint}']:
+            command = [sys.executable, theirs / 'tools' / script, f'{toolbox}_config.py', *files]
+            command += ['--work-dir', f'stock_{toolbox}', *options]
+            printed = subprocess.run(command, cwd=out, stdout=subprocess.PIPE, text=True, check=True).stdout
+        print(f'stock {toolbox}: {printed.splitlines()[-1][:160]}', flush=True)
+
+
 if __name__ == '__main__':
-    parts = {part.__name__: part for part in (fit, camvid, full)}
+    parts = {part.__name__: part for part in (fit, camvid, full, stock)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('data', type=Path)
     parser.add_argument('out', type=Path)

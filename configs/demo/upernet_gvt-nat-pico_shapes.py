@@ -2,13 +2,15 @@
 
 _base_ = '../_base_/upernet_ade20k.py'
 
+# From mmseg's near-zero start, a short run spends every feature on the commonest class.
+_bold = dict(type='Normal', std=0.3, override=dict(name='conv_seg'))
 model = dict(
     data_preprocessor=dict(size=(128, 128)),
     backbone=dict(
         arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2), drop_path_rate=0.0
     ),
-    decode_head=dict(in_channels=[64, 128, 256, 512], channels=48),
-    auxiliary_head=dict(in_channels=256, channels=32),
+    decode_head=dict(in_channels=[64, 128, 256, 512], channels=48, init_cfg=_bold),
+    auxiliary_head=dict(in_channels=256, channels=32, init_cfg=_bold),
 )
 
 _load, _, _truth, _pack = _base_.test_dataloader.dataset.pipeline
@@ -22,7 +24,7 @@ _flips = [dict(type='RandomFlip', prob=p) for p in (0.0, 1.0)]
 train_dataloader = dict(batch_size=4, num_workers=0, dataset=dict(pipeline=[_load, _truth, *_augment, _pack]))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(pipeline=[_load, _sizes[1], _truth, _pack]))
 tta_pipeline = [_load, dict(type='TestTimeAug', transforms=[_sizes, _flips, [_truth], [_pack]])]
-del _load, _, _truth, _pack, _sizes, _augment, _flips
+del _bold, _load, _, _truth, _pack, _sizes, _augment, _flips
 
 optim_wrapper = dict(optimizer=dict(lr=2e-3))
 auto_scale_lr = dict(base_batch_size=4)
