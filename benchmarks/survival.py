@@ -19,7 +19,7 @@ import torch
 from mmgvt.mm import shapes
 from mmgvt.weights import read_checkpoint
 
-OFTEN = 'default_hooks.logger.interval=1', 'default_hooks.checkpoint.interval=3'
+OFTEN = 'default_hooks.logger.interval=1', 'default_hooks.checkpoint.interval=1'
 
 
 def start(*arguments: object) -> subprocess.Popen:
@@ -52,6 +52,7 @@ def kills(config: Path, out: Path, count: int) -> None:
         run = start(config, '--work-dir', work, '--resume', '--cfg-options', *OFTEN)
         if (step := first_step(run)) != saved + 1:
             raise RuntimeError(f'Resumed at step {step} from the checkpoint of step {saved}')
+        first_step(run)  # the step before is now saved, so every kill leaves progress to resume from
         time.sleep(random.uniform(0, 1.5))
         now = time.time()
         while number % 2 and run.poll() is None and not _being_written(work, now):
@@ -85,7 +86,7 @@ def late_resume(config: Path, out: Path) -> None:
 def main(out: Path, count: int) -> None:
     random.seed(0)
     _, ade = shapes.generate(out / 'data', train=64, val=2)
-    name, flags = 'upernet_gvt-nat-pico_shapes', ('--data', ade, '--iters', 6 * count, '--work-dir', out / 'whole')
+    name, flags = 'upernet_gvt-nat-pico_shapes', ('--data', ade, '--iters', 4 * count, '--work-dir', out / 'whole')
     finish(start(name, *flags, '--cfg-options', OFTEN[0]))
     kills(out / 'whole' / f'{name}.py', out, count)
     late_resume(out / 'whole' / f'{name}.py', out)

@@ -3,6 +3,7 @@
 The folder holds val/ and meta/val.txt, whose lines are a file name and its 1000-class label.
 """
 
+import statistics
 import sys
 from pathlib import Path
 
@@ -21,13 +22,20 @@ def main(folder: Path) -> None:
     print(load_weights(ours, f'hf-hub:timm/{NAME}'))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
     samples = [line.rsplit(maxsplit=1) for line in (folder / 'meta/val.txt').read_text().splitlines()]
-    right, difference = 0, 0.0
+    right, differences = 0, []
     for name, label in samples:
         image = transform(Image.open(folder / 'val' / name).convert('RGB'))[None]
-        features = ours(image)[0].permute(0, 2, 3, 1)
-        difference = max(difference, (features - theirs.forward_features(image)).abs().max().item())
+        features, wanted = ours(image)[0].permute(0, 2, 3, 1), theirs.forward_features(image)
+        differences.append((features - wanted).abs().max().item())
         right += theirs.forward_head(features).argmax().item() == int(label)
-    print(f"{right} of {len(samples)} right; the last feature map differs from timm's by at most {difference:.1e}")
+        if differences[-1] == max(differences):
+            worst = image, wanted
+    print(f'{right} of {len(samples)} right')
+    print(f'Largest difference per image: median {statistics.median(differences):.1e}, worst {max(differences):.1e}')
+    print(f'{sum(difference <= 1e-4 for difference in differences)} images are within 1e-4')
+    exact = theirs.double().forward_features(worst[0].double())
+    print(f"On the worst image, timm's own float32 is {(worst[1] - exact).abs().max():.1e} from its float64")
+    print(f'In float64, we differ by {(ours.double()(worst[0].double())[0].permute(0, 2, 3, 1) - exact).abs().max():.1e}')
 
 
 if __name__ == '__main__':
