@@ -35,7 +35,9 @@ def main(folder: Path) -> None:
     print(f'{sum(difference <= 1e-4 for difference in differences)} images are within 1e-4')
     exact = theirs.double().forward_features(worst[0].double())
     print(f"On the worst image, timm's own float32 is {(worst[1] - exact).abs().max():.1e} from its float64")
-    print(f'In float64, we differ by {(ours.double()(worst[0].double())[0].permute(0, 2, 3, 1) - exact).abs().max():.1e}')
+    print(
+        f'In float64, we differ by {(ours.double()(worst[0].double())[0].permute(0, 2, 3, 1) - exact).abs().max():.1e}'
+    )
 
 
 if __name__ == '__main__':

@@ -12,8 +12,11 @@ from mmgvt.cli.doctor import known_faults
 
 
 def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
-    ignored = shutil.ignore_patterns('.*', '*.so', '*.egg-info', 'build', 'data', 'work_dirs')
-    source = shutil.copytree(ROOT, tmp_path / 'source', ignore=lambda at, names: ignored(at, names) - _kept(at))
+    source = tmp_path / 'source'
+    for folder in 'mmgvt', 'configs', 'tools':
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns('*.so'))
+    for file in 'setup.py', 'pyproject.toml', 'README.md', 'model-index.yml':
+        shutil.copy(ROOT / file, source)
     pip = sys.executable, '-m', 'pip', 'install', '--no-build-isolation', '--no-index'
     script(*pip, '--target', tmp_path / 'site', source, CC='no-compiler', CXX='no-compiler')
     assert sorted(path.name.split('-')[0] for path in (tmp_path / 'site').iterdir()) == ['bin', 'mmgvt', 'mmgvt']
@@ -25,10 +28,6 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     printed = script(sys.executable, '-c', check, cwd=tmp_path, PYTHONPATH=str(tmp_path / 'site'))
     assert f'torch 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
     assert os.access(tmp_path / 'site/mmgvt/.mim/tools/dist_train.sh', os.X_OK)
-
-
-def _kept(folder):
-    return {'data'} if folder.endswith('mm') else set()
 
 
 @pytest.mark.integration

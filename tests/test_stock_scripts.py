@@ -58,11 +58,20 @@ def test_a_stock_config_trains_and_tests(tmp_path, shapes, toolbox, stock, chang
     assert f'{score}: {validated:.4f}' in printed and 'GVT loaded' in printed
 
 
-def test_a_shipped_config_goes_through_mmpretrains_scripts(tmp_path, trained):
-    tools, config = shipped_with('mmpretrain') / 'tools', trained('classifier')[0]
-    script(sys.executable, tools / 'train.py', config, '--work-dir', 'run', cwd=tmp_path)
-    printed = script(sys.executable, tools / 'test.py', config, 'run/iter_4.pth', '--work-dir', 'test', cwd=tmp_path)
-    assert f'accuracy/top1: {scalars(tmp_path / "run", "accuracy/top1")[4]:.4f}' in printed
+@pytest.mark.parametrize(
+    ('kind', 'toolbox', 'score'),
+    [
+        ('detector', 'mmdet', 'coco/segm_mAP_50'),
+        ('segmentor', 'mmseg', 'aAcc'),
+        ('classifier', 'mmpretrain', 'accuracy/top1'),
+    ],
+)
+def test_the_toolboxes_own_scripts_score_what_we_trained(tmp_path, trained, kind, toolbox, score):
+    config, checkpoint = trained(kind)
+    printed = script(
+        sys.executable, shipped_with(toolbox) / 'tools/test.py', config, checkpoint, '--work-dir', tmp_path
+    )
+    assert f'{score}: {scalars(config.parent, score)[4]:.4f}' in printed
 
 
 def test_one_import_serves_every_toolbox():
