@@ -84,7 +84,7 @@ def test_the_batched_product_for_other_devices():
 
 
 def test_it_needs_only_torch_and_imports_no_toolbox():
-    absent = 'import sys; sys.modules.update(dict.fromkeys(["mmengine", "mmcv", "timm", "triton", "natten"])); '
+    absent = 'import sys; sys.modules.update(dict.fromkeys(["mmengine", "mmdet", "timm", "triton", "natten"])); '
     benchmark = '["benchmark", "--no-compile", "--models", "gvt", "--rounds", "1", "--cases", "infer:1x32x32"]'
     subprocess.run(
         [sys.executable, '-c', f'{absent}from mmgvt.cli import main; sys.exit(main({benchmark}))'], check=True

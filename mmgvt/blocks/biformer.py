@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .. import arguments
 from ..layers import DepthwiseConv, GlobalAttention, GroupedLinear, pad_to_multiple
+from ..layers.grouped import crop
 from ..ops.cpu.dense_attention import dense_attention
 from .base import GroupedBlock, register_block
 
@@ -52,7 +53,7 @@ class RoutingMixer(nn.Module):
             mixed = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v))).transpose(1, 2)
         mixed = mixed.reshape(batch, groups, side, side, down, across, channels).permute(0, 2, 4, 3, 5, 1, 6)
         local = self.conv(qkv[..., 2 * channels :])
-        return self.proj((local + mixed.reshape(local.shape))[:, :height, :width])
+        return self.proj(crop(local + mixed.reshape(local.shape), height, width))
 
     def extra_macs(self, x: Tensor) -> int:
         padded, regions = pad_to_multiple(x, self.regions), self.regions**2

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .. import arguments
 from ..layers import FFN, DepthwiseConv, GlobalAttention, GroupedLinear, pad_to_multiple
+from ..layers.grouped import crop
 from .base import GroupedBlock, register_block
 
 _AROUND = [(y, x) for y in range(3) for x in range(3)]
@@ -51,7 +52,7 @@ class SuperTokenMixer(nn.Module):
         shares = association.transpose(4, 5) * _neighbours(inverse)
         mixed = self.attention(_collect(shares.to(x.dtype) @ tokens))
         out = (association.to(mixed.dtype) @ _neighbours(mixed)).reshape(batch, down, across, groups, cell, cell, -1)
-        return out.permute(0, 1, 4, 2, 5, 3, 6).reshape(x.shape)[:, :height, :width]
+        return crop(out.permute(0, 1, 4, 2, 5, 3, 6).reshape(x.shape), height, width)
 
     def extra_macs(self, x: Tensor) -> int:
         return 3 * len(_AROUND) * pad_to_multiple(x, self.cell).numel()

@@ -24,6 +24,14 @@ def pad_to_multiple(x: Tensor, step: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.dim() - 3) + (0, across, 0, down))
 
 
+def crop(x: Tensor, height: int, width: int) -> Tensor:
+    """Undoes `pad_to_multiple`. torch.compile would compile a slice again whenever a padding came to 0."""
+    if not is_compiling():
+        return x[:, :height, :width]
+    rows, columns = (torch.arange(length, device=x.device) for length in (height, width))
+    return x.index_select(1, rows).index_select(2, columns)
+
+
 def normal_parameter(*size: int) -> nn.Parameter:
     """The base blocks cut this distribution at 100 standard deviations, which is no cut at all."""
     return nn.Parameter(torch.empty(size).normal_(std=0.02))
