@@ -130,7 +130,10 @@ def test_boxes_without_masks_train_a_box_detector(folder, tmp_path, kind):
     assert 'coco/bbox_mAP' in metrics(tmp_path) and 'coco/segm_mAP' not in metrics(tmp_path)
 
 
-def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_path, capsys):
+@pytest.mark.parametrize('decoded', [0, 100])
+def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_path, capsys, monkeypatch, decoded):
+    monkeypatch.setattr('mmgvt.mm.data.images.DECODED_IN_FULL', decoded)
+
     def spoil(document):
         last = [entry for entry in document['annotations'] if entry['image_id'] > 4]
         last[0]['bbox'] = [5, 5, -1, 3]

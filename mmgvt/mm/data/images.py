@@ -19,6 +19,7 @@ from .inventory import Inventory
 
 _EXIF_ORIENTATION, _TIFF_BITS, _TIFF_SAMPLES = 274, 258, 277
 _BATCH = 256
+DECODED_IN_FULL = 20_000  # in larger sets, decoding every JPEG would take minutes
 
 
 class Picture(NamedTuple):
@@ -90,8 +91,14 @@ def read_labels(path: Path) -> np.ndarray:
     return labels
 
 
-def describe(path: Path) -> Picture:
-    """Decodes the whole file, since a truncated one has a good header."""
+def _ends_as_a_jpeg(path: Path) -> bool:
+    with open(path, 'rb') as file:
+        file.seek(-2, os.SEEK_END)
+        return file.read() == b'\xff\xd9'
+
+
+def describe(path: Path, quick: bool = False) -> Picture:
+    """Decodes the whole file, since a truncated one has a good header. `quick` trusts a JPEG's end marker."""
     array = _as_array(path)
     if array is not None:
         return Picture((array.shape[1], array.shape[0]), False, array.shape[2], False)
@@ -99,7 +106,8 @@ def describe(path: Path) -> Picture:
         width, height = image.size
         turned = image.getexif().get(_EXIF_ORIENTATION, 1) in (5, 6, 7, 8) and image.format != 'TIFF'
         image.draft(None, (1, 1))  # a JPEG then decodes at an eighth of its size
-        image.load()
+        if not (quick and image.format == 'JPEG' and _ends_as_a_jpeg(path)):
+            image.load()
         return Picture((height, width) if turned else (width, height), turned, _channels(image), not _is_deep(image))
 
 
@@ -133,7 +141,7 @@ def examine(function: Callable[[Path], Any], paths: Sequence[Path], inventory: I
 
 def examine_images(paths: Sequence[Path], inventory: Inventory, channels: int | None) -> dict[Path, Picture]:
     """Also settles the model's input. A mix of ordinary grey, colour and transparent images is read as colour."""
-    pictures = examine(describe, paths, inventory, 'images')
+    pictures = examine(partial(describe, quick=len(paths) > DECODED_IN_FULL), paths, inventory, 'images')
     kinds = Counter((picture.channels, picture.is_8_bit) for picture in pictures.values())
     if not kinds:
         return pictures
