@@ -12,6 +12,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(f'In {SHIPPED}:')
-    for path in shipped_configs():
-        print(f'  {path.relative_to(SHIPPED)}')
+    print('\n  '.join([f'In {SHIPPED}:', *(str(path.relative_to(SHIPPED)) for path in shipped_configs())]))
