@@ -11,7 +11,6 @@ from ..layers import FFN, Gate, GroupedLinear, GroupedNorm, split_groups
 from ..ops import backends
 from ..ops.backends import untouched
 from ..ops.cpu.feed_forward import norm_ffn
-from ..ops.registry import is_compiling
 from ..ops.triton import MAX_FFN_WIDTH, ffn_with_mean
 
 PLAIN_FFN = (GroupedNorm, FFN, GroupedLinear, nn.GELU, nn.Identity)
@@ -38,7 +37,7 @@ def feed_forward(block: Any, x: Tensor) -> Tensor:
     if runs_natively(block, x) and has_plain_ffn(block):
         return norm_ffn(x, ffn_weights(block), block.norm2.eps)
     x = split_groups(x, block.ffn_groups)
-    if x.is_cpu and not (torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling()) and _is_local(block):
+    if backends.is_eager_cpu_inference(x) and _is_local(block):
         return _in_bands(block, x).flatten(3)
     return block.ffn(block.norm2(x)).flatten(3)
 

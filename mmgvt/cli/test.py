@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
@@ -29,10 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    evaluate(args)
-
-
-def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     cfg = options.launch_config(args)
     cfg.load_from, cfg.resume = args.checkpoint, False
     if args.out:
@@ -45,7 +40,6 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     metrics = runner.test()
     if is_main_process():
         write_text(Path(runner.log_dir, 'metrics.json'), json.dumps(metrics, indent=2, default=lambda x: x.tolist()))
-    return metrics
 
 
 def _save_predictions(cfg: Config, out: str) -> None:

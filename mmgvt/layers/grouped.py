@@ -60,7 +60,7 @@ class GroupedLinear(nn.Module):
 
     def infers_natively(self, x: Tensor) -> bool:
         """Whether the attention around this layer may take the CPU kernel, which has no backward pass."""
-        return not torch.is_grad_enabled() and backends.runs_natively(self.backend, x, self.weight)
+        return backends.infers_natively(self.backend, x, self.weight)
 
     def multiply(self, x: Tensor) -> Tensor:
         """(tokens, groups, out) by one batched product over strided views."""

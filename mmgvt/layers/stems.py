@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ..ops import backends
 from ..ops.cpu.output_norm import output_norm
-from ..ops.registry import is_compiling
 from .grouped import pad_to_multiple
 
 
@@ -29,7 +28,7 @@ class OutputNorm(nn.LayerNorm):
         self.backend = backend
 
     def forward(self, x: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() and backends.runs_natively(self.backend, x, self.weight):
+        if backends.infers_natively(self.backend, x, self.weight):
             return output_norm(x, self.weight, self.bias, self.eps)
         return super().forward(x).permute(0, 3, 1, 2).contiguous()
 
@@ -42,7 +41,7 @@ class ConvTokenizer(nn.Module):
         self.norm = TokenNorm(channels)
 
     def _can_merge(self, images: Tensor) -> bool:
-        if torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling() or not images.is_cpu:
+        if not backends.is_eager_cpu_inference(images):
             return False
         exact = all(side % 4 != 2 for side in images.shape[2:])  # else conv2's padding would see the last pixels
         plain = all(backends.untouched(conv, (nn.Conv2d,)) for conv in (self.conv1, self.conv2))

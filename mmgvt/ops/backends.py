@@ -9,6 +9,7 @@ import torch
 
 from . import natten
 from .cpu import library
+from .registry import is_compiling
 
 BACKENDS = ('auto', 'torch', 'cpu', 'triton', 'natten')
 
@@ -58,6 +59,16 @@ def runs_natively(backend: str, x: torch.Tensor, weight: torch.Tensor) -> bool:
     if backend not in ('auto', 'cpu') or choose(backend, x) != 'cpu':
         return False
     return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_cpu_enabled()
+
+
+def infers_natively(backend: str, x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """As `runs_natively`, for the kernels that have no backward pass."""
+    return not torch.is_grad_enabled() and runs_natively(backend, x, weight)
+
+
+def is_eager_cpu_inference(x: torch.Tensor) -> bool:
+    """Whether a shortcut may depend on the input's size: no graph is being recorded, by autograd or otherwise."""
+    return x.is_cpu and not (torch.is_grad_enabled() or torch.jit.is_tracing() or is_compiling())
 
 
 def untouched(module: torch.nn.Module, kinds: tuple[type, ...]) -> bool:
