@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
+import torch
 from mmengine.dist import broadcast
 from mmengine.hooks import Hook
 
@@ -18,7 +18,7 @@ class StopOnNaNHook(Hook):
     streak = 0
 
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
-        self.streak = 0 if math.isfinite((outputs or {}).get('loss', 0)) else self.streak + 1
+        self.streak = 0 if torch.as_tensor((outputs or {}).get('loss', 0)).isfinite() else self.streak + 1
         if self.streak >= self.PATIENCE:
             raise DivergedError(runner, f'the loss was NaN or infinite for {self.streak} iterations in a row')
 
