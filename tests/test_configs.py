@@ -19,7 +19,7 @@ from mmgvt.mm.schedule import rescale
 pytestmark = pytest.mark.integration
 
 
-@pytest.mark.parametrize('path', shipped_configs(), ids=lambda path: path.stem)
+@pytest.mark.parametrize('path', [p for p in shipped_configs() if p.parent.name != 'distill'], ids=lambda p: p.stem)
 def test_every_config_builds_and_its_widths_agree(path, monkeypatch):
     cfg = load_config(path)
     monkeypatch.setattr(torch.Tensor, 'normal_', lambda tensor, *_, **__: tensor)  # most of the time to build

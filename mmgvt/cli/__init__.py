@@ -13,6 +13,7 @@ from ..version import __version__
 
 COMMANDS = {
     'demo': 'train a small detector and segmentor on generated pictures',
+    'distill': 'pretrain a GVT on unlabelled images, by copying a timm model',
     'train': 'train a config, on its own data or on yours',
     'test': 'score a checkpoint',
     'predict': 'write overlays and JSON for images',

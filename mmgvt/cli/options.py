@@ -39,9 +39,13 @@ def _label(text: str) -> str:
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config', help="a config file, or a shipped config's name")
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     from mmengine.config import DictAction
 
-    parser.add_argument('config', help="a config file, or a shipped config's name")
     parser.add_argument('--cfg-options', nargs='+', action=DictAction, help='overrides, such as randomness.seed=0')
 
 

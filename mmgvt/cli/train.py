@@ -13,7 +13,7 @@ from mmengine.registry import DATASETS, init_default_scope
 
 from ..errors import InputError
 from ..mm import own_data, schedule
-from ..mm.config import backbones_in, task_of
+from ..mm.config import DISTILLATION, backbones_in, is_distillation, task_of
 from ..mm.data.check import take_inventory
 from ..mm.runner import GVTRunner, run_folder, start_distributed
 from . import options
@@ -21,19 +21,23 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    add_run_arguments(parser)
+    parser.add_argument('--auto-scale-lr', action='store_true', help='scale the learning rate to the total batch size')
+    own = parser.add_argument_group('your own data')
+    own.add_argument('--data', help='a folder of COCO annotations, of images and masks, or of class folders')
+    options.add_data_reading(own)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_launch(parser)
     parser.add_argument('--pretrained', help='backbone weights: a path, a URL or hf-hub:OWNER/NAME')
     parser.add_argument('--resume', nargs='?', const='auto', help='from this checkpoint, or the last whole one')
     parser.add_argument('--amp', action='store_true', help='mixed precision')
     parser.add_argument('--amp-dtype', choices=['float16', 'bfloat16'], help='default: float16; bfloat16 on a CPU')
-    parser.add_argument('--auto-scale-lr', action='store_true', help='scale the learning rate to the total batch size')
-    parser.add_argument('--batch-size', type=options.positive, help='per process; implies --auto-scale-lr')
+    parser.add_argument('--batch-size', type=options.positive, help="per process; turns on the config's auto_scale_lr")
     length = parser.add_mutually_exclusive_group()
     length.add_argument('--epochs', type=options.positive, help='stretch the whole schedule to this many epochs')
     length.add_argument('--iters', type=options.positive, help='stretch the whole schedule to this many iterations')
-    own = parser.add_argument_group('your own data')
-    own.add_argument('--data', help='a folder of COCO annotations, of images and masks, or of class folders')
-    options.add_data_reading(own)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def configure(args: argparse.Namespace) -> Config:
-    cfg = options.launch_config(args)
+    return apply_arguments(options.launch_config(args), args)
+
+
+def apply_arguments(cfg: Config, args: argparse.Namespace) -> Config:
     if not args.data and (args.ignore_label or args.channels):
         raise InputError('--ignore-label and --channels describe the folder given with --data')
     if args.resume:
@@ -95,8 +102,9 @@ def _fit_to_data(cfg: Config, args: argparse.Namespace) -> int:
     """Returns the number of training images. One process reads the data; the others take its word."""
     shared: list[Any] = [None]
     if is_main_process():
-        shared[0] = take_inventory(args.data, task_of(cfg), args.channels, args.ignore_label)
-        if not shared[0].problems:
+        task = DISTILLATION if is_distillation(cfg) else task_of(cfg)
+        shared[0] = take_inventory(args.data, task, args.channels, args.ignore_label)
+        if not shared[0].problems and task != DISTILLATION:
             with run_folder(cfg, cfg.work_dir).lock():
                 own_data.write_index(cfg, shared[0])
     broadcast_object_list(shared)

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..files import write_text
 
 TASKS = {'mmdet': 'detection', 'mmseg': 'segmentation', 'mmpretrain': 'classification'}
+DISTILLATION = 'distillation'  # the one task that needs no toolbox
 
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / '.mim' / 'configs' if (_PACKAGE / '.mim').is_dir() else _PACKAGE.parent / 'configs'
@@ -48,6 +49,10 @@ def task_of(cfg: Config) -> str:
     if cfg.get('default_scope') not in TASKS:
         raise InputError(f'This needs a config whose default_scope is one of {", ".join(TASKS)}')
     return TASKS[cfg.default_scope]
+
+
+def is_distillation(cfg: Config) -> bool:
+    return type_name(cfg.get('model')) == 'GVTDistiller'
 
 
 def save_config(cfg: Config, path: str | Path) -> None:

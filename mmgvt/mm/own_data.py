@@ -11,7 +11,7 @@ import numpy as np
 from mmengine.config import Config
 
 from ..files import write_text
-from .config import backbones_in, dicts_in, pipeline_of, type_name
+from .config import DISTILLATION, backbones_in, dicts_in, pipeline_of, type_name
 from .data.coco import as_coco
 from .data.images import read_pixels
 from .data.inventory import SPLITS, Inventory
@@ -42,6 +42,16 @@ def write_index(cfg: Config, inventory: Inventory) -> None:
 
 
 def fit_config(cfg: Config, inventory: Inventory) -> None:
+    if inventory.task == DISTILLATION:
+        for name in _LOADERS:
+            cfg[name].dataset.data_root = str(inventory.root)
+    else:
+        _fit_to_labels(cfg, inventory)
+    if cfg.get('auto_scale_lr'):
+        cfg.auto_scale_lr.enable = True
+
+
+def _fit_to_labels(cfg: Config, inventory: Inventory) -> None:
     for stale in 'data_root', 'dataset_type', 'train_pipeline', 'test_pipeline':
         cfg.pop(stale, None)
     for name, split in _LOADERS.items():
@@ -71,8 +81,6 @@ def fit_config(cfg: Config, inventory: Inventory) -> None:
 
     if not inventory.is_rgb:
         _take_other_pixels(cfg, inventory, steps)
-    if cfg.get('auto_scale_lr'):
-        cfg.auto_scale_lr.enable = True
 
 
 def _dataset(cfg: Config, inventory: Inventory, split: str, pipeline: list) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from ..files import atomic
 from ..weights import read_checkpoint
 from . import guards, preflight
 from .checkpoints import RunFolder, SafeCheckpointHook
-from .config import backbones_in, save_config, type_name
+from .config import backbones_in, is_distillation, save_config, type_name
 from .hooks import ShareBuffersHook, StopOnNaNHook
 from .loops import ResumingIterLoop
 from .model import load_whole, model_state, unwrap
@@ -59,8 +59,8 @@ class GVTRunner(Runner):
     def _log_env(self, env_cfg: dict) -> None:
         from_scratch = any(not backbone.get('init_cfg') for backbone in backbones_in(self.cfg.get('model')))
         resuming = self.cfg.get('resume') and run_folder(self.cfg, self.work_dir).checkpoints()
-        if from_scratch and not (self.cfg.get('load_from') or resuming):
-            self.logger.warning(f'{RANDOM_START} Give weights with --pretrained.')
+        if from_scratch and not (self.cfg.get('load_from') or resuming or is_distillation(self.cfg)):
+            self.logger.warning(f'{RANDOM_START} Give weights with --pretrained; `mmgvt distill` makes some.')
         super()._log_env(env_cfg)
 
     def dump_config(self) -> None:

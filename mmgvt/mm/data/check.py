@@ -1,11 +1,12 @@
-"""Takes stock of a data folder of any of the three layouts."""
+"""Takes stock of a data folder of any layout."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
 from ...errors import InputError
-from . import class_folders, coco, masks
+from ..config import DISTILLATION
+from . import class_folders, coco, masks, unlabelled
 from .folder import list_files
 from .inventory import Inventory
 
@@ -28,6 +29,8 @@ def take_inventory(
         coco.read(inventory, files, channels)
     elif task == 'segmentation':
         masks.read(inventory, files, channels, ignore_label)
+    elif task == DISTILLATION:
+        unlabelled.read(inventory, files)
     else:
         class_folders.read(inventory, files, channels)
     if not inventory.splits.get('train') and not inventory.problems:

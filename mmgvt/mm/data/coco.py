@@ -6,6 +6,7 @@ import json
 import sys
 import unicodedata
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +56,16 @@ class _ImageFinder:
         return best
 
 
-def _load(path: Path, inventory: Inventory) -> dict[str, list[dict]] | None:
+def _parse(path: Path, inventory: Inventory) -> Any:
     try:
-        document = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except ValueError as error:
         inventory.problem(path, f'not valid JSON in UTF-8: {error}')
         return None
+
+
+def _load(path: Path, inventory: Inventory) -> dict[str, list[dict]] | None:
+    document = _parse(path, inventory)
     if not isinstance(document, dict) or not {'images', 'annotations', 'categories'} & set(document):
         return None  # some other JSON file
     for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
@@ -203,6 +208,20 @@ def read(inventory: Inventory, files: list[Path], channels: int | None) -> None:
             inventory.problem(path, 'it has no box of a pixel or more; COCO boxes are in pixels, not fractions')
         elif tiny:
             inventory.notes.append(f'{tiny} {split} boxes are under a pixel wide; mmdet does not train on such boxes.')
+
+
+def held_out_images(inventory: Inventory, files: list[Path]) -> dict[Path, str]:
+    """The images that a validation or a test file lists, each with its split. All splits may share one folder."""
+    lists = {path: split_of(path.parts) for path in files if path.suffix.lower() == '.json' and len(path.parts) <= 3}
+    held_out = {path: split for path, split in lists.items() if split in ('val', 'test')}
+    find, found = _ImageFinder(files if held_out else []), {}
+    for path, split in held_out.items():
+        document = _parse(inventory.root / path, inventory)
+        images = document.get('images') if isinstance(document, dict) else None
+        for image in images if isinstance(images, list) else []:
+            with suppress(KeyError, TypeError, ValueError):  # a fault in the labels is no fault for distillation
+                found[find(image['file_name'], split)] = split
+    return found
 
 
 def as_coco(inventory: Inventory, split: str) -> dict[str, Any]:

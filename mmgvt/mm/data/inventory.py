@@ -46,7 +46,7 @@ class Inventory:
             [
                 *(f'PROBLEM {problem}' for problem in self.problems),
                 f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s)',
-                f'{len(self.classes)} classes: {names}',
+                *([f'{len(self.classes)} classes: {names}'] if self.classes else []),
                 *self.notes,
                 f'{len(self.problems)} problem(s) found.' if self.problems else 'No problems found.',
             ]

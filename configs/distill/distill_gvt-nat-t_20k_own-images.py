@@ -1,0 +1,52 @@
+"""GVT-Tiny learns ConvNeXt-T's feature maps from the folder given with --data. `mmgvt distill` runs this."""
+
+_base_ = '../_base_/runtime.py'
+default_scope = 'mmengine'
+_size = 224
+
+model = dict(
+    type='GVTDistiller',
+    backbone=dict(type='GVTBackbone', arch='tiny', drop_path_rate=0.0),
+    teacher=dict(name='convnext_tiny.fb_in1k', size=_size),
+    mean=[123.675, 116.28, 103.53],
+    std=[58.395, 57.12, 57.375],
+)
+custom_hooks = [dict(type='StageByStageHook', share=0.125)]
+find_unused_parameters = True  # the stages that are not taught yet
+
+
+def _loader(size, training):
+    crop = dict(type='LoadSquareCrop', size=size, augment=training)
+    return dict(
+        batch_size=32,
+        num_workers=4,
+        persistent_workers=training,
+        collate_fn=dict(type='default_collate'),
+        sampler=dict(type='InfiniteSampler' if training else 'DefaultSampler', shuffle=training),
+        dataset=dict(type='UnlabelledImages', data_root='data/images', test_mode=not training, pipeline=[crop]),
+    )
+
+
+train_dataloader = _loader(_size, True)
+val_dataloader = test_dataloader = _loader(_size, False)
+val_evaluator = test_evaluator = dict(type='FeatureAgreement')
+del _size
+
+# There is no auto_scale_lr: scaled with the batch, this rate would be too high for AdamW on a few GPUs already.
+optim_wrapper = dict(
+    type='OptimWrapper',
+    optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.01),
+    clip_grad=dict(max_norm=5.0),
+    paramwise_cfg=dict(flat_decay_mult=0.0, custom_keys=dict(relative_position_bias_table=dict(decay_mult=0.0))),
+)
+train_cfg = dict(type='IterBasedTrainLoop', max_iters=20000, val_interval=2000)
+param_scheduler = [
+    dict(type='LinearLR', by_epoch=False, start_factor=0.01, end=2000),
+    dict(type='CosineAnnealingLR', by_epoch=False, eta_min_ratio=0.01, begin=2000, end=20000),
+]
+
+default_hooks = dict(
+    logger=dict(type='LoggerHook', interval=50, log_metric_by_epoch=False),
+    checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=2000, max_keep_ckpts=2),
+)
+log_processor = dict(by_epoch=False)
