@@ -36,7 +36,8 @@ class Run:
         if self.data == 'cifar':
             return [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
         teaching = Run(self.data, variant='teaching')
-        return dict(distilled=[teaching], longer=[teaching, Run(self.data)]).get(self.variant, [])
+        random = [Run(self.data, seed=seed) for seed in SEEDS]
+        return dict(distilled=[teaching], longer=[teaching, *random]).get(self.variant, [])
 
 
 def runs() -> list[Run]:
@@ -67,8 +68,8 @@ class Study:
 
     def steps(self, run: Run) -> int:
         if run.variant == 'longer':
-            teaching, random = map(self.result, run.needs)
-            return random['steps'] + round(teaching['seconds'] / random['step_seconds'])
+            teaching, *random = map(self.result, run.needs)
+            return random[0]['steps'] + round(teaching['seconds'] / min(result['step_seconds'] for result in random))
         return max(4, round((TEACHING[run.data][3] if run.variant == 'teaching' else STEPS[run.data]) * self.length))
 
     def command(self, run: Run) -> list[Any]:
