@@ -14,7 +14,7 @@ from .weights import read_checkpoint, state_dict_of
 STRIDES = (4, 8, 16, 32)
 
 
-def _timm_settings(name: str) -> Any:
+def timm_settings(name: str) -> Any:
     import timm
 
     try:
@@ -56,7 +56,7 @@ class Teacher(nn.Module):
 
     def __init__(self, name: str, size: int, weights: str | None = None) -> None:
         super().__init__()
-        settings = _timm_settings(name)
+        settings = timm_settings(name)
         if not (weights or settings.hf_hub_id):
             raise InputError(
                 f'timm has no weights for {name} on the Hugging Face Hub: give them with --teacher-weights'

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import timm
 import torch
-from helpers import ROOT, SMALL, assert_close
+from helpers import BLOCKS, ROOT, SMALL, assert_close
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.dataset import Compose
@@ -116,12 +116,14 @@ def test_the_shipped_configs_prepare_images_as_the_detectors_do(path, teacher, s
     assert_close(seen[0], theirs(dict(inputs=[torch.from_numpy(loaded).permute(2, 0, 1)]))['inputs'])
 
 
-def test_a_student_config_lends_its_own_normalisation(distill, tmp_path):
+def test_a_student_config_sets_the_normalisation_and_the_rate(distill, tmp_path):
     (tmp_path / 'caffe').mkdir()
     caffe = dict(model__data_preprocessor=dict(mean=[10, 20, 30], std=[1, 1, 2], bgr_to_rgb=False))
     config = small_config('detector', tmp_path / 'caffe', model__backbone__frozen_stages=2, **caffe)
     assert distill('--student', config, '--set', 'model.backbone.block=swin', '--iters', 1) == 0
-    model, seen = build_model(load_config(tmp_path / 'run' / SAVED)), []
+    cfg = load_config(tmp_path / 'run' / SAVED)
+    assert cfg.optim_wrapper.optimizer.lr == 2e-3 * 128 / SMALL['embed_dims']
+    model, seen = build_model(cfg), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(torch.tensor([200, 100, 50], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 32, 32))
     assert seen[0][0, :, 0, 0].tolist() == [40, 80, 85]
@@ -144,6 +146,14 @@ def test_a_teacher_gives_timms_maps_at_our_strides(tmp_path, name, options):
         (width, side, side) for width, side in zip(model.teacher.channels, (16, 8, 4, 2))
     ]
     assert_close(found, wanted)
+
+
+@pytest.mark.parametrize('block', BLOCKS)
+def test_every_weight_of_every_block_is_taught(teacher, block):
+    model = distiller(teacher, backbone=dict(type='GVTBackbone', arch=SMALL, block=block, drop_path_rate=0.0))
+    sum(model(torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8), mode='loss').values()).backward()
+    assert all(weight.grad is not None and weight.grad.isfinite().all() for weight in model.parameters())
+    assert all(weight.grad is None for weight in model.teacher.parameters())
 
 
 def test_the_teacher_follows_the_model_to_its_device(teacher):
@@ -172,6 +182,7 @@ def test_teachers_that_cannot_serve(tmp_path, teacher):
     ('flags', 'message'),
     [
         (['--images', 'nowhere'], 'no data folder at nowhere'),
+        (['--images', 'nowhere', '--teacher', 'no_such_net'], 'timm has no model'),
         (['--student', 'huge'], 'no config huge'),
         (['--student', 'tiny', '--set', 'groups=5'], 'groups=5 must divide'),
         (['--set', 'model.backbone.in_channels=1'], 'in_channels=3'),

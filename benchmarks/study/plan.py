@@ -47,7 +47,7 @@ def runs() -> list[Run]:
         found.append(Run(data, variant='teaching'))
         found += [Run(data, variant=start, seed=seed) for seed in SEEDS for start in ('distilled', 'random')]
         found.append(Run(data, variant='longer'))
-    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in RIVALS[1:]]
+    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in ('nat', 'swin', 'gvt-fan-in')]
     return found + [Run('cifar', model, seed=seed) for seed in SEEDS for model in BACKBONES if model not in RIVALS]
 
 

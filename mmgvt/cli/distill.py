@@ -15,6 +15,7 @@ from ..backbone import GVTBackbone
 from ..errors import InputError
 from ..mm.config import backbones_in, dicts_in, load_config, type_name
 from ..mm.runner import GVTRunner, run_folder
+from ..teacher import timm_settings
 from . import options, train
 
 CONFIG = 'distill_gvt-nat-t_20k_own-images'
@@ -57,7 +58,6 @@ def _student(name: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _width(backbone: dict[str, Any]) -> int:
-    """The learning rate falls with it: an Adam step changes a layer's output in proportion to its inputs' number."""
     try:
         with torch.device('meta'):
             return GVTBackbone(**{key: value for key, value in backbone.items() if key != 'type'}).out_channels[0]
@@ -70,11 +70,15 @@ def configure(args: argparse.Namespace) -> Config:
     teacher = dict(name=args.teacher, weights=args.teacher_weights, size=args.size)
     cfg.model.teacher.update({key: value for key, value in teacher.items() if value})
     cfg.model.update(_student(args.student, dict(args.set)))
-    cfg.optim_wrapper.optimizer.lr *= archs.STATED['tiny']['embed_dims'] / _width(cfg.model.backbone)
+    overrides = args.cfg_options or {}
+    cfg.merge_from_dict(overrides)  # again, so that they have the last word
+    timm_settings(cfg.model.teacher.name)  # a wrong name fails here, and not after every image has been read
+    width = _width(cfg.model.backbone)
+    if 'optim_wrapper.optimizer.lr' not in overrides:  # an Adam step moves a wider layer's output further
+        cfg.optim_wrapper.optimizer.lr *= archs.STATED['tiny']['embed_dims'] / width
     for step in dicts_in(cfg._cfg_dict):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size
-    cfg.merge_from_dict(args.cfg_options or {})  # again, so that they have the last word
     return train.apply_arguments(cfg, args)
 
 

@@ -35,5 +35,6 @@ def take_inventory(
         class_folders.read(inventory, files, channels)
     if not inventory.splits.get('train') and not inventory.problems:
         inventory.problem(root, 'it has no training images')
-    inventory.hold_out()
+    if task != DISTILLATION:  # which has done so
+        inventory.hold_out()
     return inventory
