@@ -14,6 +14,7 @@ from mmgvt.mm.config import load_config, save_config
 CONFIGS = Path(__file__).parent / 'configs'
 SEEDS = (0, 1, 2)
 RIVALS = ('gvt', 'nat', 'swin')
+MAIN = (*RIVALS, 'gvt-fan-in')  # these get every seed, on both data sets
 RATES = (5e-4, 1e-3, 2e-3)
 STEPS = dict(tuning=200, cifar=780, camvid=500, imagenette=280)
 # Per data set: its training images, then the size, batch and steps of distilling on them.
@@ -42,13 +43,14 @@ class Run:
 
 def runs() -> list[Run]:
     found = [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
-    found += [Run('cifar', model, seed=seed) for seed in SEEDS for model in RIVALS]
+    found += [Run('cifar', model, seed=seed) for seed in SEEDS for model in MAIN]
     for data in 'imagenette', 'camvid':
         found.append(Run(data, variant='teaching'))
         found += [Run(data, variant=start, seed=seed) for seed in SEEDS for start in ('distilled', 'random')]
         found.append(Run(data, variant='longer'))
-    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in ('nat', 'swin', 'gvt-fan-in')]
-    return found + [Run('cifar', model, seed=seed) for seed in SEEDS for model in BACKBONES if model not in RIVALS]
+    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in MAIN if model != 'gvt']
+    switches = [model for model in BACKBONES if model not in MAIN]
+    return found + [Run('cifar', model, seed=seed) for seed in SEEDS[:2] for model in switches]
 
 
 @dataclass(frozen=True)
