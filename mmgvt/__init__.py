@@ -18,7 +18,7 @@ _OLDEST_TIMM = (1, 0, 8)
 
 # A package that is installed but broken has no registry to join, and must not stop `mmgvt doctor` from saying so.
 if can_import('mmengine.runner'):
-    for _module in '.mm', '.pretrain.crops', '.pretrain.distiller':
+    for _module in '.mm', '.pretrain.starting':
         import_module(_module, __name__)
 if installed_version('timm') >= _OLDEST_TIMM and can_import('timm'):
     import_module('.timm_models', __name__)

@@ -9,5 +9,9 @@ class CheckpointError(InputError):
     """A checkpoint cannot be read, or does not fit the model."""
 
 
+class DownloadError(CheckpointError):
+    """A checkpoint could not be fetched."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint was cut short or corrupted."""

@@ -1,4 +1,4 @@
-"""GVT-Tiny learns ConvNeXt-T's feature maps from the folder given with --data. `mmgvt distill` runs this."""
+"""GVT-Tiny inherits from Swin-T, then learns its maps of the folder given with --data. `mmgvt distill` runs this."""
 
 _base_ = '../_base_/runtime.py'
 default_scope = 'mmengine'
@@ -6,13 +6,11 @@ _size = 224
 
 model = dict(
     type='GVTDistiller',
-    backbone=dict(type='GVTBackbone', arch='tiny', drop_path_rate=0.0),
-    teacher=dict(name='convnext_tiny.fb_in1k', size=_size),
+    backbone=dict(type='GVTBackbone', arch='tiny', drop_path_rate=0.0, init_cfg=dict(type='Inherit')),
+    teacher=dict(name=None, weights=None, size=_size),  # with neither, the backbone's default donor
     mean=[123.675, 116.28, 103.53],
     std=[58.395, 57.12, 57.375],
 )
-custom_hooks = [dict(type='StageByStageHook', share=0.125)]
-find_unused_parameters = True  # the stages that are not taught yet
 
 
 def _loader(size, training):
@@ -32,10 +30,11 @@ val_dataloader = test_dataloader = _loader(_size, False)
 val_evaluator = test_evaluator = dict(type='FeatureAgreement')
 del _size
 
-# There is no auto_scale_lr: scaled with the batch, this rate would be too high for AdamW on a few GPUs already.
+# There is no auto_scale_lr: scaled with the batch, this rate would be too high on a few GPUs already.
 optim_wrapper = dict(
     type='OptimWrapper',
-    optimizer=dict(type='AdamW', lr=2e-3, weight_decay=0.01),
+    constructor='MuonConstructor',
+    optimizer=dict(type='Muon', lr=1e-3, weight_decay=0.01),
     clip_grad=dict(max_norm=5.0),
     paramwise_cfg=dict(flat_decay_mult=0.0, custom_keys=dict(relative_position_bias_table=dict(decay_mult=0.0))),
 )

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .distilling import distill
     from .exporting import export
     from .features import diversity
+    from .inheriting import inherit
     from .predicting import predict
     from .testing import test
     from .training import train
@@ -29,6 +30,7 @@ __all__ = [
     'diversity',
     'doctor',
     'export',
+    'inherit',
     'predict',
     'publish',
     'test',
@@ -44,6 +46,7 @@ _HOMES = {
     'diversity': '.features:diversity',
     'doctor': '.diagnosis:doctor',
     'export': '.exporting:export',
+    'inherit': '.inheriting:inherit',
     'predict': '.predicting:predict',
     'publish': '..weights.publish:publish',
     'test': '.testing:test',

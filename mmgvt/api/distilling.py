@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.dist import is_main_process
 
-from ..errors import InputError
-from ..mm.backbone import GVTBackbone
-from ..mm.config import Overrides, backbones_in, dicts_in, load_config, preprocessor_of, takes_rgb, type_name
-from ..network import presets
-from ..pretrain.teacher import STRIDES, timm_settings
-from .training import Run, train
+from ..mm.config import Overrides, dicts_in, load_config, type_name
+from ..mm.model import build_model
+from ..pretrain.student import Student
+from ..pretrain.teacher import check_size, timm_settings
+from ..pretrain.top1 import Top1, labelled_images, require_classifier
+from ..pretrain.top1 import top1 as score_top1
+from .training import train
 
 CONFIG = 'distill_gvt-nat-t_20k_own-images'
-_OF_THE_TASK = ('init_cfg', 'out_indices', 'frozen_stages', 'norm_eval', 'drop_path_rate')
-_RATE = 'optim_wrapper.optimizer.lr'
-_WIDTH_OF_THE_RATE = 128  # the first stage's, for which the config's rate was set
+_DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that our own original can be
+
+
+class Distilled(NamedTuple):
+    """What distillation leaves behind."""
+
+    work_dir: Path
+    checkpoint: Path | None  # the last one
+    top1: Top1 | None  # if asked for
 
 
 def distill(
@@ -28,50 +38,39 @@ def distill(
     student: str | Path = 'tiny',
     settings: Overrides = None,
     size: int | None = None,
+    top1: str | Path | None = None,
     cfg_options: Overrides = None,
     **training: Any,
-) -> Run:
-    """Trains a GVT to copy a timm model's feature maps on the folder `images`.
+) -> Distilled:
+    """Trains a GVT to copy a pretrained model's feature maps on the folder `images`.
 
     `settings` is `--set`, `training` goes to `train`, and each other argument is the flag of its name.
     """
-    if size and size % STRIDES[-1]:
-        raise InputError(f'--size must be a multiple of {STRIDES[-1]}, got {size}')
-    cfg = load_config(CONFIG, cfg_options)
+    cfg, plan = load_config(CONFIG, cfg_options), Student.named(str(student), settings)
     given = dict(name=teacher, weights=teacher_weights and str(teacher_weights), size=size)
     cfg.model.teacher.update({key: value for key, value in given.items() if value})
-    cfg.model.update(_student(str(student), settings))
+    cfg.model.update(plan._asdict())
     cfg.merge_from_dict(dict(cfg_options or {}))  # again, so that they have the last word
-    timm_settings(cfg.model.teacher.name)  # a wrong name fails here, and not after every image has been read
-    width = _width(cfg.model.backbone)
-    if _RATE not in (cfg_options or {}):  # an Adam step moves a wider layer's output further
-        cfg.optim_wrapper.optimizer.lr *= _WIDTH_OF_THE_RATE / width
+    # Mistakes fail here, and not after every image has been read.
+    check_size(cfg.model.teacher.size)
+    plan.architecture()
+    labels = labelled_images(top1) if top1 else None
+    if cfg.model.teacher.name:
+        _prefer_a_donor(cfg)
     for step in dicts_in(cfg._cfg_dict):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size
-    return train(cfg, data=images, **training)
+    run = train(cfg, data=images, **training)
+    if not (labels and run.checkpoint and is_main_process()):
+        return Distilled(*run, None)
+    model = build_model(cfg, run.checkpoint).to(get_device())
+    require_classifier(model.teacher.classes, model.teacher.source)
+    return Distilled(*run, score_top1(model.classify, labels, model.size))
 
 
-def _student(name: str, settings: Overrides) -> dict[str, object]:
-    """The distiller's arguments that describe the student."""
-    if presets.is_preset(name):
-        return dict(backbone={'arch': name, **(settings or {})})
-    cfg = load_config(name, settings)
-    backbones = backbones_in(cfg.get('model'))
-    if len(backbones) != 1:
-        raise InputError(f'--student needs a preset or a config with one GVTBackbone, and {name} has {len(backbones)}')
-    preprocessor = preprocessor_of(cfg)
-    return dict(
-        backbone={key: value for key, value in backbones[0].items() if key not in _OF_THE_TASK},
-        mean=preprocessor.get('mean') or [0.0],
-        std=preprocessor.get('std') or [1.0],
-        bgr=not takes_rgb(preprocessor),
-    )
-
-
-def _width(backbone: dict) -> int:
-    try:
-        with torch.device('meta'):
-            return GVTBackbone(**{key: value for key, value in backbone.items() if key != 'type'}).out_channels[0]
-    except (TypeError, ValueError) as error:
-        raise InputError(error) from error
+def _prefer_a_donor(cfg: Config) -> None:
+    """A teacher with no `name` is run as our own original, which a student can inherit from."""
+    teacher = cfg.model.teacher
+    settings = timm_settings(teacher.name)
+    if _DONOR_NAME.match(teacher.name) and (teacher.weights or settings.hf_hub_id):
+        teacher.update(name=None, weights=teacher.weights or f'hf-hub:{settings.hf_hub_id}')

@@ -16,6 +16,7 @@ from .. import files
 from ..data import Inventory, take_inventory
 from ..errors import InputError
 from ..mm import schedule
+from ..mm.backbone import Inheritance
 from ..mm.config import ConfigSource, Overrides, backbones_in
 from ..mm.engine.amp import enable_amp
 from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
@@ -23,6 +24,8 @@ from ..mm.engine.run_folder import RunFolder
 from ..mm.engine.runner import GVTRunner
 from ..mm.tasks import task_of, toolbox_task_of
 from .launching import launch
+
+INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
 
 
 class Run(NamedTuple):
@@ -63,6 +66,7 @@ def train(
         cfg.resume, cfg.load_from = True, None if resume is True else str(resume)
     if pretrained:
         _set_pretrained(cfg, str(pretrained))
+    task_of(cfg).choose_recipe(cfg)
     if amp or amp_dtype:
         enable_amp(cfg, amp_dtype)
     _set_batch(cfg, batch_size, auto_scale_lr, own_data=data is not None)
@@ -90,7 +94,13 @@ def _set_pretrained(cfg: Config, source: str) -> None:
     if cfg.get('load_from') and not cfg.get('resume'):
         raise InputError(f'load_from={cfg.load_from!r} would overwrite --pretrained: give only one')
     for backbone in backbones:
-        backbone['init_cfg'] = dict(type='Pretrained', checkpoint=source)
+        if source == RANDOM:
+            backbone['init_cfg'] = None
+        elif source != INHERIT:
+            backbone['init_cfg'] = dict(type='Pretrained', checkpoint=source)
+        else:  # with any of its settings that the config or --cfg-options gives
+            given = backbone.get('init_cfg') if isinstance(backbone.get('init_cfg'), dict) else {}
+            backbone['init_cfg'] = dict(type='Inherit', **{key: given[key] for key in Inheritance._fields if key in given})
 
 
 def _set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, own_data: bool) -> None:

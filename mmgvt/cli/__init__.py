@@ -17,7 +17,8 @@ from ..version import __version__
 REFUSED = 2  # the exit status for bad input, as argparse gives
 COMMANDS = {
     'demo': 'train a small detector and segmentor on generated pictures',
-    'distill': 'pretrain a GVT on unlabelled images, by copying a timm model',
+    'inherit': 'make GVT weights from a pretrained Swin or NAT, in minutes',
+    'distill': 'pretrain a GVT further on unlabelled images, by copying a teacher',
     'train': 'train a config, on its own data or on yours',
     'test': 'score a checkpoint',
     'predict': 'write overlays and JSON for images',

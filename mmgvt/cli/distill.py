@@ -13,11 +13,10 @@ from . import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
-    parser.add_argument('--images', metavar='DIR', required=True, help='any folder; labels are not read')
-    parser.add_argument('--teacher', help='a hierarchical timm model (default: convnext_tiny.fb_in1k)')
-    parser.add_argument('--teacher-weights', help="a path, a URL or hf-hub:OWNER/NAME (default: the teacher's own)")
-    parser.add_argument('--student', default='tiny', help='a preset, or the config to be fine-tuned (default: tiny)')
-    options.add_settings(parser)
+    options.add_pretraining(parser)
+    parser.add_argument('--teacher', help="a hierarchical timm model (default: a Swin of the student's size)")
+    text = "a path, a URL or hf-hub:OWNER/NAME: the weights of --teacher, or without it any Swin or NAT"
+    parser.add_argument('--teacher-weights', help=text)
     parser.add_argument('--size', type=options.positive, help='of the square crops (default: 224)')
     options.add_overrides(parser)
     options.add_training(parser)
@@ -25,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Trains, and prints the command that comes next."""
-    checkpoint = api.distill(**vars(args)).checkpoint
+    _, checkpoint, top1 = api.distill(**vars(args))
+    if top1:
+        print(f"Through the teacher's classifier, {top1}")
     if checkpoint and is_main_process():
         print(f'Fine-tune with: mmgvt train CONFIG --pretrained {shlex.quote(str(checkpoint))}')

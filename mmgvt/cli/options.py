@@ -102,7 +102,7 @@ def add_amp(parser: argparse.ArgumentParser) -> None:
 def add_training(parser: argparse.ArgumentParser) -> None:
     """What `train` and `distill` share."""
     add_launch(parser)
-    parser.add_argument('--pretrained', help='backbone weights: a path, a URL or hf-hub:OWNER/NAME')
+    parser.add_argument('--pretrained', help="backbone weights: a path, a URL, hf-hub:OWNER/NAME, 'inherit' or 'none'")
     parser.add_argument(
         '--resume',
         nargs='?',
@@ -116,6 +116,14 @@ def add_training(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument('--epochs', type=positive, help='stretch the whole schedule to this many epochs')
     length.add_argument('--iters', type=positive, help='stretch the whole schedule to this many iterations')
+
+
+def add_pretraining(parser: argparse.ArgumentParser) -> None:
+    """What `inherit` and `distill` share."""
+    parser.add_argument('--images', metavar='DIR', required=True, help='any folder; labels are not read')
+    parser.add_argument('--student', default='tiny', help='a preset, or the config to be fine-tuned (default: tiny)')
+    add_settings(parser)
+    parser.add_argument('--top1', metavar='DIR', help='ImageNet class folders, on which to score the result')
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

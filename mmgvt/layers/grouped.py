@@ -40,6 +40,13 @@ class GroupedLinear(HasBackend, nn.Module):
         return f'{self.groups} x ({self.in_features} -> {self.out_features}), bias={self.bias is not None}'
 
 
+def draw_at_unit_gain(module: nn.Module) -> None:
+    """Redraws each grouped linear layer to keep its input's variance. A deviation of 0.02 silences a narrow group."""
+    for layer in module.modules():
+        if isinstance(layer, GroupedLinear):
+            nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+
+
 class GroupedNorm(nn.Module):
     """A LayerNorm over each group's own channels."""
 

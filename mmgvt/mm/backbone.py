@@ -3,19 +3,39 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 from mmengine.logging import print_log
 from mmengine.model import BaseModule, PretrainedInit
 from mmengine.registry import MODELS
 from torch import Tensor
 
-from ..errors import CheckpointError
+from .. import arguments
+from ..errors import CheckpointError, InputError
 from ..network import GVT
 from ..network.stamp import Metadata
 from ..weights.load import fit, load_weights
 
 RANDOM_START = 'The GVT backbone starts from RANDOM weights. Accuracy will be far below that of a pretrained one.'
+
+
+class Inheritance(NamedTuple):
+    """The settings of `init_cfg=dict(type='Inherit')`. Those that are None follow the backbone and the run."""
+
+    donor: str | None = None
+    steps: int | None = None  # of distillation
+    size: int | None = None  # of the crops
+
+
+def _inheritance(init_cfg: object) -> Inheritance | None:
+    if not isinstance(init_cfg, Mapping) or init_cfg.get('type') != 'Inherit':
+        return None
+    if set(init_cfg) - {'type', *Inheritance._fields}:
+        raise ValueError(f"An init_cfg of type 'Inherit' may have {Inheritance._fields}, got {init_cfg!r}")
+    for name, least in ('steps', 0), ('size', 1):
+        if init_cfg.get(name) is not None:
+            arguments.integer(f'init_cfg.{name}', init_cfg[name], least)
+    return Inheritance(*map(init_cfg.get, Inheritance._fields))
 
 
 def _pretrained(init_cfg: object) -> Mapping[str, str] | None:
@@ -24,7 +44,9 @@ def _pretrained(init_cfg: object) -> Mapping[str, str] | None:
         return None
     entry = entries[0]
     if len(entries) > 1 or not isinstance(entry, Mapping) or entry.get('type') not in ('Pretrained', PretrainedInit):
-        raise ValueError(f"init_cfg must be None or dict(type='Pretrained', checkpoint=...), got {init_cfg!r}")
+        raise ValueError(
+            f"init_cfg must be None, dict(type='Inherit') or dict(type='Pretrained', checkpoint=...), got {init_cfg!r}"
+        )
     if not entry.get('checkpoint') or set(entry) - {'type', 'checkpoint', 'prefix', 'map_location'}:
         raise ValueError(f'init_cfg needs `checkpoint` and may have `prefix`, got {init_cfg!r}')
     return entry
@@ -32,9 +54,13 @@ def _pretrained(init_cfg: object) -> Mapping[str, str] | None:
 
 @MODELS.register_module()
 class GVTBackbone(GVT, BaseModule):
-    """`GVT`, with `init_cfg=dict(type='Pretrained', checkpoint=...)`. Weights that do not fit are an error."""
+    """`GVT`, with `init_cfg=dict(type='Pretrained', checkpoint=...)`. Weights that do not fit are an error.
+
+    With `init_cfg=dict(type='Inherit')`, `GVTRunner` makes the weights from the run's own images before step 1.
+    """
 
     _is_init: bool
+    has_runner = False  # one that will make inherited weights
 
     def __init__(self, *args: Any, init_cfg: object = None, pretrained: str | None = None, **kwargs: Any) -> None:
         if pretrained is not None:
@@ -42,14 +68,25 @@ class GVTBackbone(GVT, BaseModule):
                 f'GVTBackbone was given pretrained={pretrained!r}, probably by an inherited mmseg config. Set '
                 "model.pretrained=None, and give GVT weights as init_cfg=dict(type='Pretrained', checkpoint=...)."
             )
-        _pretrained(init_cfg)
+        if not _inheritance(init_cfg):
+            _pretrained(init_cfg)
         super().__init__(*args, **kwargs)
         self.init_cfg = init_cfg
 
+    @property
+    def inheritance(self) -> Inheritance | None:
+        """None unless the weights are to be inherited."""
+        return _inheritance(self.init_cfg)
+
     def init_weights(self) -> None:
         """Loads the weights of `init_cfg`. Without one, the random weights of the constructor stay."""
-        if self._is_init:
+        if self._is_init or (self.inheritance and self.has_runner):
             return
+        if self.inheritance:
+            raise InputError(
+                "init_cfg=dict(type='Inherit') needs the run's images, and so runner_type='GVTRunner'. Without that "
+                "runner, give init_cfg=None or weights from `mmgvt inherit` as dict(type='Pretrained', checkpoint=...)."
+            )
         entry = _pretrained(self.init_cfg)
         if entry is None:
             level = logging.WARNING if self.frozen_stages >= 0 else logging.INFO

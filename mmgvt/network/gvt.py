@@ -14,9 +14,11 @@ from ..blocks import BLOCKS
 from ..blocks.nat import NATBlock
 from ..layers.stems import STEMS, OutputNorm
 from ..ops import backends
-from . import stamp
+from . import presets, stamp
 from .architecture import STAGES, Arch, Architecture
 from .stage import Stage
+
+INITS = ('unit-gain', 'small')
 
 
 class GVT(layers.HasBackend, nn.Module):
@@ -32,6 +34,8 @@ class GVT(layers.HasBackend, nn.Module):
         frozen_stages: -1 freezes nothing, 0 the stem, n the stem and the first n stages.
         norm_eval: Keeps batch norms in evaluation mode.
         with_cp: Recomputes each block in the backward pass, to save memory.
+        init: How the blocks' linear layers are drawn: 'unit-gain' (deviation 1 / sqrt(inputs)) or 'small' (0.02).
+            The default is 'unit-gain', but the ungrouped originals keep their authors' 'small'.
         settings: The fields of `mmgvt.blocks.Grouping`, such as `groups`, and the base block's own `Options`, such as
             `kernel_size`.
 
@@ -40,6 +44,8 @@ class GVT(layers.HasBackend, nn.Module):
         >>> [x.shape[1] for x in maps]
         [128, 256, 512, 1024]
     """
+
+    donor: str | None = None  # the pretrained model that the weights come from. Every checkpoint records it.
 
     def __init__(
         self,
@@ -53,6 +59,7 @@ class GVT(layers.HasBackend, nn.Module):
         frozen_stages: int = -1,
         norm_eval: bool = False,
         with_cp: bool = False,
+        init: str | None = None,
         **settings: object,
     ) -> None:
         super().__init__()
@@ -65,6 +72,7 @@ class GVT(layers.HasBackend, nn.Module):
         self.norm_eval = arguments.flag('norm_eval', norm_eval)
         arguments.number('drop_path_rate', drop_path_rate, 0, 1)
         arguments.flag('with_cp', with_cp)
+        init = arguments.one_of('init', _default_init(arch) if init is None else init, INITS)
 
         tokenizer, downsampler = STEMS[plan.stem]
         self.stem = tokenizer(in_channels, plan.embed_dims)
@@ -75,6 +83,8 @@ class GVT(layers.HasBackend, nn.Module):
             self.stages.append(Stage(downsample, blocks, with_cp))
         for index, channels in zip(self.out_indices, self.out_channels):
             self.add_module(f'norm{index}', OutputNorm(channels))
+        if init == 'unit-gain':
+            layers.draw_at_unit_gain(self.stages)
         self._register_state_dict_hook(_write_stamp)
         self.set_backend(backend)
         self.train()
@@ -136,7 +146,11 @@ class GVT(layers.HasBackend, nn.Module):
 
 
 def _write_stamp(network: GVT, state: object, prefix: str, metadata: dict[str, object]) -> None:
-    stamp.write(network.architecture, metadata)
+    stamp.write(network.architecture, network.donor, metadata)
+
+
+def _default_init(arch: Arch) -> str:
+    return 'small' if isinstance(arch, str) and arch.lower() in presets.ORIGINALS else 'unit-gain'
 
 
 def _stage_indices(given: object) -> tuple[int, ...]:

@@ -22,9 +22,14 @@ def _settings(architecture: Architecture) -> dict[str, object]:
     return json.loads(json.dumps(architecture.to_dict(), default=repr))
 
 
-def write(architecture: Architecture, metadata: dict[str, object]) -> None:
+def write(architecture: Architecture, donor: str | None, metadata: dict[str, object]) -> None:
     """Stamps a GVT's own entry in a state dict's `_metadata`."""
-    metadata['mmgvt'] = {'format': FORMAT, 'architecture': _settings(architecture)}
+    metadata['mmgvt'] = {'format': FORMAT, 'architecture': _settings(architecture), 'donor': donor}
+
+
+def donor_of(metadata: Metadata) -> str | None:
+    """The pretrained model that the weights were made from, if they were."""
+    return metadata.get('mmgvt', {}).get('donor')
 
 
 def compare(architecture: Architecture, metadata: Metadata, source: str) -> list[str]:

@@ -1,36 +1,34 @@
-"""The dataset and the loader of distillation."""
+"""The datasets of pretraining: a folder's images, and windows of another dataset's."""
 
 from __future__ import annotations
 
+from itertools import count, islice
 from pathlib import Path
+from typing import Any, Iterator
 
-import numpy as np
 import torch
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS, TRANSFORMS
-from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
 
-from ..data.folder import list_files
-from ..data.images import read_pixels
-from ..data.inventory import Inventory
-from ..data.layouts import unlabelled
-from ..data.records import Record
-from ..errors import InputError
+from ..data.layouts.unlabelled import list_images
+from .images import centre_crop, random_crop, random_window, read_colour
+from .top1 import imagenet_labels
+
+NO_LABEL = -1
+_MOST_WINDOWS = 4  # from each image that is loaded
 
 
 @DATASETS.register_module()
 class UnlabelledImages(BaseDataset):
-    """The training images below `data_root`, or with `test_mode` the held-out ones."""
+    """The training images below `data_root`, or with `test_mode` the held-out ones and any ImageNet labels."""
 
-    def load_data_list(self) -> list[dict[str, str]]:
-        """Lists the folder, and opens no image."""
-        inventory: Inventory[Record] = Inventory(Path(self.data_root).expanduser().absolute())
-        if not inventory.root.is_dir():
-            raise InputError(f'There is no data folder at {self.data_root}. Give one with --data.')
-        unlabelled.find(inventory, list_files(inventory.root))
-        if inventory.problems or not inventory.splits['train']:
-            raise InputError('\n'.join(inventory.problems) or f'{self.data_root} has no training images')
-        return [dict(img_path=str(row.image)) for row in inventory.splits['val' if self.test_mode else 'train']]
+    def load_data_list(self) -> list[dict[str, object]]:
+        """Lists the folder."""
+        images = list_images(self.data_root)['val' if self.test_mode else 'train']
+        labels = imagenet_labels(images) if self.test_mode else {}
+        return [dict(img_path=str(image), label=labels.get(image, NO_LABEL)) for image in images]
 
 
 @TRANSFORMS.register_module()
@@ -38,18 +36,32 @@ class LoadSquareCrop:
     """RGB bytes: a random part of the image, flipped at random, or without `augment` its centre."""
 
     def __init__(self, size: int, augment: bool) -> None:
-        from torchvision import transforms  # timm requires it
+        self.size, self.crop = size, random_crop if augment else centre_crop
 
-        bicubic = transforms.InterpolationMode.BICUBIC
-        if augment:
-            steps = [transforms.RandomResizedCrop(size, interpolation=bicubic), transforms.RandomHorizontalFlip()]
-        else:
-            steps = [transforms.Resize(size, bicubic), transforms.CenterCrop(size)]
-        self.crop = transforms.Compose(steps)
+    def __call__(self, results: dict[str, Any]) -> dict[str, object]:
+        pixels = self.crop(read_colour(Path(results['img_path'])), self.size)
+        return dict(inputs=pixels, labels=results.get('label', NO_LABEL))
 
-    def __call__(self, results: dict[str, str]) -> dict[str, torch.Tensor]:
-        try:
-            pixels = read_pixels(Path(results['img_path']), 3)
-        except OSError as error:
-            raise InputError(f'Cannot read {results["img_path"]}: {error}') from error
-        return dict(inputs=torch.from_numpy(np.array(self.crop(Image.fromarray(pixels)))).permute(2, 0, 1))
+
+class _Windows(IterableDataset):
+    def __init__(self, dataset: BaseDataset, size: int, reverse_channels: bool) -> None:
+        self.dataset, self.size, self.reverse_channels = dataset, size, reverse_channels
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for _ in count():
+            image = self.dataset[int(torch.randint(len(self.dataset), ()))]['inputs']
+            image = image.flip(0) if self.reverse_channels else image
+            for _ in range(max(1, min(_MOST_WINDOWS, image.shape[1:].numel() // (2 * self.size) ** 2))):
+                yield random_window(image, self.size, self.size)
+
+
+class DatasetCrops:
+    """Draws batches of windows of a training dataset's images, at the scale that its own pipeline gives them."""
+
+    def __init__(self, loader: DataLoader, size: int, reverse_channels: bool) -> None:
+        windows = _Windows(loader.dataset, size, reverse_channels)
+        self._windows = iter(DataLoader(windows, batch_size=None, num_workers=loader.num_workers))
+
+    def __call__(self, number: int) -> Tensor:
+        """(number, channels, size, size) pixels."""
+        return torch.stack(list(islice(self._windows, number)))

@@ -1,7 +1,8 @@
-"""The model, the hook and the metric of distillation. They need mmengine and timm, and no toolbox."""
+"""The model, the hook and the metric of distillation. They need mmengine, and no toolbox."""
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Callable, Sequence
 
 import torch
@@ -10,13 +11,21 @@ from mmengine.dist import all_reduce
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
-from mmengine.registry import HOOKS, METRICS, MODELS
+from mmengine.optim import DefaultOptimWrapperConstructor, OptimWrapper
+from mmengine.registry import HOOKS, METRICS, MODELS, OPTIM_WRAPPER_CONSTRUCTORS, OPTIM_WRAPPERS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
 from ..errors import CheckpointError, InputError
 from ..mm.model import unwrap
+from .crops import NO_LABEL
+from .donor import Donor
+from .fitting import Crops, crops_needed, fit_to_donor
+from .muon import Muon, parameter_groups
+from .normalising import Normaliser
+from .read_out import agreement, deviation_of
 from .teacher import Teacher
+from .top1 import IMAGENET_CLASSES
 
 
 class Standardiser(nn.Module):
@@ -48,9 +57,20 @@ class Standardiser(nn.Module):
             self.batches += 1
             self._known_batches += 1
             self.moments += (moments - self.moments) / self.batches
-        variance = (self.moments[1] - self.moments[0].square()).clamp(min=0)
-        floor = 1e-3 * variance.mean() + 1e-12  # or a channel that seldom fires would swamp the loss when it does
-        return (x - self.moments[0]) * (variance + floor).rsqrt()
+        return (x - self.moments[0]) / self._deviation()
+
+    def _deviation(self) -> Tensor:
+        return deviation_of((self.moments[1] - self.moments[0].square()).clamp(min=0))
+
+    def undo(self, x: Tensor) -> Tensor:
+        """The maps that standardise to `x`."""
+        return x * self._deviation() + self.moments[0]
+
+    def fix(self, mean: Tensor, variance: Tensor) -> None:
+        """Takes these statistics, and gathers no more."""
+        self.moments[:] = torch.stack([mean, variance + mean.square()])
+        self.batches.fill_(self.BATCHES)
+        self._known_batches = None
 
 
 @MODELS.register_module()
@@ -59,32 +79,63 @@ class GVTDistiller(BaseModel):
 
     The inputs are RGB pixels from 0 to 255. The teacher normalises them in its own way, and the backbone as the model
     that it is meant for will: by `mean` and `std`, after reversing the channels if `bgr`.
+
+    Args:
+        backbone: A GVTBackbone's settings.
+        teacher: The crops' `size`, and either a timm model's `name` with optional `weights`, or for a donor only its
+            `weights`. With neither, it is the backbone's default donor.
+        shares_input: For images that are not RGB bytes: a donor then takes the backbone's own input.
     """
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(
-        self, backbone: dict, teacher: dict, mean: Sequence[float], std: Sequence[float], bgr: bool = False
+        self,
+        backbone: dict,
+        teacher: dict,
+        mean: Sequence[float],
+        std: Sequence[float],
+        bgr: bool = False,
+        shares_input: bool = False,
     ) -> None:
         super().__init__()
         self.backbone = MODELS.build(backbone)
-        if len(self.backbone.out_indices) != 4 or self.backbone.in_channels != 3:
+        if len(self.backbone.out_indices) != 4 or (self.backbone.in_channels != 3 and not shares_input):
             raise InputError('Distillation needs a backbone with in_channels=3 and all four out_indices')
-        self._teacher = (Teacher(**teacher),)  # no submodule: it is not trained, wrapped or saved
+        self.normalise, self.size = Normaliser(mean, std, bgr), teacher['size']
+        if teacher.get('name'):
+            built: Teacher | Donor = Teacher(**teacher)
+        else:
+            same = dict(in_channels=self.backbone.in_channels, normaliser=self.normalise) if shares_input else {}
+            built = Donor.suiting(self.backbone.architecture, teacher.get('weights'), **same)
+        if self.backbone.inheritance and not isinstance(built, Donor):
+            raise InputError(f'{built.source} cannot be a donor. Start from random weights, with --pretrained none.')
+        self._teacher = (built,)  # no submodule: it is not trained, wrapped or saved
         widths = self.teacher.channels
         self.projections = nn.ModuleList(map(nn.Linear, self.backbone.out_channels, widths))
         self.standardisers = nn.ModuleList(map(Standardiser, widths))
-        self.bgr = bgr
         self.taught = len(widths)  # how many stages the loss covers
-        for key, values in dict(mean=mean, std=std).items():
-            self.register_buffer(key, torch.tensor(values).float()[:, None, None], persistent=False)
+        self.backbone.donor = built.credit
         self._register_state_dict_hook(_name_the_teacher)
 
     @property
-    def teacher(self) -> Teacher:
+    def teacher(self) -> Teacher | Donor:
         """The fixed model that gives the targets."""
         return self._teacher[0]
+
+    def inherit(self, crops: Crops) -> None:
+        """Fits the backbone and the projections to the teacher, which must be a donor."""
+        assert isinstance(self.teacher, Donor)
+        counts, was_training = crops_needed(self.backbone.architecture, self.size), self.training
+        read_outs = fit_to_donor(self.backbone, self.normalise, self.teacher, crops, counts)
+        for read_out, project, standardise in zip(read_outs, self.projections, self.standardisers):
+            project.load_state_dict(read_out.predict._asdict())
+            standardise.fix(read_out.mean, read_out.variance)
+        self.train(was_training)
+
+    def classify(self, pixels: Tensor, maps: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The logits of the teacher's classifier, from the student's last map and from the teacher's own."""
+        ours, theirs = (maps or self.backbone(self.normalise(pixels)))[-1], self.teacher(pixels)[-1]
+        imitated = self.standardisers[-1].undo(self.projections[-1](ours.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return self.teacher.classify(pixels, imitated), self.teacher.classify(pixels, theirs)
 
     def _apply(self, function: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool) -> GVTDistiller:
         self.teacher._apply(function, *args, **kwargs)
@@ -103,26 +154,38 @@ class GVTDistiller(BaseModel):
 
     def _pairs(self, pixels: Tensor, maps: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Per stage, the prediction and its target, both (B, H, W, C)."""
+        with torch.autocast('cuda', torch.bfloat16) if _has_bfloat16(pixels) else nullcontext():
+            targets = self.teacher(pixels)
         pairs = []
-        for ours, theirs, project, standardise in zip(maps, self.teacher(pixels), self.projections, self.standardisers):
+        for ours, theirs, project, standardise in zip(maps, targets, self.projections, self.standardisers):
             if theirs.shape[2:] != ours.shape[2:]:  # a teacher that pads or rounds in another way
                 theirs = F.interpolate(theirs.float(), ours.shape[2:], mode='bilinear')
             pairs.append((project(ours.permute(0, 2, 3, 1)).float(), standardise(theirs.permute(0, 2, 3, 1))))
         return pairs
 
     def forward(
-        self, inputs: Tensor, data_samples: None = None, mode: str = 'tensor'
-    ) -> Sequence[Tensor] | dict[str, Tensor] | list[dict[str, list[float]]]:
+        self, inputs: Tensor, data_samples: None = None, mode: str = 'tensor', labels: Tensor | None = None
+    ) -> Sequence[Tensor] | dict[str, Tensor] | list[dict[str, object]]:
         """The student's maps; with mode='loss' each taught stage's loss; with mode='predict' each image's scores."""
-        maps = self.backbone(((inputs.flip(1) if self.bgr else inputs) - self.mean) / self.std)
+        maps = self.backbone(self.normalise(inputs))
         if mode == 'tensor':
             return maps
         pairs = self._pairs(inputs, maps)
         if mode == 'loss':
             return {f'loss_stage{stage}': F.mse_loss(*pair) for stage, pair in enumerate(pairs[: self.taught], 1)}
         losses = torch.stack([(ours - theirs).square().mean((1, 2, 3)) for ours, theirs in pairs], 1)
-        cosines = torch.stack([F.cosine_similarity(*pair, dim=3).mean((1, 2)) for pair in pairs], 1)
-        return [dict(losses=a, cosines=b) for a, b in zip(losses.tolist(), cosines.tolist())]
+        cosines = torch.stack([agreement(*pair) for pair in pairs], 1)
+        scores: list[dict[str, object]] = [dict(losses=a, cosines=b) for a, b in zip(losses.tolist(), cosines.tolist())]
+        if labels is not None and self.teacher.classes == IMAGENET_CLASSES and (labels != NO_LABEL).any():
+            guesses = torch.stack(self.classify(inputs, maps), 1).argmax(2)
+            for score, guess, label in zip(scores, guesses, labels):
+                score.update({} if label == NO_LABEL else dict(right=(guess == label).tolist()))
+        return scores
+
+
+def _has_bfloat16(pixels: Tensor) -> bool:
+    """A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower."""
+    return pixels.is_cuda and not torch.is_autocast_enabled() and torch.cuda.is_bf16_supported()
 
 
 def _name_the_teacher(model: GVTDistiller, state: object, prefix: str, metadata: dict[str, str]) -> None:
@@ -152,8 +215,24 @@ class FeatureAgreement(BaseMetric):
         self.results.extend(data_samples)
 
     def compute_metrics(self, results: list[dict]) -> dict[str, float]:
-        """The agreement, in all and by stage, and the loss."""
+        """The agreement, in all and by stage, the loss, and top-1 if there were labels."""
         losses, cosines = (torch.tensor([result[key] for result in results]).mean(0) for key in ('losses', 'cosines'))
         stages = {f'stage{stage}': cosine for stage, cosine in enumerate(cosines.tolist(), 1)}
         # The loss goes by `mse`, since mmengine would log anything called a loss as the mean of past validations.
-        return dict(agreement=cosines.mean().item(), **stages, mse=losses.sum().item())
+        metrics = dict(agreement=cosines.mean().item(), **stages, mse=losses.sum().item())
+        if right := [result['right'] for result in results if 'right' in result]:
+            metrics['top1'], metrics['teacher_top1'] = (100 * torch.tensor(right).float().mean(0)).tolist()
+        return metrics
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
+class MuonConstructor(DefaultOptimWrapperConstructor):
+    """With `optimizer=dict(type='Muon', ...)`, tells that optimiser which weights are stacks of groups' matrices."""
+
+    def __call__(self, model: nn.Module) -> OptimWrapper:
+        """Any other optimiser is built as usual."""
+        settings = dict(self.optimizer_cfg)
+        if settings.pop('type') != 'Muon':
+            return super().__call__(model)
+        optimizer = Muon(parameter_groups(unwrap(model)), **settings)
+        return OPTIM_WRAPPERS.build({'type': 'OptimWrapper', **self.optim_wrapper_cfg, 'optimizer': optimizer})

@@ -15,7 +15,7 @@ from ..errors import CheckpointError
 from ..network import GVT, stamp
 from ..network.architecture import STAGES
 from .layouts import BLOCK_KEY, to_our_layout
-from .read import read_checkpoint, state_dict_of
+from .read import StateDict, read_checkpoint, state_dict_of
 
 _KEYS_SHOWN = 4
 
@@ -68,7 +68,10 @@ def _adapt_stem(weight: Tensor, like: Tensor) -> Tensor | None:
 def fit(
     network: GVT, state: Mapping[str, Tensor], metadata: stamp.Metadata, source: str
 ) -> tuple[dict[str, Tensor], str]:
-    """A whole state dict for `network`, and one line that says where it came from and what was adapted."""
+    """A whole state dict for `network`, and one line that says where it came from and what was adapted.
+
+    The network takes over the record of the weights' donor.
+    """
     notes = stamp.compare(network.architecture, metadata, source)
     wanted, found = network.state_dict(), {}
     state, layout = to_our_layout(state)
@@ -97,6 +100,9 @@ def fit(
     require_match({key: value for key, value in wanted.items() if key.split('.')[0] not in new}, found, source)
     if new:
         notes.append(f'new output norms: {", ".join(new)}')
+    if donor := stamp.donor_of(metadata):
+        network.donor = donor
+        notes.append(f'made from {donor}, whose licence may apply')
     return {**wanted, **found}, '; '.join([f'GVT loaded {len(found)} tensors from {source}', *notes])
 
 
@@ -112,14 +118,25 @@ def _find_prefix(keys: Iterable[str], given: str | None, source: str) -> str:
     return prefixes[0] if prefixes else ''
 
 
+def backbone_of(state: StateDict, prefix: str | None, source: str) -> StateDict:
+    """The backbone's own tensors and stamp. `prefix` is needed only if `state` holds several backbones."""
+    prefix = _find_prefix(state, prefix, source)
+    own = StateDict((key[len(prefix) :], tensor) for key, tensor in state.items() if key.startswith(prefix))
+    own._metadata = {'': state._metadata.get(prefix[:-1], {})}
+    return own
+
+
 def load_weights(network: GVT, source: str | os.PathLike, prefix: str | None = None) -> str:
     """Loads a GVT from a path, a URL or `hf-hub:OWNER/NAME`, and returns a line for the log.
 
     The checkpoint may be a backbone's or a whole model's. `prefix` is needed only if it holds several backbones.
     """
-    state = state_dict_of(read_checkpoint(source))
-    prefix = _find_prefix(state, prefix, str(source))
-    own = {key[len(prefix) :]: tensor for key, tensor in state.items() if key.startswith(prefix)}
-    fitted, summary = fit(network, own, state._metadata.get(prefix[:-1], {}), str(source))
+    return load_state(network, state_dict_of(read_checkpoint(source)), str(source), prefix)
+
+
+def load_state(network: GVT, state: StateDict, source: str, prefix: str | None = None) -> str:
+    """As `load_weights`, from tensors that were read from `source`."""
+    own = backbone_of(state, prefix, source)
+    fitted, summary = fit(network, own, own._metadata[''], source)
     network.load_state_dict(fitted)
     return summary

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, DownloadError
 
 
 def locate(source: str | os.PathLike) -> Path:
@@ -20,7 +20,7 @@ def locate(source: str | os.PathLike) -> Path:
         if name.startswith(('http://', 'https://')):
             return _from_url(name)
     except OSError as error:
-        raise CheckpointError(f'Cannot download {name}: {error}') from error
+        raise DownloadError(f'Cannot download {name}: {error}') from error
     if '://' in name:
         raise CheckpointError(f'{name}: give a path, an http(s) URL or hf-hub:OWNER/NAME')
     path = Path(name).expanduser()
@@ -33,7 +33,7 @@ def _from_hub(repository: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
     except ImportError as error:
-        raise CheckpointError('hf-hub: sources need `pip install huggingface_hub safetensors`') from error
+        raise DownloadError('hf-hub: sources need `pip install huggingface_hub safetensors`.') from error
     return Path(hf_hub_download(repository, 'model.safetensors'))
 
 

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Mapping, cast
+
+import torch
+from torch import nn
 
 from ..errors import CheckpointError
 from ..files import output
-from .read import read_checkpoint, require_safetensors, state_dict_of
+from .read import StateDict, read_checkpoint, require_safetensors, state_dict_of
 
 
 def publish(source: str | Path, out: str | Path | None = None) -> Path:
@@ -24,8 +28,28 @@ def publish(source: str | Path, out: str | Path | None = None) -> Path:
         raise CheckpointError(f'{source} does not record a GVT architecture, so it was not saved from a GVT')
     dataset = checkpoint.get('meta', {}).get('dataset_meta') or {}
     meta = {'dataset_meta': {key: dataset[key] for key in ('classes', 'palette', 'labels') if key in dataset}}
+    _save_safetensors(state, meta, target)
+    return target
+
+
+def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path) -> None:
     header = json.dumps({'modules': state._metadata, 'meta': meta}, default=lambda array: array.tolist())
     tensors = {key: tensor.contiguous().clone() for key, tensor in state.items()}
     with output(target) as partial:
         partial.write_bytes(require_safetensors().torch.save(tensors, {'format': 'pt', 'mmgvt': header}))
-    return target
+
+
+def state_on_the_cpu(model: nn.Module) -> StateDict:
+    """A model's tensors, with their stamps."""
+    state = cast(StateDict, model.state_dict())
+    state.update({key: tensor.cpu() for key, tensor in state.items()})
+    return state
+
+
+def save_weights(model: nn.Module, target: Path) -> None:
+    """Writes a model's weights as an output: as safetensors if that is the suffix, or else as torch saves them."""
+    if target.suffix == '.safetensors':
+        _save_safetensors(state_on_the_cpu(model), {}, target)
+    else:
+        with output(target) as partial:
+            torch.save(dict(state_dict=state_on_the_cpu(model)), partial)

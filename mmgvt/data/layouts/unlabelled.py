@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..folder import is_image, split_of
+from ...errors import InputError
+from ..folder import is_image, list_files, split_of
 from ..images import examine_images
 from ..inventory import SPLITS, Inventory
 from ..records import Record
@@ -30,6 +31,17 @@ def find(inventory: Inventory[Record], files: list[Path]) -> None:
     inventory.hold_out()
     held_out = inventory.splits['val']
     inventory.splits['val'] = held_out[:: max(1, -(-len(held_out) // MOST_SCORED))]
+
+
+def list_images(folder: str | Path) -> dict[str, list[Path]]:
+    """The training and the validation images below a folder."""
+    inventory: Inventory[Record] = Inventory(Path(folder).expanduser().absolute())
+    if not inventory.root.is_dir():
+        raise InputError(f'There is no data folder at {folder}')
+    find(inventory, list_files(inventory.root))
+    if inventory.problems or not inventory.splits['train']:
+        raise InputError('\n'.join(inventory.problems) or f'{folder} has no training images')
+    return {split: [record.image for record in records] for split, records in inventory.splits.items()}
 
 
 def _read(inventory: Inventory[Record], files: list[Path], options: ReadOptions) -> None:

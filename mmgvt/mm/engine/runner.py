@@ -99,7 +99,7 @@ class GVTRunner(Runner):
         from_scratch = any(not backbone.get('init_cfg') for backbone in backbones_in(cfg.get('model')))
         loads = cfg.get('load_from') or (cfg.get('resume') and RunFolder.of(cfg, self.work_dir).checkpoints())
         if from_scratch and not loads and task_of(cfg).expects_pretrained:
-            self.logger.warning(f'{RANDOM_START} Give weights with --pretrained; `mmgvt distill` makes some.')
+            self.logger.warning(f'{RANDOM_START} --pretrained inherit makes some in minutes.')
         super()._log_env(env_cfg)
 
     def dump_config(self) -> None:
@@ -118,7 +118,7 @@ class GVTRunner(Runner):
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
         checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), AgreeOnKernelsHook()
-        for hook in (GuardModulesHook(), *checks, ShareBuffersHook(), SaveConfigHook(), self._start):
+        for hook in (GuardModulesHook(), *checks, dict(type='InheritHook'), ShareBuffersHook(), SaveConfigHook(), self._start):
             self.register_hook(hook)
 
     @staticmethod
@@ -187,6 +187,15 @@ class GVTRunner(Runner):
                 tensor.copy_(loaded[key])
 
     # Training
+
+    @property
+    def has_loaded(self) -> bool:
+        """Whether the model's weights come from a checkpoint."""
+        return self._has_loaded
+
+    def reseed(self) -> None:
+        """Starts the run's random numbers afresh, from its own seed."""
+        self.set_randomness(**{**self._randomness_cfg, 'seed': self.seed})
 
     def train(self) -> nn.Module:
         """Holds the work folder's lock throughout."""

@@ -26,6 +26,9 @@ class Task:
         """Whether the config is of this task."""
         return False
 
+    def choose_recipe(self, cfg: Config) -> None:
+        """Settles whatever depends on how the run starts."""
+
     def index(self, inventory: Inventory) -> dict[str, dict]:
         """By split, the content of each JSON file that the fitted config will read."""
         return {}

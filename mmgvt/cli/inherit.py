@@ -1,0 +1,32 @@
+"""`mmgvt inherit`."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+
+from .. import api
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command's flags."""
+    options.add_pretraining(parser)
+    text = "a pretrained Swin or NAT: a path, a URL or hf-hub:OWNER/NAME (default: a Swin of the student's size)"
+    parser.add_argument('--donor', metavar='SOURCE', help=text)
+    parser.add_argument('--out', metavar='FILE', required=True, help='the weights, as .pth or .safetensors')
+    parser.add_argument('--size', type=options.positive, default=224, help='of the square crops (default: 224)')
+    parser.add_argument('--effort', type=float, default=1.0, help='multiplies the crops, the time and the memory')
+    parser.add_argument('--device', type=options.device, help='default: a GPU if there is one')
+    parser.add_argument('--seed', type=int, default=0)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Prints the scores, and the command that comes next."""
+    made = api.inherit(**vars(args))
+    stages = ', '.join(f'{value:.2f}' for value in made.agreement)
+    print(f'Held-out agreement with the donor: {sum(made.agreement) / len(made.agreement):.3f} (by stage: {stages})')
+    if made.top1:
+        print(f'Through its classifier, {made.top1}')
+    print(f'Wrote {made.path}. The licence of its donor may apply: {made.donor}')
+    print(f'Fine-tune with: mmgvt train CONFIG --pretrained {shlex.quote(str(made.path))}')

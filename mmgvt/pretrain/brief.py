@@ -1,0 +1,74 @@
+"""A short distillation inside another run: a plain loop that works on all ranks, and can be resumed."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Callable
+
+import torch
+from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
+from torch import nn
+
+from .. import files
+from ..errors import InputError
+from ..mm.engine.distributed import wait_for_all_ranks
+from ..weights import read_checkpoint
+from .distiller import GVTDistiller
+from .fitting import Crops
+from .muon import Muon, parameter_groups
+
+BATCH = 8  # crops for each rank
+PEAK_RATE = 1e-3
+_WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6
+_LARGEST_GRADIENT = 5.0
+_LOG_LINES = 10
+SECONDS_BETWEEN_SAVES = 120
+
+
+def _rate(step: int, steps: int) -> float:
+    return PEAK_RATE * min(1, (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / (_DECAY_SHARE * steps))
+
+
+def inherit_and_distil(
+    model: GVTDistiller, crops: Crops, steps: int, progress: Path, log: Callable[[str], None]
+) -> None:
+    """Every rank must call it. Only rank 0 reads and writes the file `progress`, so nodes need no shared disk."""
+    optimizer, device = Muon(parameter_groups(model), PEAK_RATE), next(model.parameters()).device
+
+    def save(step: int) -> None:
+        with files.output(progress) as partial:
+            torch.save(dict(step=step, model=model.state_dict(), optimizer=optimizer.state_dict()), partial)
+
+    if is_main_process() and not files.is_ours(progress):
+        model.inherit(crops)
+        save(0)
+    wait_for_all_ranks()
+    shared = [read_checkpoint(progress) if is_main_process() else {}]
+    broadcast_object_list(shared)
+    saved = shared.pop()
+    model.load_state_dict(saved.pop('model'))
+    optimizer.load_state_dict(saved.pop('optimizer'))
+    log(f'Distilling from step {saved["step"]} to {steps}, on {BATCH * get_world_size()} crops of {model.size} pixels')
+
+    wrapped: nn.Module = model.train()
+    if get_world_size() > 1:
+        wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+    in_half = device.type == 'cuda' and torch.cuda.is_bf16_supported()
+    last_save = time.monotonic()
+    for step in range(saved['step'], steps):
+        for group in optimizer.param_groups:
+            group['lr'] = _rate(step, steps)
+        with torch.autocast(device.type, torch.bfloat16, enabled=in_half):
+            loss = sum(wrapped(crops(BATCH).to(device), mode='loss').values())
+        loss.backward()
+        gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)
+        if not gradient.isfinite():  # on every rank alike, since they share their gradients
+            raise InputError(f'Distillation diverged at step {step + 1}. Do the training images hold NaN?')
+        optimizer.step()
+        optimizer.zero_grad()
+        if (step + 1) % max(1, steps // _LOG_LINES) == 0:
+            log(f'Distilling, step {step + 1} of {steps}: loss {loss.item():.3f}')
+        if is_main_process() and time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
+            save(step + 1)
+            last_save = time.monotonic()

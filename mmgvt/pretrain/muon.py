@@ -1,0 +1,92 @@
+"""Muon for each group's own matrix, and AdamW for the other parameters."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from ..layers import GroupedLinear
+
+# Muon's polynomial (Jordan et al., 2024). Each use moves a matrix's singular values towards 1.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+ITERATIONS = 4
+_ADAM_SIZE = 0.2  # about the root mean square of AdamW's update, so that both can share a learning rate
+_MOMENTUM = 0.9
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """(N, rows, columns) matrices with the same singular vectors, and singular values near 1.
+
+    The iteration runs on the Gram matrix of the shorter side, which an FFN's weights make four times as small.
+    """
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    matrices = matrices / (matrices.abs().amax((1, 2), keepdim=True) + 1e-30)
+    gram = matrices @ matrices.mT
+    bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30  # on the largest singular value, squared
+    gram, total = gram / bound, None
+    for iteration in range(ITERATIONS):
+        factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+        total = factor * bound.rsqrt() if total is None else factor @ total
+        if iteration < ITERATIONS - 1:
+            gram = factor @ gram @ factor
+    assert total is not None
+    return total @ matrices
+
+
+def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
+    """The trainable parameters, as `Muon` takes them. Only matrices and filters decay."""
+    groups_of = {layer.weight: layer.groups for layer in model.modules() if isinstance(layer, GroupedLinear)}
+    kinds: dict[tuple[int, bool], list[Tensor]] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            decays = weight.dim() > 1 and not name.endswith('relative_position_bias_table')
+            kinds.setdefault((groups_of.get(weight, 0), decays), []).append(weight)
+    return [
+        dict(params=weights, matrices=matrices, **({} if decays else dict(weight_decay=0.0)))
+        for (matrices, decays), weights in kinds.items()
+    ]
+
+
+class Muon(torch.optim.Optimizer):
+    """In a parameter group with `matrices=n`, each weight is n stacked matrices. With 0, it is left to AdamW."""
+
+    def __init__(self, params: Iterable[dict[str, Any]], lr: float, weight_decay: float = 0.0) -> None:
+        super().__init__(params, dict(lr=lr, weight_decay=weight_decay, matrices=0, betas=(_MOMENTUM, 0.95), eps=1e-8))
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        """Updates the parameters that have a gradient."""
+        for group in self.param_groups:
+            weights = [weight for weight in group['params'] if weight.grad is not None]
+            if weights:
+                (self._muon_step if group['matrices'] else self._adamw_step)(group, weights)
+
+    def _state_of(self, weights: list[Tensor], name: str) -> list[Tensor]:
+        for weight in weights:
+            if name not in self.state[weight]:
+                self.state[weight][name] = torch.tensor(0.0) if name == 'step' else torch.zeros_like(weight)
+        return [self.state[weight][name] for weight in weights]
+
+    def _muon_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        for shape in dict.fromkeys(weight.shape for weight in weights):
+            alike = [weight for weight in weights if weight.shape == shape]
+            gradients, momenta = [weight.grad for weight in alike], self._state_of(alike, 'momentum')
+            torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+            ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
+            updates = orthogonalised(ahead.view(len(alike) * group['matrices'], -1, shape[1]))
+            size = _ADAM_SIZE * max(updates.shape[1:]) ** 0.5
+            if group['weight_decay']:
+                torch._foreach_mul_(alike, 1 - group['lr'] * group['weight_decay'])
+            torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-group['lr'] * size)
+
+    def _adamw_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+        means, squares, steps = (self._state_of(weights, name) for name in ('exp_avg', 'exp_avg_sq', 'step'))
+        settings = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
+        first, second = group['betas']
+        gradients = [weight.grad for weight in weights]
+        adamw(weights, gradients, means, squares, [], steps, beta1=first, beta2=second, amsgrad=False, maximize=False, **settings)

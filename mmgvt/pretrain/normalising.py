@@ -1,0 +1,31 @@
+"""From pixels to a network's input."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+import torch
+from torch import Tensor, nn
+
+IMAGENET_MEAN = (123.675, 116.28, 103.53)
+IMAGENET_STD = (58.395, 57.12, 57.375)
+
+
+class Normaliser(nn.Module):
+    """Normalises (B, channels, H, W) pixels by `mean` and `std`. Colour comes as RGB, and is reversed first if `bgr`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD, bgr: bool = False
+    ) -> None:
+        super().__init__()
+        self.bgr = bgr
+        for name, values in dict(mean=mean, std=std).items():
+            self.register_buffer(name, torch.tensor(values).float()[:, None, None], persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The result is floating point, on this module's device."""
+        pixels = pixels.to(self.mean.device)
+        return ((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.std

@@ -1,0 +1,69 @@
+"""The network that is to be pretrained, as a preset or a config describes it. A preset needs only torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
+
+import torch
+
+from ..errors import InputError
+from ..network import GVT, presets
+from ..network.architecture import Architecture
+from .normalising import IMAGENET_MEAN, IMAGENET_STD, Normaliser
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+# Arguments that say how a task uses the backbone, and not what its weights mean.
+_OF_THE_TASK = ('type', '_scope_', 'init_cfg', 'out_indices', 'frozen_stages', 'norm_eval', 'drop_path_rate')
+
+
+class Student(NamedTuple):
+    """`GVT`'s arguments, and how its model normalises pixels."""
+
+    backbone: dict[str, Any]
+    mean: Sequence[float] = IMAGENET_MEAN
+    std: Sequence[float] = IMAGENET_STD
+    bgr: bool = False
+
+    @staticmethod
+    def named(name: str, settings: Mapping[str, object] | None) -> Student:
+        """A preset with the arguments `settings`, or a config with those overrides."""
+        if presets.is_preset(name):
+            return Student({'arch': name, **(settings or {})})
+        from ..mm.config import backbones_in, load_config
+
+        cfg = load_config(name, settings)
+        backbones = backbones_in(cfg.get('model'))
+        if len(backbones) != 1:
+            raise InputError(f'--student needs a preset or a config with one GVTBackbone, and {name} has {len(backbones)}')
+        return Student.of(cfg, backbones[0])
+
+    @staticmethod
+    def of(cfg: Config, backbone: Mapping[str, Any]) -> Student:
+        """One of a config's backbones."""
+        from ..mm.config import preprocessor_of, takes_rgb
+
+        preprocessor = preprocessor_of(cfg)
+        return Student(
+            backbone={key: value for key, value in backbone.items() if key not in _OF_THE_TASK},
+            mean=preprocessor.get('mean') or [0.0],
+            std=preprocessor.get('std') or [1.0],
+            bgr=not takes_rgb(preprocessor),
+        )
+
+    def build(self) -> GVT:
+        """With random weights, and all four outputs."""
+        try:
+            return GVT(**{**self.backbone, 'drop_path_rate': 0.0, 'out_indices': (0, 1, 2, 3)})
+        except (TypeError, ValueError) as error:
+            raise InputError(error) from error
+
+    def architecture(self) -> Architecture:
+        """Checks the arguments, and takes no memory."""
+        with torch.device('meta'):
+            return self.build().architecture
+
+    def normaliser(self) -> Normaliser:
+        """From RGB pixels to the network's input."""
+        return Normaliser(self.mean, self.std, self.bgr)

@@ -1,0 +1,81 @@
+"""ImageNet top-1 of a student, through its teacher's classifier."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Callable, Iterable, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.folder import is_image, list_files, split_of
+from ..errors import InputError
+from ..packages import can_import
+from ..progress import track
+from .images import centre_crops
+
+IMAGENET_CLASSES = 1000
+_WORDNET_ID = re.compile(r'n\d{8}')
+_BATCH = 16
+
+
+class Top1(NamedTuple):
+    """How many of the images the student got right, and how many its teacher did."""
+
+    student: int
+    teacher: int
+    images: int
+
+    def __str__(self) -> str:
+        return (
+            f'top-1 of {IMAGENET_CLASSES} classes on {self.images} images: {self.student / self.images:.1%} '
+            f'({self.student} right; the teacher has {self.teacher})'
+        )
+
+
+def imagenet_labels(images: Iterable[Path]) -> dict[Path, int]:
+    """The class of each image whose folder is named by one of ImageNet-1K's WordNet ids, such as n01440764."""
+    names = {image: image.parent.name for image in images if _WORDNET_ID.fullmatch(image.parent.name)}
+    known = sorted(set(names.values()))  # the classes are numbered in this order
+    if names and len(known) != IMAGENET_CLASSES:
+        if not can_import('timm'):
+            return {}
+        from timm.data import ImageNetInfo
+
+        known = ImageNetInfo().label_names()
+    numbers = {name: number for number, name in enumerate(known)}
+    return {image: numbers[name] for image, name in names.items() if name in numbers}
+
+
+def labelled_images(folder: str | Path) -> dict[Path, int]:
+    """The folder's validation images if it has splits, or else all of them, with their ImageNet classes."""
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise InputError(f'There is no folder at {folder}')
+    images = list(filter(is_image, list_files(root)))
+    validation = [image for image in images if split_of(image.parts[:-1]) == 'val']
+    labels = imagenet_labels(root / image for image in validation or images)
+    if not labels:
+        raise InputError(
+            f"{folder} has no class folders named by ImageNet's WordNet ids, such as n01440764. "
+            'If it has only some of the 1000, install timm, which lists them.'
+        )
+    return labels
+
+
+def require_classifier(classes: int, teacher: str) -> None:
+    """Refuses a teacher whose classes are not ImageNet-1K's."""
+    if classes != IMAGENET_CLASSES:
+        raise InputError(f'--top1 needs a classifier of {IMAGENET_CLASSES} classes, and {teacher} has {classes}')
+
+
+@torch.no_grad()
+def top1(classify: Callable[[Tensor], tuple[Tensor, Tensor]], labels: dict[Path, int], size: int) -> Top1:
+    """`classify` maps a batch of pixels to the student's logits and the teacher's."""
+    paths, right = list(labels), torch.zeros(2, dtype=torch.long)
+    for start in track(range(0, len(paths), _BATCH), f'Classifying {len(paths)} images'):
+        batch = paths[start : start + _BATCH]
+        guesses = torch.stack(classify(centre_crops(batch, size))).argmax(2).cpu()
+        right += (guesses == torch.tensor([labels[path] for path in batch])).sum(1)
+    return Top1(int(right[0]), int(right[1]), len(paths))
