@@ -15,11 +15,11 @@ def integer(name: str, value: object, low: int = 1, high: int | None = None) -> 
     return value
 
 
-def integers(name: str, values: object, count: int) -> tuple[int, ...]:
+def integers(name: str, values: object, count: int, high: int | None = None) -> tuple[int, ...]:
     """A list of `count` positive integers."""
     if not isinstance(values, (list, tuple)) or len(values) != count:
         raise ValueError(f'{name} must be a list of {count} positive integers, got {values!r}')
-    return tuple(integer(f'each of {name}', value) for value in values)
+    return tuple(integer(f'each of {name}', value, 1, high) for value in values)
 
 
 def number(name: str, value: object, low: float, below: float = float('inf')) -> float:

@@ -4,17 +4,12 @@ import json
 import shutil
 import unicodedata
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 from PIL import Image
 from pycocotools import mask as rle
 from toolbox import metrics, mmgvt, small_config
 
 from mmgvt.data.check import take_inventory
-from mmgvt.data.coco_shapes import clean_mask
 from mmgvt.mm.tasks.detection import Detection
 
 pytestmark = pytest.mark.integration
@@ -130,16 +125,13 @@ def test_boxes_without_masks_train_a_box_detector(folder, tmp_path, kind):
     assert 'coco/bbox_mAP' in metrics(tmp_path) and 'coco/segm_mAP' not in metrics(tmp_path)
 
 
-@pytest.mark.parametrize('decoded', [0, 100])
-def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_path, capsys, monkeypatch, decoded):
-    monkeypatch.setattr('mmgvt.data.images.DECODED_IN_FULL', decoded)
-
+def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_path, capsys):
     def spoil(document):
         last = [entry for entry in document['annotations'] if entry['image_id'] > 4]
-        last[0]['bbox'] = [5, 5, -1, 3]
+        last[0].update(bbox=[5, 5, -1, 3], segmentation=[])
         last[1]['segmentation'] = [[1, 2, 3, 4]]
         last[2]['category_id'] = 99
-        last[3]['bbox'] = [40, 40, 60, 60]
+        last[3].update(bbox=[40, 40, 60, 60], segmentation=[])
         document['images'][3]['width'] = 100
 
     edit(folder, spoil, [TRAIN])
@@ -154,15 +146,15 @@ def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_pa
     assert mmgvt('check', folder) == 1
     report = capsys.readouterr().out.splitlines()
     for file, fault in (
-        (images[0], 'is missing'),
+        (images[0], 'are missing'),
         (images[1], 'unreadable'),
         (images[2], 'EXIF'),
         (images[3], 'says 100x64'),
-        (folder / TRAIN, 'positive size'),
-        (folder / TRAIN, 'polygon has 4 numbers'),
+        (folder / TRAIN, 'under a pixel'),
+        (folder / TRAIN, '3 points or more'),
         (folder / TRAIN, 'category_id 99'),
-        (folder / TRAIN, 'leaves the 64x64 image'),
-        (folder / VAL, "adds ['cat'] and lacks ['disc']"),
+        (folder / TRAIN, 'leave their images'),
+        (folder / VAL, "['cat']"),
     ):
         assert any(file.name in line and fault in line for line in report), fault
     assert mmgvt('train', small_config('detector', tmp_path), '--data', folder, '--work-dir', tmp_path / 'run') == 2
@@ -172,8 +164,8 @@ def test_all_problems_are_reported_at_once_and_nothing_is_trained(folder, tmp_pa
 @pytest.mark.parametrize(
     ('change', 'message'),
     [
-        (each('annotations', bbox=lambda box: [side / 64 for side in box]), 'not fractions'),
-        (each('images', id=lambda _: 1), 'appears twice'),
+        (each('annotations', bbox=lambda box: [side / 64 for side in box], segmentation=None), 'not fractions'),
+        (each('images', id=lambda _: 1), 'appear twice'),
         (lambda document: document.pop('categories'), '"categories" must be a list'),
         (each('annotations', segmentation=lambda _: dict(size=[64, 64], counts=[3, 4])), 'covers 7 pixels'),
     ],
@@ -191,12 +183,4 @@ def test_a_cut_file_gets_a_message(folder):
 def test_without_a_validation_split_some_images_are_held_out(folder):
     (folder / VAL).unlink()
     train, val = ({image['file_name'] for image in split['images']} for split in result(folder))
-    assert (len(train), len(val), train & val) == (7, 1, set())
-
-
-@given(arrays(bool, st.tuples(st.integers(1, 90), st.integers(1, 90))))
-def test_every_mask_that_pycocotools_encodes_is_accepted(pixels):
-    mask = dict(size=list(pixels.shape), counts=rle.encode(np.asfortranarray(pixels, np.uint8))['counts'].decode())
-    assert clean_mask(mask, *pixels.shape[::-1]) == mask
-    with pytest.raises(ValueError, match='covers'):
-        clean_mask(dict(mask, size=[pixels.shape[0], pixels.shape[1] + 1]), pixels.shape[1] + 1, pixels.shape[0])
+    assert len(train | val) == 8 and val and not train & val

@@ -73,22 +73,22 @@ def test_a_class_is_never_erased_as_ignore(tmp_path, values):
 
 def test_class_names_and_labels_out_of_range(tmp_path):
     (pairs(tmp_path, [0, 1, 11]) / 'Classes.TXT').write_bytes('sky\r\nchaussée \r\n\r\n'.encode('utf-8-sig'))
-    problems = take_inventory(tmp_path).problems
-    assert len(problems) == 3 and all('[11] are out of range' in line and '.png' in line for line in problems)
+    (problem,) = take_inventory(tmp_path).problems
+    assert 'not in Classes.TXT (3)' in problem and 'a.png' in problem and '--ignore-label 11' in problem
     assert take_inventory(tmp_path, ignore_label='11').classes == ['sky', 'chaussée']
 
 
 def test_every_faulty_pair_is_named(tmp_path, capsys):
     pairs(tmp_path, [0, 1, 2])
     Image.new('L', (9, 9)).save(tmp_path / 'masks/train/a.png')
-    Image.new('RGB', (3, 6), 'red').save(tmp_path / 'masks/val/a.png')
+    (tmp_path / 'masks/val/a.png').write_bytes(b'cut')
     shutil.copy(tmp_path / 'images/val/a.jpg', tmp_path / 'images/val/alone.jpg')
     assert mmgvt('check', tmp_path) == 1
     report = capsys.readouterr().out
     for fault in (
-        'train/a.png is 9x9',
-        'val/a.png: unreadable: it is a colour picture',
-        'alone.jpg: its mask is missing',
+        'a.png says 9x9',
+        'unreadable (1): masks/val/a.png',
+        'left out (1): images/val/alone.jpg',
     ):
         assert fault in report
 
@@ -102,7 +102,7 @@ def test_class_folders(tmp_path):
     assert (inventory.task, inventory.classes, inventory.problems) == ('classification', ['dark', 'light'], [])
     assert {(r.image.parent.name, r.label) for r in inventory.splits['val']} == {('dark', 0), ('Light', 1)}
     (tmp_path / 'val/Light').rename(tmp_path / 'val/grey')
-    assert "'grey' has no training folder" in take_inventory(tmp_path).problems[0]
+    assert 'no training folder (2): val/grey' in take_inventory(tmp_path).problems[0]
 
 
 def test_a_few_grey_photos_among_colour_ones_are_read_as_colour(tmp_path):

@@ -21,7 +21,9 @@ def _loader(size, training):
         persistent_workers=training,
         collate_fn=dict(type='default_collate'),
         sampler=dict(type='InfiniteSampler' if training else 'DefaultSampler', shuffle=training),
-        dataset=dict(type='UnlabelledImages', data_root='data/images', test_mode=not training, pipeline=[crop]),
+        dataset=dict(
+            type='UnlabelledImages', data_root='data/images', test_mode=not training, format_1=False, pipeline=[crop]
+        ),
     )
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..analysis import diversity as analysis
 from ..analysis.cost import IMAGENET_SIZE
-from ..data.folder import is_image, list_files
+from ..data.folder import list_files
+from ..data.names import is_image
 from ..errors import InputError
 from ..files import require_writable, write_text
 from ..network import GVT, presets

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from .. import files
 from ..cards import unusable_cards
-from ..data.layouts.unlabelled import list_images
+from ..data.copies import without_likely_copies
+from ..data.unlabelled import list_images
 from ..errors import InputError
 from ..pretrain.donor import Donor
 from ..pretrain.fitting import crops_needed, fit_to_donor
 from ..pretrain.images import FolderCrops, centre_crops
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size
-from ..pretrain.top1 import Top1, labelled_images, require_classifier, top1 as score_top1
+from ..pretrain.top1 import Top1, labelled_images, require_classifier
+from ..pretrain.top1 import top1 as score_top1
 from ..weights.publish import save_weights
 from ..weights.read import require_safetensors
 
@@ -66,7 +68,7 @@ def inherit(
         raise InputError('`mmgvt inherit` reads colour images. For others, use `mmgvt train --pretrained inherit`.')
     architecture, labels = plan.architecture(), labelled_images(top1) if top1 else None
     fitted_on, held_out = _split(images)
-    teacher = Donor.suiting(architecture, donor and str(donor)).to(device)
+    teacher = Donor.suiting(architecture, str(donor) if donor else None).to(device)
     if labels:
         require_classifier(teacher.classes, teacher.source)
 
@@ -91,11 +93,13 @@ def inherit(
 
 def _split(folder: str | Path) -> tuple[list[Path], list[Path]]:
     """The training images to fit on, and a few of them that are only scored. Validation images are in neither."""
-    images = list_images(folder)['train']
+    splits = list_images(folder)
+    images = splits['train']
     if len(images) < FEWEST_IMAGES:
         raise InputError(
             f'Inheriting needs {FEWEST_IMAGES} training images, and {folder} has {len(images)} '
             'once validation and test images are left out. Any photographs serve, though ones like yours are best.'
         )
+    images = without_likely_copies(images, splits['val'])
     held_out = images[:: max(_HELD_OUT_ONE_IN, len(images) // _MOST_HELD_OUT)][:_MOST_HELD_OUT]
     return [image for image in images if image not in held_out], held_out

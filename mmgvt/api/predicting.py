@@ -10,10 +10,11 @@ from typing import NamedTuple, Sequence
 from PIL import Image
 
 from .. import files
-from ..data.folder import is_image, list_files
+from ..data.drawing import JPEG_QUALITY, SCORE_THRESHOLD
+from ..data.folder import list_files
+from ..data.names import is_image
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides, load_config
-from ..mm.drawing import JPEG_QUALITY, SCORE_THRESHOLD
 from ..mm.engine.outputs import below_common_folder
 from ..mm.predictor import Predictor
 from ..progress import track

@@ -13,9 +13,9 @@ from mmengine.structures import BaseDataElement
 from PIL import Image
 
 from .. import files
+from ..data.drawing import JPEG_QUALITY
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
-from ..mm.drawing import JPEG_QUALITY
 from ..mm.engine.amp import enable_amp_in_testing
 from ..mm.engine.outputs import SavePerImageHook, below_common_folder, label_map_names
 from ..mm.engine.runner import GVTRunner

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import json
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from mmengine.config import Config
-from mmengine.dist import broadcast_object_list, get_rank, get_world_size, is_main_process
+from mmengine.dist import get_world_size, is_main_process
 from mmengine.registry import DATASETS, init_default_scope
 
-from .. import files
-from ..data import Inventory, take_inventory
+from ..data import Inventory
 from ..errors import InputError
 from ..mm import schedule
 from ..mm.backbone import Inheritance
 from ..mm.config import ConfigSource, Overrides, backbones_in
 from ..mm.engine.amp import enable_amp
-from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
 from ..mm.engine.run_folder import RunFolder
 from ..mm.engine.runner import GVTRunner
-from ..mm.tasks import task_of, toolbox_task_of
+from ..mm.tasks import task_of
+from . import own_data
 from .launching import launch
 
 INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
@@ -52,13 +49,15 @@ def train(
     data: str | Path | None = None,
     ignore_label: int | str | None = None,
     channels: int | None = None,
+    crowds: str = 'auto',
+    tiles: bool = True,
 ) -> Run:
     """Trains a config, on its own data or on the folder `data`. Each argument is the `mmgvt train` flag of its name.
 
     `resume` is True to continue from the last whole checkpoint, or the one to continue from.
     """
-    if data is None and (ignore_label is not None or channels):
-        raise InputError('--ignore-label and --channels describe the folder given with --data')
+    if data is None and (ignore_label is not None or channels or crowds != 'auto' or not tiles):
+        raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
     if epochs and iters:
         raise InputError('Give the length in epochs or in iterations, not both')
     cfg = launch(config, cfg_options, work_dir, launcher)
@@ -66,20 +65,23 @@ def train(
         cfg.resume, cfg.load_from = True, None if resume is True else str(resume)
     if pretrained:
         _set_pretrained(cfg, str(pretrained))
-    task_of(cfg).choose_recipe(cfg)
+    folder = RunFolder.of(cfg)
+    earlier = own_data.config_being_resumed(cfg, folder)
+    task_of(cfg).choose_recipe(cfg, earlier)
     if amp or amp_dtype:
         enable_amp(cfg, amp_dtype)
-    _set_batch(cfg, batch_size, auto_scale_lr, own_data=data is not None)
-    folder = RunFolder.of(cfg)
+    _set_batch(cfg, batch_size, auto_scale_lr, has_own_data=data is not None)
     folder.require_free(cfg.get('resume', False), cfg.get('load_from'))
 
-    inventory = None if data is None else _check_data(cfg, data, channels, ignore_label)
+    inventory = None
+    if data is not None and not own_data.keep_earlier_data(cfg, earlier, data, cfg_options):
+        inventory = own_data.check_data(cfg, data, channels=channels, ignore_label=ignore_label, crowds=crowds)
     with ExitStack() as held, ExitStack() as undo:
         if is_main_process():
             held.enter_context(folder.lock())
         if inventory:
-            _fit_to_data(cfg, inventory, undo)
-        if inventory or epochs or iters:
+            own_data.fit_to_data(cfg, inventory, tiles, undo)
+        if data is not None or epochs or iters:
             schedule.rescale(cfg, _steps_per_epoch(cfg, inventory), epochs, iters)
         runner = GVTRunner.from_cfg(cfg)
         with runner.no_trace_unless_started(undo.pop_all()):
@@ -99,56 +101,23 @@ def _set_pretrained(cfg: Config, source: str) -> None:
         elif source != INHERIT:
             backbone['init_cfg'] = dict(type='Pretrained', checkpoint=source)
         else:  # with any of its settings that the config or --cfg-options gives
-            given = backbone.get('init_cfg') if isinstance(backbone.get('init_cfg'), dict) else {}
-            backbone['init_cfg'] = dict(type='Inherit', **{key: given[key] for key in Inheritance._fields if key in given})
+            given = backbone['init_cfg'] if isinstance(backbone.get('init_cfg'), dict) else {}
+            backbone['init_cfg'] = dict(
+                type='Inherit', **{key: given[key] for key in Inheritance._fields if key in given}
+            )
 
 
-def _set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, own_data: bool) -> None:
+def _set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_own_data: bool) -> None:
     if batch_size:
         cfg.train_dataloader.batch_size = batch_size
     if auto_scale_lr and 'base_batch_size' not in cfg.get('auto_scale_lr', {}):
         raise InputError('--auto-scale-lr needs auto_scale_lr.base_batch_size in the config')
-    if (auto_scale_lr or batch_size or own_data) and cfg.get('auto_scale_lr'):
+    if (auto_scale_lr or batch_size or has_own_data) and cfg.get('auto_scale_lr'):
         cfg.auto_scale_lr.enable = True
-
-
-def _check_data(cfg: Config, data: str | Path, channels: int | None, ignore_label: int | str | None) -> Inventory:
-    """One process reads the data, and the others take its word."""
-    task = task_of(cfg).name or toolbox_task_of(cfg).name  # the second says which tasks we know
-    shared = [take_inventory(data, task, channels, ignore_label) if is_main_process() else None]
-    wait_for_all_ranks()
-    broadcast_object_list(shared)
-    inventory = shared[0]
-    assert inventory is not None
-    if not inventory.root.is_dir():
-        raise InputError(f'The node of rank {get_rank()} has no {inventory.root}. Each needs the data at that path.')
-    if inventory.problems:
-        if is_main_process():
-            print(inventory.report(), file=sys.stderr)
-        raise InputError(f'{data} has {len(inventory.problems)} problem(s), listed above. Nothing was trained.')
-    return inventory
-
-
-def _fit_to_data(cfg: Config, inventory: Inventory, undo: ExitStack) -> None:
-    index = on_each_disk_first(lambda: _write_index(cfg, inventory, undo))
-    task_of(cfg).fit_to_data(cfg, inventory, index)
-    if is_main_process():
-        print(inventory.report(), file=sys.stderr)
-
-
-def _write_index(cfg: Config, inventory: Inventory, undo: ExitStack) -> dict[str, Path]:
-    """Clean copies of the annotations in the work folder, by split. They replace no file, not even an earlier index."""
-    paths = {}
-    for split, content in task_of(cfg).index(inventory).items():
-        text = json.dumps(content)
-        path = paths[split] = files.place_for(Path(cfg.work_dir, 'data', f'{split}.json').absolute(), text)
-        if not path.exists():
-            files.write_text(path, text)
-            undo.callback(files.remove_output, path)
-    return paths
 
 
 def _steps_per_epoch(cfg: Config, inventory: Inventory | None) -> int:
     init_default_scope(cfg.default_scope)
-    samples = len(inventory.splits['train'] if inventory else DATASETS.build(cfg.train_dataloader.dataset))
+    dataset = cfg.train_dataloader.dataset
+    samples = len(inventory.splits['train']) * dataset.get('times', 1) if inventory else len(DATASETS.build(dataset))
     return -(-samples // (cfg.train_dataloader.batch_size * get_world_size()))

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import json
 
 from .. import api
-from ..data.layouts import LAYOUTS
+from ..data.check import TASKS
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
-    parser.add_argument('folder', help='a folder of COCO annotations, of images and masks, or of class folders')
-    parser.add_argument(
-        '--task', choices=sorted({layout.task for layout in LAYOUTS}), help='default: told from the layout'
-    )
+    parser.add_argument('folder', help='a folder as your labelling tool wrote it')
+    parser.add_argument('--task', choices=TASKS, help='default: told from the layout')
+    parser.add_argument('--json', action='store_true', help='print the report as JSON')
+    parser.add_argument('--show-dir', metavar='DIR', help='draw the labels of some images, as training will see them')
     options.add_data_reading(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     """Prints the report. The exit status is 1 if it has problems."""
-    inventory = api.check(**vars(args))
-    print(inventory.report())
+    settings = vars(args)
+    as_json = settings.pop('json')
+    inventory = api.check(**settings)
+    print(json.dumps(inventory.to_dict(), indent=1) if as_json else inventory.report())
     return 1 if inventory.problems else 0

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
     options.add_pretraining(parser)
     parser.add_argument('--teacher', help="a hierarchical timm model (default: a Swin of the student's size)")
-    text = "a path, a URL or hf-hub:OWNER/NAME: the weights of --teacher, or without it any Swin or NAT"
+    text = 'a path, a URL or hf-hub:OWNER/NAME: the weights of --teacher, or without it any Swin or NAT'
     parser.add_argument('--teacher-weights', help=text)
     parser.add_argument('--size', type=options.positive, help='of the square crops (default: 224)')
     options.add_overrides(parser)

@@ -34,12 +34,6 @@ def setting(text: str) -> tuple[str, object]:
         return name, value
 
 
-def _label(text: str) -> str:
-    if text.lower() != 'none' and not text.isdecimal():
-        raise argparse.ArgumentTypeError(f'{text!r} is neither a label nor "none"')
-    return text.lower()
-
-
 def device(text: str) -> torch.device:
     """'cpu', 'cuda' or 'cuda:1'."""
     try:
@@ -88,7 +82,10 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
 
 def add_data_reading(parser: argparse._ActionsContainer) -> None:
     """What a user can say about their data."""
-    parser.add_argument('--ignore-label', type=_label, help='the masks\' void label, or "none" (default: 255)')
+    text = "the masks' void: a value, a class's name, #rrggbb, or none (default: 255)"
+    parser.add_argument('--ignore-label', help=text)
+    text = "whether COCO's iscrowd objects are learned (default: only brush masks that a tool marked so)"
+    parser.add_argument('--crowds', choices=['auto', 'ignore', 'train'], default='auto', help=text)
     parser.add_argument('--channels', type=positive, help="the model's input channels (default: the images')")
 
 

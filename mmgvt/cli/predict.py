@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from .. import api
-from ..mm.drawing import SCORE_THRESHOLD
+from ..data.drawing import SCORE_THRESHOLD
 from . import options
 
 

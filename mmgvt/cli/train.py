@@ -14,8 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_training(parser)
     parser.add_argument('--auto-scale-lr', action='store_true', help='scale the learning rate to the total batch size')
     own = parser.add_argument_group('your own data')
-    own.add_argument('--data', help='a folder of COCO annotations, of images and masks, or of class folders')
+    own.add_argument('--data', help='a folder as your labelling tool wrote it')
     options.add_data_reading(own)
+    own.add_argument('--no-tiles', dest='tiles', action='store_false', help='resize even if objects become too small')
 
 
 def run(args: argparse.Namespace) -> None:

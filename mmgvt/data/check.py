@@ -2,26 +2,71 @@
 
 from __future__ import annotations
 
+import gc
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 from ..errors import InputError
-from .folder import list_files
+from . import unlabelled
+from .folder import Folder
+from .foreign import foreign_labels
+from .holding_out import settle_validation
 from .inventory import Inventory
-from .layouts import LAYOUTS
-from .layouts.base import Layout, ReadOptions
+from .layouts import LAYOUTS, instance_masks
+from .layouts.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Layout, ReadOptions
+from .names import TRAIN, folded
+from .preview import draw_labels
+
+TASKS = (DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION)
+_EXPECTED = {
+    DETECTION: 'COCO JSON, YOLO text files, Pascal VOC XML, labelme JSON or instance masks',
+    SEGMENTATION: 'a mask for each image, as masks/train/a.png or a_mask.png is for images/train/a.jpg',
+    CLASSIFICATION: 'two class folders or more, such as train/cat and train/dog',
+    DISTILLATION: 'images',
+}
 
 
-def _choose_layout(files: list[Path], task: str | None) -> Layout:
-    """If none recognises the files, the task's first layout is left to say what is missing."""
-    candidates = [layout for layout in LAYOUTS if task in (None, layout.task)]
-    if not candidates:
-        raise InputError(f'task must be one of {sorted({layout.task for layout in LAYOUTS})}, got {task!r}')
-    return next((layout for layout in candidates if layout.recognises(files)), candidates[0])
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Python's collector would walk millions of new records again and again, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _layouts_by_task(folder: Folder) -> dict[str, Layout]:
+    """The labelled layouts that recognise the folder, the likeliest task first."""
+    found: dict[str, Layout] = {}
+    for layout in LAYOUTS:
+        if layout.task not in found and layout.recognises(folder):
+            found[layout.task] = layout
+    if found.get(DETECTION) is instance_masks.LAYOUT and instance_masks.hold_numbered_objects(folder):
+        return {DETECTION: found[DETECTION], **found}
+    return found
+
+
+def _say_what_is_missing(inventory: Inventory, folder: Folder) -> None:
+    if foreign := foreign_labels(folder):
+        remedy = f'Export them as {_EXPECTED[DETECTION]}, or as semantic masks.'
+        inventory.problem(f'The labels are in {foreign[1]}, which is not read', foreign[0], remedy=remedy)
+    else:
+        inventory.problem(
+            f'The folder has no {inventory.task} data.', remedy=f'That needs {_EXPECTED[inventory.task]}.'
+        )
 
 
 def take_inventory(
-    folder: str | Path, task: str | None = None, channels: int | None = None, ignore_label: int | str | None = None
+    folder: str | Path,
+    task: str | None = None,
+    channels: int | None = None,
+    ignore_label: int | str | None = None,
+    crowds: str = 'auto',
+    show_dir: str | Path | None = None,
 ) -> Inventory[Any]:
     """Reads every file once, and returns the records and the problems that it found.
 
@@ -29,17 +74,39 @@ def take_inventory(
         folder: The data folder.
         task: 'detection', 'segmentation', 'classification' or 'distillation'; by default, told from the layout.
         channels: The channels that the model is to take; by default, the images' own.
-        ignore_label: The masks' void label, or 'none'; by default, 255.
+        ignore_label: The masks' void: a value, a class's name, a colour as #rrggbb, or 'none'. By default, 255.
+        crowds: Whether COCO's objects with iscrowd=1 are to be learned: 'train', 'ignore' or 'auto'.
+        show_dir: A folder in which to draw the labels of some images, as training will see them.
     """
     root = Path(folder).expanduser().absolute()
     if not root.is_dir():
         raise InputError(f'There is no data folder at {folder}')
-    files = list_files(root)
-    layout = _choose_layout(files, task)
-    if ignore_label is not None and not layout.takes_ignore_label:
-        raise InputError(f'--ignore-label applies to segmentation masks, and this is {layout.task}')
-    inventory: Inventory[Any] = Inventory(root, layout.task, layout.name)
-    layout.read(inventory, files, ReadOptions(channels, None if ignore_label is None else str(ignore_label)))
-    if not inventory.splits.get('train') and not inventory.problems:
-        inventory.problem(root, 'it has no training images')
+    if task not in (None, *TASKS) or crowds not in CROWDS:
+        raise InputError(f'task must be one of {TASKS} and crowds one of {CROWDS}; got {task!r} and {crowds!r}')
+    with _without_collection():
+        files = Folder(root)
+        layouts = _layouts_by_task(files)
+        is_foreign = task is None and set(layouts) <= {CLASSIFICATION} and foreign_labels(files) is not None
+        is_foreign &= not layouts or not files.with_suffix('.csv')  # a table beside class folders is only a summary
+        task = task or (DETECTION if is_foreign else next(iter(layouts), DISTILLATION))
+        if ignore_label is not None and task != SEGMENTATION:
+            raise InputError(f'--ignore-label applies to segmentation masks, and this is {task}')
+        layout = unlabelled.LAYOUT if task == DISTILLATION and files.images else layouts.get(task)
+        inventory: Inventory[Any] = Inventory(root, task, layout.name if layout else 'unknown')
+        inventory.other_tasks = {
+            other: each.name for other, each in layouts.items() if other != task and not is_foreign
+        }
+        if layout is None:
+            _say_what_is_missing(inventory, files)
+            return inventory
+        layout.read(
+            inventory, files, ReadOptions(channels, None if ignore_label is None else folded(str(ignore_label)), crowds)
+        )
+        if task != DISTILLATION and not inventory.problems:
+            settle_validation(inventory, files.pictures)
+    inventory.splits = {name: records for name, records in inventory.splits.items() if records}
+    if not inventory.splits.get(TRAIN) and not inventory.problems:
+        inventory.problem('The folder has no training images.')
+    if show_dir is not None:
+        draw_labels(inventory, Path(show_dir))
     return inventory

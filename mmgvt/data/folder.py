@@ -1,46 +1,22 @@
-"""Listing a data folder, and reading the conventions in its names."""
+"""Listing a data folder."""
 
 from __future__ import annotations
 
 import os
 import re
-import unicodedata
+from collections import defaultdict
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Iterable
 
+from ..errors import InputError
 from ..files import our_files
+from .examining import Pictures
+from .names import IMAGE_WORDS, MASK_WORDS, folded, is_image, is_split_folder, split_of, words
+from .pairing import Masks, find_masks
 
-IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.jfif', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm', '.npy')
-_SPLIT_WORDS = {
-    **dict.fromkeys(('train', 'training'), 'train'),
-    **dict.fromkeys(('val', 'valid', 'validation'), 'val'),
-    **dict.fromkeys(('test', 'testing'), 'test'),
-}
+DEEPEST = 64  # folders within folders
 
-
-def folded(name: str) -> str:
-    """Equal for names that differ only as Windows, macOS and Linux spell them."""
-    return unicodedata.normalize('NFC', name).strip().casefold()
-
-
-def words(name: str) -> list[str]:
-    """The runs of letters in a name, in lower case."""
-    return re.findall('(?:train|val|test)(?=annot)|[a-z]+', name.lower())  # SegNet's CamVid has `valannot`
-
-
-def split_of(parts: Iterable[str]) -> str | None:
-    """'train', 'val' or 'test', by the first name that says so, such as `val2017` or `instances_train.json`."""
-    return next((_SPLIT_WORDS[word] for part in parts for word in words(part) if word in _SPLIT_WORDS), None)
-
-
-def is_split_folder(name: str) -> bool:
-    """Whether a name says nothing but a split, as `val2017` does."""
-    return len(words(name)) == 1 and split_of([name]) is not None
-
-
-def is_image(path: Path) -> bool:
-    """By its suffix."""
-    return path.suffix.lower() in IMAGE_SUFFIXES
+_split_of_folders = lru_cache(maxsize=4096)(split_of)
 
 
 def _is_log_folder(folder: Path) -> bool:
@@ -61,16 +37,71 @@ def list_files(root: Path) -> list[Path]:
         real = (root / folder).resolve()
         if real in above:
             return
+        if len(above) > DEEPEST:
+            raise InputError(f'{root / folder} lies more than {DEEPEST} folders deep')
         skipped = {'__MACOSX', 'work_dirs', *our_files(real)}
         if above and _is_format_1_index(real):
             skipped |= {'train.json', 'val.json'}
-        for entry in sorted(os.scandir(real), key=lambda entry: entry.name):
+        try:
+            entries = sorted(os.scandir(real), key=lambda entry: entry.name)
+        except OSError as error:
+            raise InputError(f'Cannot list {root / folder}: {error.strerror}') from error
+        for entry in entries:
             if entry.name.startswith('.') or entry.name in skipped:
                 continue
-            if not entry.is_dir():
+            if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # a link may lead to itself
                 found.append(folder / entry.name)
             elif not _is_log_folder(real / entry.name):
                 visit(folder / entry.name, above | {real})
 
     visit(Path(), frozenset())
     return found
+
+
+class Folder:
+    """A data folder's files, as paths from its `root`, and what has been read of its images."""
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.files, self.pictures = root, list_files(root), Pictures(root)
+        self.images = list(filter(is_image, self.files))
+        self._by_suffix: dict[str, list[Path]] = defaultdict(list)
+        for path in self.files:
+            self._by_suffix[path.suffix.lower()].append(path)
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        """The files that have one of these lower-case suffixes."""
+        return [path for suffix in suffixes for path in self._by_suffix.get(suffix, [])]
+
+    def named(self, *names: str) -> list[Path]:
+        """The files that have one of these lower-case names: by the order of the names, and then the highest first."""
+        files = self.with_suffix(*{Path(name).suffix for name in names})
+        found = [path for path in files if folded(path.name) in names]
+        return sorted(found, key=lambda path: (names.index(folded(path.name)), len(path.parts), path))
+
+    @cached_property
+    def wrappers(self) -> int:
+        """How many folders hold all the images and say nothing, as the one that an archive unpacks to does."""
+        shared = os.path.commonprefix(list({image.parts[:-1] for image in self.images}))
+        roles = IMAGE_WORDS | MASK_WORDS
+        says = [is_split_folder(name) or bool(words(name)) and set(words(name)) <= roles for name in shared]
+        return says.index(True) if any(says) else len(says)
+
+    def split_of(self, path: Path, with_name: bool = False) -> str | None:
+        """The split that a file's folders name, or `with_name` also the file itself."""
+        wrappers = self.wrappers if self.images and path.parts[: self.wrappers] == self._wrapper_names else 0
+        return _split_of_folders(path.parts[wrappers : None if with_name else -1])
+
+    @cached_property
+    def _wrapper_names(self) -> tuple[str, ...]:
+        return self.images[0].parts[: self.wrappers]
+
+    @cached_property
+    def masks(self) -> Masks:
+        """The images that are labels of others."""
+        return find_masks(self.images, self.wrappers)
+
+    @cached_property
+    def photos(self) -> list[Path]:
+        """The images that are not masks."""
+        masks = self.masks.files()
+        return [image for image in self.images if image not in masks]

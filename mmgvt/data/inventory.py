@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import zlib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from .findings import Defect, Findings
+from .names import TEST, TRAIN, VAL
 from .records import Record
 
-SPLITS = ('train', 'val')
-_HELD_OUT_ONE_IN = 10
-_CLASSES_SHOWN = 20
+SPLITS = (TRAIN, VAL)  # that a run reads
+_CLASSES_SHOWN, _ROWS_SHOWN = 20, 200
+_FEW, _FEW_SHARE = 3, 0.1
 
 RecordType = TypeVar('RecordType', bound=Record)
 
@@ -25,44 +27,96 @@ class Inventory(Generic[RecordType]):
     layout: str = ''
     classes: list[str] = field(default_factory=list)
     splits: dict[str, list[RecordType]] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, each with its layout
     channels: int = 3
-    is_rgb: bool = True  # 8-bit colour, which the toolboxes' own loader and augmentations take
+    is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
     has_masks: bool = False  # detection
-    labels: list[int] = field(default_factory=list)  # segmentation: each class's value in the mask files
+    labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
+    is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
+    test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
+    _problems: Findings = field(default_factory=Findings)
+    _notes: Findings = field(default_factory=Findings)
 
-    def problem(self, file: Path | str, message: str) -> None:
-        """Records something that would make a run wrong."""
-        self.problems.append(f'{file}: {message}')
+    @property
+    def problems(self) -> list[str]:
+        """One line for each kind of thing that would make a run wrong."""
+        return list(map(str, self._problems.values()))
+
+    @property
+    def notes(self) -> list[str]:
+        """One line for each kind of thing that was mended, left out or changed."""
+        return list(map(str, self._notes.values()))
+
+    def problem(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
+        """Records something that would make a run wrong. `what` is its kind, so it names no file."""
+        if file in self.test_files:
+            self.note(f'In the test split: {what}', file, detail, remedy)
+        else:
+            self._problems.add(what, self.relative(file) if file else '', detail, remedy)
+
+    def refuse(self, defect: Defect, file: Path) -> None:
+        """Records a file's defect as a problem."""
+        self.problem(defect.what, file, defect.detail, defect.remedy)
+
+    def note(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
+        """Records something that the user should know."""
+        self._notes.add(what, self.relative(file) if file else '', detail, remedy)
+
+    def tolerate(self, dropped: Findings, total: int, things: str) -> None:
+        """A few of `total` things may be dropped with a note. More than a few mean that the data is misread."""
+        count = sum(finding.count for finding in dropped.values())
+        is_few = count <= max(_FEW, _FEW_SHARE * total) and 2 * count < total
+        for finding in dropped.values():
+            finding.what += ', and are left out' if is_few else f', and {count} of {total} {things} are unusable'
+            (self._notes if is_few else self._problems)[finding.what] = finding
 
     def relative(self, path: Path) -> str:
         """A file's path from the data folder, with forward slashes."""
-        return path.relative_to(self.root).as_posix()
+        return (path.relative_to(self.root) if path.is_absolute() else path).as_posix()
 
-    def hold_out(self) -> None:
-        """Without a validation split, a tenth of the images becomes one, chosen by their names alone."""
-        train = self.splits.get('train', [])
-        if self.splits.get('val') or not train:
-            return
-        if len(train) < 2:
-            self.problem(self.root, 'one image cannot serve for both training and validation')
-            return
-        ranked = sorted(train, key=lambda record: zlib.crc32(record.image.name.encode(errors='replace')))
-        chosen = {id(record) for record in ranked[: max(1, len(train) // _HELD_OUT_ONE_IN)]}
-        self.splits = {split: [r for r in train if (id(r) in chosen) == (split == 'val')] for split in SPLITS}
-        self.notes.append(f'There is no validation split, so {len(chosen)} training images are held out as one.')
+    def counts(self, split: str) -> dict[str, int]:
+        """For each class, its usable objects; or for masks and class folders, the images that show it."""
+        seen = Counter(label for record in self.splits.get(split, []) for label in record.usable_labels())
+        return {name: seen[label] for label, name in enumerate(self.classes)}
+
+    def _shown_splits(self) -> list[str]:
+        return [*SPLITS, *([TEST] if self.splits.get(TEST) else [])]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mmgvt check --json` prints."""
+        sizes = {name: len(self.splits.get(name, [])) for name in self._shown_splits()}
+        return dict(
+            task=self.task,
+            layout=self.layout,
+            other_tasks=self.other_tasks,
+            classes=self.classes,
+            channels=self.channels,
+            splits={name: dict(images=size, objects=self.counts(name)) for name, size in sizes.items()},
+            notes=self.notes,
+            problems=self.problems,
+        )
+
+    def _table(self) -> list[str]:
+        counts = {split: self.counts(split) for split in self._shown_splits()}
+        rows = [['objects' if self.task == 'detection' else 'images', *counts]]
+        rows += [[name, *(str(each[name]) for each in counts.values())] for name in self.classes[:_ROWS_SHOWN]]
+        lines = [''.join(f'{cell:>9}' for cell in cells) + f'  {name}' for name, *cells in rows]
+        return lines + (['  ... --json lists every class'] if len(self.classes) > _ROWS_SHOWN else [])
 
     def report(self) -> str:
         """What `mmgvt check` prints."""
-        sizes = ', '.join(f'{len(self.splits.get(split, []))} {split}' for split in SPLITS)
+        sizes = ', '.join(f'{len(self.splits.get(split, []))} {split}' for split in self._shown_splits())
         names = ', '.join(self.classes[:_CLASSES_SHOWN]) + (', ...' if len(self.classes) > _CLASSES_SHOWN else '')
         return '\n'.join(
             [
+                f'{self.root}: {self.task} data; layout: {self.layout}; {sizes} images; {self.channels} channel(s)',
+                *(
+                    f'It also serves {task} ({layout}): the config decides.'
+                    for task, layout in self.other_tasks.items()
+                ),
+                *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
+                *(f'NOTE {note}' for note in self.notes),
                 *(f'PROBLEM {problem}' for problem in self.problems),
-                f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s)',
-                *([f'{len(self.classes)} classes: {names}'] if self.classes else []),
-                *self.notes,
-                f'{len(self.problems)} problem(s) found.' if self.problems else 'No problems found.',
+                f'{len(self.problems)} kind(s) of problem found.' if self.problems else 'No problems found.',
             ]
         )

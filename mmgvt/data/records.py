@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import List, Tuple, TypedDict, Union
+from typing import Iterable, List, NamedTuple, Sequence, Tuple, TypedDict, Union
 
 Size = Tuple[int, int]  # (width, height)
-Polygons = List[List[float]]  # each is x, y, x, y, ...
+Box = Sequence[float]  # x, y, width and height, in pixels
+Polygons = List[Sequence[float]]  # each is x, y, x, y, ...
 
 
 class RunLengths(TypedDict):
@@ -26,6 +27,10 @@ class Record:
 
     image: Path
 
+    def usable_labels(self) -> Iterable[int]:
+        """The class of each thing in it that can be learned."""
+        return ()
+
 
 @dataclass
 class ClassifiedImage(Record):
@@ -33,20 +38,28 @@ class ClassifiedImage(Record):
 
     label: int
 
+    def usable_labels(self) -> Iterable[int]:
+        """Its own class."""
+        return (self.label,)
+
 
 @dataclass
 class MaskedImage(Record):
-    """An image, and the file that holds its pixels' labels."""
+    """An image, the file that holds its pixels' labels, and the classes among those."""
 
     mask: Path
+    shown: Sequence[int] = ()
+
+    def usable_labels(self) -> Iterable[int]:
+        """Each class once."""
+        return self.shown
 
 
-@dataclass
-class Instance:
-    """One object in an image."""
+class Instance(NamedTuple):
+    """One object in an image. A crowd is neither learned nor scored."""
 
     label: int
-    box: list[float]  # [x, y, width, height], in pixels
+    box: Box
     area: float
     crowd: bool
     mask: Mask | None
@@ -58,3 +71,7 @@ class AnnotatedImage(Record):
 
     size: Size
     instances: list[Instance] = field(default_factory=list)
+
+    def usable_labels(self) -> Iterable[int]:
+        """Of the objects that are no crowds."""
+        return (instance.label for instance in self.instances if not instance.crowd)

@@ -7,12 +7,30 @@ from typing import Any, Dict, Sequence
 
 import numpy as np
 from mmengine.dataset import BaseDataset
+from mmengine.fileio import LocalBackend, register_backend
 from mmengine.registry import DATASETS, TRANSFORMS
 
-from ..data.images import read_labels, read_pixels
-from ..data.layouts.masks import IGNORED
+from ..data.images import read_pixels
+from ..data.semantic import read_classes
 
 Results = Dict[str, Any]  # what one step of a pipeline hands to the next
+
+OUR_READER = dict(backend='mmgvt')  # the `backend_args` with which LoadImageFromFile reads as we do
+
+
+@register_backend(OUR_READER['backend'], force=True)
+class DecodingBackend(LocalBackend):
+    """Hands the toolboxes' loader each image as we read it, in a form that leaves it nothing to interpret.
+
+    The pipeline thus keeps its LoadImageFromFile, which the toolboxes' inference helpers look for by name.
+    """
+
+    def get(self, filepath: str | Path) -> bytes:
+        """An uncompressed PPM file."""
+        pixels = read_pixels(Path(filepath), 3)
+        if pixels.dtype != np.uint8:
+            raise ValueError(f'The model takes 8-bit images, and {filepath} is a deep or array image')
+        return f'P6 {pixels.shape[1]} {pixels.shape[0]} 255\n'.encode() + pixels.tobytes()
 
 
 @DATASETS.register_module()
@@ -40,12 +58,11 @@ class LoadNormalizedImage:
 
 @TRANSFORMS.register_module()
 class LoadLabelMap:
-    """Pixels of value `labels[i]` become class i. `mmgvt check` has made sure that the rest are to be ignored."""
+    """Pixels of the value or colour `labels[i]` become class i. `mmgvt check` has made sure that the rest are void."""
 
-    def __init__(self, labels: Sequence[int]) -> None:
-        self.table = np.full(np.iinfo(np.uint16).max + 1, IGNORED, np.uint8)
-        self.table[list(labels)] = range(len(labels))
+    def __init__(self, labels: Sequence[int], is_smoothed: bool = False) -> None:
+        self.labels, self.is_smoothed = list(labels), is_smoothed
 
     def __call__(self, results: Results) -> Results:
-        labels = self.table[read_labels(Path(results['seg_map_path']))]
-        return {**results, 'gt_seg_map': labels, 'seg_fields': ['gt_seg_map']}
+        classes = read_classes(Path(results['seg_map_path']), self.labels, self.is_smoothed)
+        return {**results, 'gt_seg_map': classes, 'seg_fields': ['gt_seg_map']}

@@ -1,8 +1,7 @@
-"""Images that are not 8-bit colour: training on them, and showing them."""
+"""Training on images that are not 8-bit colour."""
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Sequence
 
 import numpy as np
@@ -14,7 +13,6 @@ from .config import backbones_in, replace_steps, type_name
 
 _COLOUR_STEPS = ('PhotoMetricDistortion', 'RandAugment', 'RandomErasing', 'ColorJitter')
 _IMAGES_SAMPLED = 64
-_BLACK_AND_WHITE_PERCENTILES = (1, 99)
 
 
 def _statistics(inventory: Inventory) -> dict[str, list[float]]:
@@ -42,14 +40,4 @@ def take_other_pixels(cfg: Config, inventory: Inventory, steps: Sequence[dict]) 
             preprocessor.pop(key, None)
     for backbone in backbones_in(cfg.model):
         backbone['in_channels'] = inventory.channels
-    inventory.notes.append('The images are not 8-bit colour: they are normalised by their own statistics.')
-
-
-def visible_pixels(path: Path) -> np.ndarray:
-    """(H, W, 3) floats from 0 to 255, for an image of any depth and any number of channels."""
-    pixels = read_pixels(path)
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
-    if pixels.dtype != np.uint8:
-        low, high = np.percentile(pixels, _BLACK_AND_WHITE_PERCENTILES)
-        pixels = np.clip((pixels - low) / ((high - low) or 1), 0, 1) * 255
-    return pixels.astype(np.float32)
+    inventory.note('The images are not 8-bit colour: they are normalised by their own statistics.')

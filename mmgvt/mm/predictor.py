@@ -6,15 +6,16 @@ from pathlib import Path
 
 import torch
 from mmengine.config import Config
-from mmengine.dataset import Compose, pseudo_collate
+from mmengine.dataset import Compose
 from mmengine.device import get_device
 from mmengine.structures import BaseDataElement
 
-from ..data.images import describe
+from ..data.examining import describe
 from ..errors import InputError
-from .config import loads_labels, pipeline_of, type_name
+from .config import loads_labels, pipeline_of
 from .model import build_model
 from .tasks import toolbox_task_of
+from .tasks.toolbox import read_as_checked
 
 
 class Predictor:
@@ -26,13 +27,11 @@ class Predictor:
         if not self.meta.get('classes'):
             raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
         steps = pipeline_of(cfg.test_dataloader)
-        self._colour_only = type_name(steps[0]) == 'LoadImageFromFile'
+        read_as_checked(steps)
         self._pipeline = Compose([step for step in steps if not loads_labels(step)])
 
     @torch.no_grad()
     def __call__(self, path: Path) -> BaseDataElement:
         """The toolbox's own data sample."""
-        picture = describe(path)
-        if self._colour_only and not picture.is_8_bit:
-            raise ValueError('the model takes 8-bit images, and this is a deep or array image')
-        return self.model.test_step(pseudo_collate([self._pipeline(dict(img_path=str(path), img_id=0))]))[0]
+        describe(path)  # which refuses a damaged file
+        return self.task.predict(self.model, self._pipeline(dict(img_path=str(path), img_id=0)))

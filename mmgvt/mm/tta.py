@@ -86,6 +86,8 @@ class MaskTTAModel(BaseTTAModel):
 def enable_tta(cfg: Config) -> None:
     """Wraps the model and swaps the test pipeline. A config without `tta_pipeline` is tested with a flip."""
     task = toolbox_task_of(cfg)
+    if type_name(cfg.model) == 'TiledDetector':
+        raise InputError('--tta does not work with a detector that predicts in tiles')
     pipeline = cfg.get('tta_pipeline') or _flip_pipeline(pipeline_of(cfg.test_dataloader), task.tta_meta_keys)
     wrapper = cfg.get('tta_model')
     if not wrapper or type_name(wrapper) == 'DetTTAModel':  # which refuses masks

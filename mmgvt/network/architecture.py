@@ -16,6 +16,7 @@ Arch = Union[str, Mapping[str, object]]
 
 _REQUIRED, _OPTIONAL = ('embed_dims', 'depths', 'num_heads'), ('mlp_ratio', 'layer_scale', 'stem')
 _SMALLEST_MLP_RATIO = 0.125
+MAX_WIDTH, MAX_DEPTH, MAX_MLP_RATIO, MAX_PARAMETERS = 1024, 256, 64, 3_000_000_000
 _NONE_IS_THE_DEFAULT = ('block', 'groups', 'global_groups', 'rescale')  # those that a preset may fix
 
 
@@ -42,23 +43,37 @@ class Architecture:
         given = _with_the_presets_own(arch, structure, {'block': block, **settings})
         block = given.pop('block', DEFAULT_BLOCK)
         grouping = _take_grouping(given)
-        width = arguments.integer('embed_dims', structure['embed_dims'], 2)
-        depths = arguments.integers('depths', structure['depths'], STAGES)
+        width = arguments.integer('embed_dims', structure['embed_dims'], 2, MAX_WIDTH)
+        depths = arguments.integers('depths', structure['depths'], STAGES, MAX_DEPTH)
         heads = arguments.integers('num_heads', structure['num_heads'], STAGES)
         _check_division(width, heads, grouping.groups)
         ratio = structure.get('mlp_ratio')
         ratio = BLOCKS[block].default_mlp_ratio if ratio is None else ratio
-        return Architecture(
+        architecture = Architecture(
             embed_dims=width,
             depths=depths,
             num_heads=heads,
-            mlp_ratio=arguments.number('mlp_ratio', ratio, _SMALLEST_MLP_RATIO),
+            mlp_ratio=arguments.number('mlp_ratio', ratio, _SMALLEST_MLP_RATIO, MAX_MLP_RATIO),
             layer_scale=_layer_scales(structure.get('layer_scale')),
             stem=arguments.one_of('stem', structure.get('stem', 'conv'), STEMS),
             block=block,
             grouping=grouping,
             options=_options(block, given, depths),
         )
+        if architecture.rough_parameters() > MAX_PARAMETERS:
+            raise ValueError(
+                f'embed_dims={width} and depths={depths} give about {architecture.rough_parameters():,} parameters, '
+                f'and the limit is {MAX_PARAMETERS:,}'
+            )
+        return architecture
+
+    def rough_parameters(self) -> int:
+        """Those of the blocks' matrices."""
+        grouping = self.grouping
+        attention = 4 / (grouping.groups if grouping.group_attention else 1)
+        ffn = 2 * self.mlp_ratio / (grouping.groups if grouping.group_ffn else 1)
+        squares = sum(depth * self.channels(stage) ** 2 for stage, depth in enumerate(self.depths))
+        return int((attention + ffn + grouping.rescale) * squares)
 
     def channels(self, stage: int) -> int:
         """The width of a stage, counting from 0."""

@@ -18,6 +18,7 @@ from . import presets, stamp
 from .architecture import STAGES, Arch, Architecture
 from .stage import Stage
 
+MAX_IN_CHANNELS = 4096
 INITS = ('unit-gain', 'small')
 
 
@@ -65,7 +66,7 @@ class GVT(layers.HasBackend, nn.Module):
         super().__init__()
         plan = self.architecture = Architecture.resolve(arch, block, settings)
         self._check_backend(backend)
-        self.in_channels = arguments.integer('in_channels', in_channels)
+        self.in_channels = arguments.integer('in_channels', in_channels, 1, MAX_IN_CHANNELS)
         self.out_indices = _stage_indices(out_indices)
         self.out_channels = [plan.channels(stage) for stage in self.out_indices]
         self.frozen_stages = arguments.integer('frozen_stages', frozen_stages, -1, STAGES)

@@ -60,7 +60,7 @@ def inherit_and_distil(
         for group in optimizer.param_groups:
             group['lr'] = _rate(step, steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=in_half):
-            loss = sum(wrapped(crops(BATCH).to(device), mode='loss').values())
+            loss = torch.stack(list(wrapped(crops(BATCH).to(device), mode='loss').values())).sum()
         loss.backward()
         gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)
         if not gradient.isfinite():  # on every rank alike, since they share their gradients

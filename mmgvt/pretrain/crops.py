@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, Iterator
@@ -12,7 +13,7 @@ from mmengine.registry import DATASETS, TRANSFORMS
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..data.layouts.unlabelled import list_images
+from ..data.unlabelled import list_images, scored_part
 from .images import centre_crop, random_crop, random_window, read_colour
 from .top1 import imagenet_labels
 
@@ -22,11 +23,22 @@ _MOST_WINDOWS = 4  # from each image that is loaded
 
 @DATASETS.register_module()
 class UnlabelledImages(BaseDataset):
-    """The training images below `data_root`, or with `test_mode` the held-out ones and any ImageNet labels."""
+    """The training images below `data_root`, or with `test_mode` the held-out ones and any ImageNet labels.
+
+    `ann_file` lists them, if `--data` has made one. A config without `format_1=False` keeps its old hold-out.
+    """
+
+    def __init__(self, format_1: bool = True, **settings: Any) -> None:
+        self.format_1 = format_1
+        super().__init__(**settings)
 
     def load_data_list(self) -> list[dict[str, object]]:
-        """Lists the folder."""
-        images = list_images(self.data_root)['val' if self.test_mode else 'train']
+        """Reads the list, or makes one."""
+        if self.ann_file:
+            images = [Path(self.data_root, name) for name in json.loads(Path(self.ann_file).read_bytes())['images']]
+        else:
+            splits = list_images(self.data_root, self.format_1)
+            images = scored_part(splits['val']) if self.test_mode else splits['train']
         labels = imagenet_labels(images) if self.test_mode else {}
         return [dict(img_path=str(image), label=labels.get(image, NO_LABEL)) for image in images]
 

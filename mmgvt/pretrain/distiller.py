@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Callable, Sequence
+from typing import Callable, List, Sequence, cast
 
 import torch
 import torch.nn.functional as F
@@ -121,12 +121,15 @@ class GVTDistiller(BaseModel):
         """The fixed model that gives the targets."""
         return self._teacher[0]
 
+    def _standardisers(self) -> list[Standardiser]:
+        return cast(List[Standardiser], list(self.standardisers))
+
     def inherit(self, crops: Crops) -> None:
         """Fits the backbone and the projections to the teacher, which must be a donor."""
         assert isinstance(self.teacher, Donor)
         counts, was_training = crops_needed(self.backbone.architecture, self.size), self.training
         read_outs = fit_to_donor(self.backbone, self.normalise, self.teacher, crops, counts)
-        for read_out, project, standardise in zip(read_outs, self.projections, self.standardisers):
+        for read_out, project, standardise in zip(read_outs, self.projections, self._standardisers()):
             project.load_state_dict(read_out.predict._asdict())
             standardise.fix(read_out.mean, read_out.variance)
         self.train(was_training)
@@ -134,7 +137,7 @@ class GVTDistiller(BaseModel):
     def classify(self, pixels: Tensor, maps: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """The logits of the teacher's classifier, from the student's last map and from the teacher's own."""
         ours, theirs = (maps or self.backbone(self.normalise(pixels)))[-1], self.teacher(pixels)[-1]
-        imitated = self.standardisers[-1].undo(self.projections[-1](ours.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        imitated = self._standardisers()[-1].undo(self.projections[-1](ours.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
         return self.teacher.classify(pixels, imitated), self.teacher.classify(pixels, theirs)
 
     def _apply(self, function: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool) -> GVTDistiller:

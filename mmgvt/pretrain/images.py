@@ -44,7 +44,9 @@ def random_window(image: Tensor, side: float, size: int) -> Tensor:
     """A random part of the image, about `side` pixels across, resized and flipped at random."""
     stretch = _MOST_STRETCH ** _between(-0.5, 0.5)
     side = min(side, *image.shape[1:])
-    height, width = (max(1, min(round(side * factor), most)) for factor, most in zip((stretch, 1 / stretch), image.shape[1:]))
+    height, width = (
+        max(1, min(round(side * factor), most)) for factor, most in zip((stretch, 1 / stretch), image.shape[1:])
+    )
     top, left = int(torch.randint(image.shape[1] - height + 1, ())), int(torch.randint(image.shape[2] - width + 1, ()))
     window = _resized(image[:, top : top + height, left : left + width], size)
     return window.flip(2) if torch.rand(()) < 0.5 else window

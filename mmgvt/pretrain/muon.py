@@ -52,6 +52,10 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
+def _gradients(weights: list[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
 class Muon(torch.optim.Optimizer):
     """In a parameter group with `matrices=n`, each weight is n stacked matrices. With 0, it is left to AdamW."""
 
@@ -75,7 +79,7 @@ class Muon(torch.optim.Optimizer):
     def _muon_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         for shape in dict.fromkeys(weight.shape for weight in weights):
             alike = [weight for weight in weights if weight.shape == shape]
-            gradients, momenta = [weight.grad for weight in alike], self._state_of(alike, 'momentum')
+            gradients, momenta = _gradients(alike), self._state_of(alike, 'momentum')
             torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
             ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
             updates = orthogonalised(ahead.view(len(alike) * group['matrices'], -1, shape[1]))
@@ -88,5 +92,17 @@ class Muon(torch.optim.Optimizer):
         means, squares, steps = (self._state_of(weights, name) for name in ('exp_avg', 'exp_avg_sq', 'step'))
         settings = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
         first, second = group['betas']
-        gradients = [weight.grad for weight in weights]
-        adamw(weights, gradients, means, squares, [], steps, beta1=first, beta2=second, amsgrad=False, maximize=False, **settings)
+        gradients = _gradients(weights)
+        adamw(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            beta1=first,
+            beta2=second,
+            amsgrad=False,
+            maximize=False,
+            **settings,
+        )

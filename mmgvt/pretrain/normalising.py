@@ -12,7 +12,7 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 
 
 class Normaliser(nn.Module):
-    """Normalises (B, channels, H, W) pixels by `mean` and `std`. Colour comes as RGB, and is reversed first if `bgr`."""
+    """Normalises (B, channels, H, W) pixels by `mean` and `std`. RGB is reversed first if `bgr`."""
 
     mean: Tensor
     std: Tensor

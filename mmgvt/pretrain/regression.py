@@ -52,11 +52,18 @@ def matrix_power(matrix: Tensor, power: float, floor: float = 1e-4) -> Tensor:
 
 
 def ridge(
-    x: Tensor, y: Tensor, *, intercept: bool = True, scales: Tensor | None = None, prior: Tensor | None = None, penalty: float | None = None
+    x: Tensor,
+    y: Tensor,
+    *,
+    intercept: bool = True,
+    scales: Tensor | None = None,
+    prior: Tensor | None = None,
+    penalty: float | None = None,
 ) -> Affine:
     """The map from the tokens `x` that comes nearest to the tokens `y`.
 
-    Each token's error is multiplied by its entry of `scales`. The weights are drawn towards `prior`, or zero.
+    Each token's error is multiplied by its entry of `scales`. The weights are drawn towards `prior`, or zero, as hard as
+    `penalty` times the inputs' mean variance says.
     """
     x, y = rows(x), rows(y)
     scales = x.new_ones(len(x), 1) if scales is None else rows(scales)
@@ -64,9 +71,9 @@ def ridge(
     x_mean, y_mean = shares @ x, shares @ y
     x = (x - x_mean).mul_(scales)
     gram, cross = (x.T @ x).double(), (x.T @ (y - y_mean).mul_(scales)).double()
-    penalty = (penalty or PENALTY_FLOOR + PENALTY_PER_UNKNOWN * x.shape[1] / len(x)) * gram.diagonal().mean() + TINY
-    gram.diagonal().add_(penalty)
+    weight_cost = (penalty or PENALTY_FLOOR + PENALTY_PER_UNKNOWN * x.shape[1] / len(x)) * gram.diagonal().mean() + TINY
+    gram.diagonal().add_(weight_cost)
     if prior is not None:
-        cross += penalty * prior.T
+        cross += weight_cost * prior.T
     weight = torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).T.to(x.dtype)
     return Affine(weight, y_mean - weight @ x_mean)

@@ -112,8 +112,12 @@ def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) 
             on_each_disk_first(lambda: locate(donor))
         except DownloadError as error:
             raise CheckpointError(f'{error} {_WAYS_ON}') from error
-        runner.logger.info(f'The backbone inherits from {donor}, whose licence may apply. --pretrained none skips this.')
-        is_normalised = backbone.in_channels != 3 or any(type_name(step) in _NORMALISING_STEPS for step in dicts_in(dataset))
+        runner.logger.info(
+            f'The backbone inherits from {donor}, whose licence may apply. --pretrained none skips this.'
+        )
+        is_normalised = backbone.in_channels != 3 or any(
+            type_name(step) in _NORMALISING_STEPS for step in dicts_in(dataset)
+        )
         model = GVTDistiller(
             backbone=dict(student.backbone, type='GVTBackbone', drop_path_rate=0.0),
             teacher=dict(weights=donor, size=size),

@@ -36,7 +36,9 @@ class Student(NamedTuple):
         cfg = load_config(name, settings)
         backbones = backbones_in(cfg.get('model'))
         if len(backbones) != 1:
-            raise InputError(f'--student needs a preset or a config with one GVTBackbone, and {name} has {len(backbones)}')
+            raise InputError(
+                f'--student needs a preset or a config with one GVTBackbone, and {name} has {len(backbones)}'
+            )
         return Student.of(cfg, backbones[0])
 
     @staticmethod

@@ -86,7 +86,7 @@ class Teacher(nn.Module):
         self.channels = [self.model.feature_info.channels()[place] for place in self._places]
         self._is_nhwc = 'NHWC' in str(getattr(self.model, 'output_fmt', ''))
         self.classes = self.whole.num_classes
-        self.normalise = Normaliser(*([255 * value for value in values] for values in (settings.mean, settings.std)))
+        self.normalise = Normaliser([255 * x for x in settings.mean], [255 * x for x in settings.std])
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:

@@ -9,7 +9,8 @@ from typing import Callable, Iterable, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.folder import is_image, list_files, split_of
+from ..data.folder import list_files
+from ..data.names import is_image, split_of
 from ..errors import InputError
 from ..packages import can_import
 from ..progress import track

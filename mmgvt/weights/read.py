@@ -22,6 +22,8 @@ from .locate import locate
 
 _WRAPPERS = ('state_dict', 'model', 'module', 'model_state_dict', 'state_dict_ema', 'model_ema', 'net')
 _ZIP_START, _PICKLE_START = b'PK\x03\x04', b'\x80'
+_ALWAYS_PLAUSIBLE, _MOST_EXPANSION = 1 << 28, 32  # bytes, and times the file's size
+_DEEPEST_TENSOR = 4  # dicts within dicts
 _HEADER_LENGTH_BYTES = 8  # a safetensors file starts with these, and then with a JSON object
 
 Checkpoint = Dict[str, Any]  # whatever a trainer saved
@@ -55,11 +57,26 @@ def read_checkpoint(source: str | os.PathLike) -> Checkpoint:
             f'{source} holds a pickled {error}, which could run code. It was refused and nothing was run. '
             'Ask its author for the tensors alone.'
         ) from None
-    except (EOFError, RuntimeError, pickle.UnpicklingError, struct.error, zipfile.BadZipFile) as error:
+    except (EOFError, RuntimeError, MemoryError, pickle.UnpicklingError, struct.error, zipfile.BadZipFile) as error:
         raise DamagedCheckpointError(f'{source} is truncated or damaged: {error}') from error
     if not isinstance(checkpoint, dict):
         raise CheckpointError(f'{source} holds a {type(checkpoint).__name__}, not a dict of tensors')
+    _require_plausible(_bytes_claimed(checkpoint), path)
     return checkpoint
+
+
+def _require_plausible(claimed: int, path: Path) -> None:
+    """Weights hardly compress. A small file that claims to hold far more would only fill the memory."""
+    if claimed > max(_ALWAYS_PLAUSIBLE, _MOST_EXPANSION * path.stat().st_size):
+        raise CheckpointError(f'{path} has {path.stat().st_size:,} bytes, and claims to hold {claimed:,}')
+
+
+def _bytes_claimed(value: object, depth: int = 0) -> int:
+    """A tensor may be a view that repeats a few stored numbers any number of times."""
+    if isinstance(value, Tensor):
+        return value.numel() * value.element_size()
+    inner = value.values() if isinstance(value, Mapping) and depth < _DEEPEST_TENSOR else ()
+    return sum(_bytes_claimed(each, depth + 1) for each in inner)
 
 
 def _is_torch_data(path: Path, start: bytes) -> bool:
@@ -67,6 +84,7 @@ def _is_torch_data(path: Path, start: bytes) -> bool:
     if start.startswith(_ZIP_START):
         with zipfile.ZipFile(path) as archive:
             names = {name.partition('/')[2].lower() for name in archive.namelist()}
+            _require_plausible(sum(entry.file_size for entry in archive.infolist()), path)
         return 'data.pkl' in names and 'constants.pkl' not in names
     return start.startswith(_PICKLE_START) and not tarfile.is_tarfile(path)
 

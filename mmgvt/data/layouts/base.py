@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
+from ..folder import Folder
 from ..inventory import Inventory
 
 DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION = 'detection', 'segmentation', 'classification', 'distillation'
+CROWDS = ('auto', 'ignore', 'train')
 
 
 class ReadOptions(NamedTuple):
@@ -15,13 +16,13 @@ class ReadOptions(NamedTuple):
 
     channels: int | None = None  # that the model is to take
     ignore_label: str | None = None  # the masks' void label, or 'none'
+    crowds: str = 'auto'  # what COCO's iscrowd means: one of CROWDS
 
 
 class Layout(NamedTuple):
-    """One way to arrange a data set in a folder. Both functions take the files' paths from that folder."""
+    """One way to arrange a data set in a folder. It is recognised only by positive evidence."""
 
     name: str
     task: str
-    recognises: Callable[[list[Path]], bool]
-    read: Callable[[Inventory[Any], list[Path], ReadOptions], None]  # fills the inventory with its kind of record
-    takes_ignore_label: bool = False
+    recognises: Callable[[Folder], bool]
+    read: Callable[[Inventory[Any], Folder, ReadOptions], None]  # fills the inventory with its kind of record

@@ -1,46 +1,81 @@
-"""One folder of images per class, under train/ and val/ or directly in the data folder."""
+"""One folder of images for each class, in the data folder or in one folder for each split."""
 
 from __future__ import annotations
 
-import unicodedata
 from pathlib import Path
+from typing import Iterable
 
-from ..folder import folded, is_image, is_split_folder, split_of
-from ..images import examine_images
-from ..inventory import SPLITS, Inventory
+from ..findings import Findings
+from ..folder import Folder
+from ..inventory import Inventory
+from ..names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, folded, split_of, tidy, words
 from ..records import ClassifiedImage
+from ..splits import given_splits
 from .base import CLASSIFICATION, Layout, ReadOptions
 
+_NO_CLASSES = IMAGE_WORDS | {'jpeg', 'png', 'left', 'bit', 'labels', 'masks', 'annotations'}  # names made only of these
 
-def _read(inventory: Inventory[ClassifiedImage], files: list[Path], options: ReadOptions) -> None:
-    images = [path for path in files if is_image(path)]
-    has_splits = any(is_split_folder(path.parts[0]) and split_of(path.parts[:1]) == 'train' for path in images)
-    found: dict[str, list[tuple[str, Path]]] = {split: [] for split in SPLITS}
-    for path in images:
-        split = split_of(path.parts[:1]) if has_splits else 'train'
-        if split not in SPLITS:
-            continue
-        if len(path.parts) < 2 + has_splits:
-            inventory.problem(inventory.root / path, 'it is in no class folder')
-        else:
-            found[split].append((unicodedata.normalize('NFC', path.parts[has_splits]), inventory.root / path))
 
-    inventory.classes = sorted({name for name, _ in found['train']})
+def _has_split_folders(folder: Folder) -> bool:
+    """A folder named `train` is a split only if it holds classes. If it holds images, it is the class of trains."""
+    paths = {image.parts[folder.wrappers : -1] for image in folder.images}
+    return any(len(parts) > 1 and split_of(parts[:1]) for parts in paths)
+
+
+def _class_names(folder: Folder) -> dict[Path, str | None]:
+    depth = folder.wrappers + _has_split_folders(folder)
+    shared = {image.parts[depth] for image in folder.images if len(image.parts) > depth + 1}
+    if len(shared) == 1:  # as in train/images/cat
+        depth += 1
+    return {image: tidy(image.parts[depth]) if len(image.parts) > depth + 1 else None for image in folder.images}
+
+
+def _recognises(folder: Folder) -> bool:
+    names = set(_class_names(folder).values()) - {None}
+    are_splits = all(split_of([str(name)]) for name in names)
+    has_roles = any(words(str(name)) and set(words(str(name))) <= _NO_CLASSES for name in names)
+    return len(names) > 1 and not are_splits and not has_roles and not folder.masks.files()
+
+
+def readable(images: Iterable[Path], inventory: Inventory) -> list[Path]:
+    """The images whose format can be read. A few others are left out."""
+    images, dropped = list(images), Findings()
+    for image in (image for image in images if image.suffix.lower() in UNREADABLE_SUFFIXES):
+        dropped.add(
+            'Images are in a format that cannot be read', image.as_posix(), remedy='Convert them to JPEG or PNG.'
+        )
+    inventory.tolerate(dropped, len(images), 'images')
+    return [image for image in images if image.suffix.lower() not in UNREADABLE_SUFFIXES]
+
+
+def split_by_name(folder: Folder) -> dict[Path, str | None]:
+    """Only the highest folder may name a split, since a class may be named like one."""
+    has_splits = _has_split_folders(folder)
+    return {x: split_of(x.parts[folder.wrappers : -1][:1]) if has_splits else None for x in folder.images}
+
+
+def _read(inventory: Inventory[ClassifiedImage], folder: Folder, options: ReadOptions) -> None:
+    names, by_name = _class_names(folder), split_by_name(folder)
+    splits = given_splits(readable(folder.images, inventory), folder, inventory, by_name=by_name.get)
+    inventory.classes = sorted({str(names[x]) for x, split in splits.items() if split == TRAIN and names[x]})
     if len(inventory.classes) < 2:
-        inventory.problem(inventory.root, 'found fewer than two class folders, such as train/cat and train/dog')
+        inventory.problem('The training split has fewer than two class folders, such as train/cat and train/dog.')
         return
     exact = {name: label for label, name in enumerate(inventory.classes)}
     loose = {folded(name): label for name, label in exact.items()}
-    for split, entries in found.items():
-        records = inventory.splits[split] = []
-        for name, path in entries:
-            label = exact.get(name, loose.get(folded(name)))
-            if label is None:
-                inventory.problem(path, f'its class {name!r} has no training folder')
-            else:
-                records.append(ClassifiedImage(path, label))
-    examine_images([path for entries in found.values() for _, path in entries], inventory, options.channels)
-    inventory.hold_out()
+    labels, strays = {}, Findings()
+    for image, split in splits.items():
+        name = names[image]
+        if name is None:
+            if split != TEST:
+                strays.add('Images are in no class folder', image.as_posix())
+        elif name in exact or folded(name) in loose:
+            labels[image] = exact.get(name, loose.get(folded(name), 0))
+        else:
+            inventory.problem('Images are of a class that has no training folder', image, repr(name), 'Use its name.')
+    inventory.tolerate(strays, len(splits), 'images')
+    for image in folder.pictures.read(labels, inventory, options.channels):
+        inventory.splits.setdefault(splits[image], []).append(ClassifiedImage(folder.root / image, labels[image]))
 
 
-LAYOUT = Layout('class folders', CLASSIFICATION, lambda files: True, _read)
+LAYOUT = Layout('class folders', CLASSIFICATION, _recognises, _read)

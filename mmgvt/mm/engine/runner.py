@@ -118,7 +118,14 @@ class GVTRunner(Runner):
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
         checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), AgreeOnKernelsHook()
-        for hook in (GuardModulesHook(), *checks, dict(type='InheritHook'), ShareBuffersHook(), SaveConfigHook(), self._start):
+        for hook in (
+            GuardModulesHook(),
+            *checks,
+            dict(type='InheritHook'),
+            ShareBuffersHook(),
+            SaveConfigHook(),
+            self._start,
+        ):
             self.register_hook(hook)
 
     @staticmethod

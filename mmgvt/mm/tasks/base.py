@@ -26,12 +26,15 @@ class Task:
         """Whether the config is of this task."""
         return False
 
-    def choose_recipe(self, cfg: Config) -> None:
-        """Settles whatever depends on how the run starts."""
+    def choose_recipe(self, cfg: Config, earlier: Config | None) -> None:
+        """Settles whatever depends on how the run starts. `earlier` is the saved config of a run that resumes."""
 
     def index(self, inventory: Inventory) -> dict[str, dict]:
         """By split, the content of each JSON file that the fitted config will read."""
         return {}
+
+    def fit_to_sizes(self, cfg: Config, inventory: Inventory, tiles: bool) -> None:
+        """Follows `fit_to_data`, for what depends on how large and how many the things in the images are."""
 
     def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
         """Rewrites `cfg` for a checked data folder. `index` says where each split's JSON file was put."""

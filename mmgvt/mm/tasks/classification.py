@@ -9,9 +9,9 @@ import numpy as np
 from mmengine.structures import BaseDataElement
 
 from ...data import Inventory
+from ...data.drawing import Caption
 from ...data.layouts.base import CLASSIFICATION
 from ...data.records import ClassifiedImage
-from ..drawing import Caption
 from .toolbox import DatasetMeta, ToolboxTask
 
 TOP_CLASSES = 5

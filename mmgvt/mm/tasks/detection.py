@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Sequence
 
@@ -11,12 +12,15 @@ from mmengine.config import Config
 from mmengine.structures import BaseDataElement, InstanceData
 from torch import nn
 
-from ...data import Inventory
+from ...data import Inventory, run_lengths
+from ...data.drawing import Caption, tint
+from ...data.inventory import SPLITS
 from ...data.layouts.base import DETECTION
 from ...data.records import AnnotatedImage
 from ...errors import InputError
-from ..config import dicts_in, type_name
-from ..drawing import Caption
+from ..config import dicts_in, pipeline_of, type_name
+from ..crowded import COCO_CAP, HEADROOM, raise_caps
+from ..tiles import TilePlan, plan_tiles
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _CLASSES_SHOWN = 8
@@ -24,6 +28,38 @@ _CLASSES_SHOWN = 8
 
 def _confident(sample: BaseDataElement, threshold: float) -> InstanceData:
     return sample.pred_instances[sample.pred_instances.scores >= threshold].cpu().numpy()
+
+
+def _tint_mask(pixels: np.ndarray, mask: np.ndarray | dict, colour: np.ndarray) -> None:
+    """A detector with tiles gives its masks in RLE."""
+    if isinstance(mask, dict):
+        runs = run_lengths.runs_of(mask['counts'].decode(), pixels[..., 0].size)
+        ends = runs.cumsum()
+        places = np.concatenate([np.arange(0), *map(np.arange, ends[:-1:2], ends[1::2])])
+        mask = np.divmod(places, len(pixels))[::-1]  # type: ignore[assignment]
+    tint(pixels, mask, colour)  # type: ignore[arg-type]
+
+
+def _use_tiles(cfg: Config, plan: TilePlan, most: int) -> None:
+    """The training pipeline resizes a tile as it would have resized the image. The test pipeline resizes nothing."""
+    training = cfg.train_dataloader.dataset
+    training.pipeline.insert(1, dict(type='RandomTile', window=plan.window))
+    factor = plan.size / min(next(step['scale'] for step in pipeline_of(cfg.test_dataloader) if 'scale' in step))
+    for step in dicts_in(training.pipeline) if factor != 1 else ():
+        for key in {'scale', 'scales', 'crop_size'} & set(step):
+            step[key] = _scaled(step[key], factor)
+    cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=plan.per_image, dataset=training)
+    for loader in cfg.val_dataloader, cfg.test_dataloader:
+        load, *_, pack = loader.dataset.pipeline
+        as_it_is = dict(type='Resize', scale_factor=1.0, keep_ratio=True)
+        loader.dataset.pipeline = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
+    cfg.pop('tta_pipeline', None)
+    tiles = dict(window=plan.window, overlap=plan.overlap, size=plan.size, max_per_img=most)
+    cfg.model.update(type='TiledDetector', detector=type_name(cfg.model), tiles=tiles)
+
+
+def _scaled(sizes: object, factor: float) -> object:
+    return tuple(_scaled(each, factor) for each in sizes) if isinstance(sizes, (list, tuple)) else round(factor * sizes)  # type: ignore[operator]
 
 
 class Detection(ToolboxTask):
@@ -44,8 +80,9 @@ class Detection(ToolboxTask):
             images.append(dict(id=number, file_name=inventory.relative(record.image), width=width, height=height))
             for instance in record.instances:
                 ids = dict(id=len(annotations) + 1, image_id=number, category_id=instance.label + 1)
-                shape = dict(bbox=instance.box, area=instance.area, iscrowd=int(instance.crowd))
-                mask = {} if instance.mask is None else dict(segmentation=instance.mask)
+                shape = dict(bbox=list(instance.box), area=instance.area, iscrowd=int(instance.crowd))
+                outline = list(map(list, instance.mask)) if isinstance(instance.mask, list) else instance.mask
+                mask = {} if outline is None else dict(segmentation=outline)
                 annotations.append({**ids, **shape, **mask})
         categories = [dict(id=number, name=name) for number, name in enumerate(inventory.classes, 1)]
         return dict(info={}, images=images, annotations=annotations, categories=categories)
@@ -58,11 +95,44 @@ class Detection(ToolboxTask):
         """Data without masks trains boxes alone."""
         if not inventory.has_masks and cfg.model.get('roi_head', {}).get('mask_head'):
             cfg.model.roi_head.update(mask_head=None, mask_roi_extractor=None)
-            inventory.notes.append('The objects have no masks, so the model is built without its mask head.')
+            inventory.note('The objects have no masks, so the model is built without its mask head.')
         masks = any(step.get('with_mask') for step in steps) and inventory.has_masks
         for step in steps:
             if 'with_mask' in step:
                 step['with_mask'] = masks
+
+    def fit_to_sizes(self, cfg: Config, inventory: Inventory[AnnotatedImage], tiles: bool) -> None:
+        """Tiles for objects that resizing would lose, and caps that allow for the most crowded image."""
+        most = max(len(record.instances) for split in SPLITS for record in inventory.splits[split])
+        resizing = [
+            step for step in pipeline_of(cfg.test_dataloader) if 'Resize' in type_name(step) and 'scale' in step
+        ]
+        scale = resizing[0]['scale'] if len(resizing) == 1 else None
+        plan = (
+            plan_tiles(inventory.splits['train'], [scale] * 2 if isinstance(scale, int) else scale) if scale else None
+        )
+        if plan:
+            sizes = (
+                f'Resizing would shrink the median object from {plan.object_side:.0f} to {plan.shrunk_side:.1f} pixels.'
+            )
+            if tiles:
+                _use_tiles(cfg, plan, max(COCO_CAP, math.ceil(2 * HEADROOM * most)))
+                inventory.note(
+                    f'{sizes} So the model trains, tests and predicts on tiles of {plan.window} pixels, and an epoch '
+                    f'takes {plan.per_image} from each image. --no-tiles turns this off.'
+                )
+            else:
+                inventory.note(f'{sizes} Without tiles, few will be found.')
+        seen = min(most, plan.most_objects) if plan and tiles else most
+        if raised := raise_caps(cfg.model, seen):
+            caps = ' and '.join(f'{count} {what}' for what, count in raised.items())
+            inventory.note(f'The model sees up to {seen} objects at once, so it may now make {caps}.')
+        if most > COCO_CAP:
+            for evaluator in cfg.val_evaluator, cfg.test_evaluator:
+                evaluator.update(type='CrowdedCocoMetric', most=math.ceil(2 * HEADROOM * most))
+            inventory.note(
+                f'An image has {most} objects, so mAP counts {cfg.val_evaluator.most} detections, not {COCO_CAP}.'
+            )
 
     def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """COCO's AP, per class too."""
@@ -97,7 +167,8 @@ class Detection(ToolboxTask):
         for index, (label, score, box) in enumerate(zip(found.labels, found.scores.tolist(), found.bboxes.tolist())):
             objects.append(dict(name=meta['classes'][label], score=score, box_xyxy=box))
             if 'masks' in found:
-                mask = rle.encode(np.asfortranarray(found.masks[index], np.uint8))
+                mask = found.masks[index]
+                mask = mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask, np.uint8))
                 objects[-1]['mask'] = dict(size=mask['size'], counts=mask['counts'].decode())
         return dict(objects=objects)
 
@@ -109,7 +180,7 @@ class Detection(ToolboxTask):
         for index in reversed(range(len(found))):  # the surest goes on top
             label = found.labels[index]
             if 'masks' in found:
-                pixels[found.masks[index]] = (pixels[found.masks[index]] + colours[label]) / 2
+                _tint_mask(pixels, found.masks[index], colours[label])
             captions.append(Caption(found.bboxes[index].tolist(), label, found.scores[index]))
         return captions
 

@@ -8,13 +8,14 @@ from typing import Mapping
 from mmengine.config import Config
 
 from ...data import Inventory
+from ...data.inventory import SPLITS
 from ...data.layouts.base import DISTILLATION
 from ..config import type_name
 from .base import LOADERS, Task
 
 
 class Distillation(Task):
-    """Its dataset lists the folder itself, so it has no index."""
+    """A student learns a teacher's feature maps."""
 
     name = DISTILLATION
     expects_pretrained = False
@@ -23,11 +24,9 @@ class Distillation(Task):
         """It is known by its model, since it has no scope."""
         return type_name(cfg.get('model')) == 'GVTDistiller'
 
-    def choose_recipe(self, cfg: Config) -> None:
+    def choose_recipe(self, cfg: Config, earlier: Config | None) -> None:
         """A resumed run keeps the teacher and the optimiser that it has. Only a donor can be inherited from."""
-        saved = Path(cfg.work_dir, Path(cfg.filename or 'config.py').name)
-        if cfg.get('resume') and saved.is_file():
-            earlier = Config.fromfile(saved)
+        if earlier:
             if not cfg.model.teacher.get('name'):  # new weights are kept, and refused if they are another model's
                 own = {key: value for key, value in cfg.model.teacher.items() if value}
                 cfg.model.teacher = {**earlier.model.teacher, **own}
@@ -37,7 +36,13 @@ class Distillation(Task):
         if cfg.model.teacher.get('name') and type_name(cfg.model.backbone.get('init_cfg')) == 'Inherit':
             cfg.model.backbone.init_cfg = None
 
+    def index(self, inventory: Inventory) -> dict[str, dict]:
+        """Each split's images."""
+        return {
+            split: dict(images=[inventory.relative(row.image) for row in inventory.splits[split]]) for split in SPLITS
+        }
+
     def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
-        """Points each dataset at the folder."""
-        for loader in LOADERS:
-            cfg[loader].dataset.data_root = str(inventory.root)
+        """Points each dataset at the folder, and at the list of its split."""
+        for loader, split in LOADERS.items():
+            cfg[loader].dataset.update(data_root=str(inventory.root), ann_file=str(index[split]))

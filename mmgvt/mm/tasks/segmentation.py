@@ -8,16 +8,19 @@ from typing import Sequence
 import numpy as np
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
-from mmengine.structures import BaseDataElement
+from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement, PixelData
 from PIL import Image
 
 from ...data import Inventory
+from ...data.drawing import Caption, tint
+from ...data.images import COLOUR, unpack
 from ...data.layouts.base import SEGMENTATION
-from ...data.layouts.masks import IGNORED
+from ...data.mask_values import IGNORED
 from ...data.records import MaskedImage
 from ...errors import InputError
+from ..banded_argmax import resized_argmax
 from ..config import replace_steps
-from ..drawing import Caption
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _MASKS_SAMPLED = 100
@@ -47,7 +50,8 @@ class Segmentation(ToolboxTask):
     def fit_labels(self, cfg: Config, inventory: Inventory, steps: Sequence[dict]) -> None:
         """Masks are read by our loader, which maps their values to classes."""
         for loader in 'LoadAnnotations', 'LoadLabelMap':
-            replace_steps(steps, loader, dict(type='LoadLabelMap', labels=inventory.labels))
+            smoothed = dict(is_smoothed=True) if inventory.is_smoothed else {}
+            replace_steps(steps, loader, dict(type='LoadLabelMap', labels=inventory.labels, **smoothed))
 
     def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """mIoU."""
@@ -59,6 +63,18 @@ class Segmentation(ToolboxTask):
         if for_training:
             _check_label_maps(dataset)
 
+    def predict(self, model: BaseModel, inputs: dict) -> BaseDataElement:
+        """mmseg would resize the logits of every class to the image, which takes 7 GB for 150 at 4000 x 3000."""
+        sample, head = inputs['data_samples'], model.decode_head
+        size, seen = tuple(sample.ori_shape), tuple(inputs['inputs'].shape[1:])
+        if getattr(head, 'out_channels', 1) == 1:
+            return super().predict(model, inputs)
+        sample.set_metainfo(dict(ori_shape=seen))
+        sample = super().predict(model, inputs)
+        sample.set_metainfo(dict(ori_shape=size))
+        sample.pred_sem_seg = PixelData(data=resized_argmax(sample.seg_logits.data, size, model.align_corners))
+        return sample
+
     def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
         """The number of pixels of each class."""
         counts = sample.pred_sem_seg.data.flatten().bincount().tolist()
@@ -68,14 +84,15 @@ class Segmentation(ToolboxTask):
         self, pixels: np.ndarray, sample: BaseDataElement, colours: np.ndarray, threshold: float
     ) -> list[Caption]:
         """Tints every pixel."""
-        pixels[:] = (pixels + colours[sample.pred_sem_seg.data[0].cpu().numpy()]) / 2
+        tint(pixels, slice(None), colours[sample.pred_sem_seg.data[0].cpu().numpy()])
         return []
 
     def label_map(self, sample: BaseDataElement, meta: DatasetMeta) -> np.ndarray:
-        """With the values that the training masks used."""
+        """With the values, or the colours, that the training masks used."""
         first = int(bool(meta.get('reduce_zero_label')))
         values = np.array(meta.get('labels') or range(first, first + len(meta['classes'])))
-        return values.astype(np.min_scalar_type(values.max()))[sample.pred_sem_seg.data[0].cpu().numpy()]
+        table = unpack(values) if values.max() >= COLOUR else values.astype(np.min_scalar_type(values.max()))
+        return table[sample.pred_sem_seg.data[0].cpu().numpy()]
 
 
 def _check_label_maps(dataset: BaseDataset) -> None:

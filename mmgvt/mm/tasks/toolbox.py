@@ -8,17 +8,19 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 from mmengine.config import Config
-from mmengine.dataset import BaseDataset
+from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import nn
 
 from ...data import Inventory
+from ...data.drawing import SCORE_THRESHOLD, Caption, Picture, class_colours, palette, visible_pixels, with_captions
 from ...data.inventory import SPLITS
 from ...errors import InputError
 from ..config import dicts_in, pipeline_of, type_name
-from ..drawing import SCORE_THRESHOLD, Caption, Picture, class_colours, palette, with_captions
 from ..exportable import Logits
-from ..pixels import take_other_pixels, visible_pixels
+from ..loading import OUR_READER
+from ..pixels import take_other_pixels
 from .base import LOADERS, Task
 
 DatasetMeta = Mapping[str, Any]  # a dataset's `metainfo`: 'classes', and perhaps 'palette' and 'labels'
@@ -77,6 +79,7 @@ class ToolboxTask(Task, ABC):
         cfg.val_evaluator, cfg.test_evaluator = (self.evaluator(inventory, steps, index['val']) for _ in range(2))
         if not inventory.is_rgb:
             take_other_pixels(cfg, inventory, steps)
+        read_as_checked(steps)
 
     def check_dataset(self, model: dict, dataset: BaseDataset, for_training: bool) -> None:
         """Each head must have the dataset's number of classes."""
@@ -88,6 +91,10 @@ class ToolboxTask(Task, ABC):
             )
 
     # Predictions
+
+    def predict(self, model: BaseModel, inputs: dict) -> BaseDataElement:
+        """The model's sample for one image, from what the test pipeline made of it."""
+        return model.test_step(pseudo_collate([inputs]))[0]
 
     @abstractmethod
     def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
@@ -125,6 +132,14 @@ class ToolboxTask(Task, ABC):
     def blank_samples(self, size: tuple[int, int]) -> list[BaseDataElement] | None:
         """What the model needs beside an image of this size, with mode='tensor'."""
         return None
+
+
+def read_as_checked(steps: Sequence[dict]) -> None:
+    """Makes the toolboxes' own loader take each image from our reader."""
+    for step in steps:
+        if type_name(step) == 'LoadImageFromFile':
+            step.pop('file_client_args', None)
+            step['backend_args'] = dict(OUR_READER)
 
 
 def coloured_classes(inventory: Inventory) -> dict[str, object]:

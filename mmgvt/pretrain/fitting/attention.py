@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import NamedTuple, Sequence, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ...layers import GlobalAttention, GroupedLinear
 from ..donor import TABLE, window_table
-from .layers import put
 from ..regression import Affine, covariance, matrix_power, ridge, rows
+from .layers import put
 from .sources import Choices, Source, sample_of
 
 
@@ -43,11 +43,12 @@ def inherit_heads(
     `normed` holds the group's tokens, and `basis` maps the donor's channels to the group's.
     """
     is_packed = hasattr(attention, 'qkv')
-    readers = [attention.qkv] if is_packed else [attention.q, attention.kv]
-    size = sum(layer.out_features for layer in readers) // 3 // attention.heads
+    readers: list[GroupedLinear] = [getattr(attention, name) for name in (['qkv'] if is_packed else ['q', 'kv'])]
+    count = cast(int, attention.heads)
+    size = sum(layer.out_features for layer in readers) // 3 // count
     offered = [_narrowed(source, normed, basis, size, readers[0].bias is not None) for source in sources]
     worth = torch.cat([heads.worth for heads in offered])
-    chosen, new = choices.take((is_packed, group, len(worth)), worth, attention.heads)
+    chosen, new = choices.take((is_packed, group, len(worth)), worth, count)
 
     def pick(parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts))[chosen]

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks import GroupedBlock
-from ...layers import DepthwiseConv, GroupedLinear, split_groups
+from ...layers import FFN, DepthwiseConv, GroupedLinear, split_groups
+from ..regression import Affine, ridge, rows
 from .attention import find_attention, inherit_heads
 from .layers import in_batches, left_out, normalised, put
-from ..regression import Affine, ridge, rows
 from .sources import Choices, Source, sample_of
 
 _TOKENS_FOR_WORTH = 1024
@@ -49,7 +49,10 @@ def fit_mixer_half(block: GroupedBlock, x: Tensor, goal: Goal) -> Tensor:
     groups = block.mixer_groups
     normed, lack = normalised(block.norm1, split_groups(x, groups)), split_groups(goal.target - x, groups)
     bases, branches = goal.basis.unflatten(0, (groups, -1)), []
-    for mixer, first, last in (block.local_mixer, 0, block.local_groups), (block.global_mixer, block.local_groups, groups):
+    for mixer, first, last in (
+        (block.local_mixer, 0, block.local_groups),
+        (block.global_mixer, block.local_groups, groups),
+    ):
         if mixer is None:
             continue
         tokens, attention = normed[..., first:last, :].contiguous(), find_attention(mixer)
@@ -89,6 +92,8 @@ def _fit_writer(
 def fit_ffn_half(block: GroupedBlock, x: Tensor, goal: Goal) -> Tensor:
     """Returns the half's output. Each group takes the hidden units that add most to the directions that it follows."""
     groups, ffn = block.ffn_groups, block.ffn
+    if not isinstance(ffn, FFN):
+        return block.ffn_half(x)
     normed, lack = normalised(block.norm2, split_groups(x, groups)), split_groups(goal.target - x, groups)
     if block.spec.grouping.ffn_output_act:  # every norm ignores an offset that all channels share
         lack = lack + _LIFT * lack.std()

@@ -56,7 +56,7 @@ def normalised(norm: nn.Module, x: Tensor) -> Tensor:
 
 
 def standardised(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    """Sets an output norm to give each channel of the tokens `x` mean 0 and variance about 1, and returns its output."""
+    """Sets an output norm to give each channel of the tokens `x` mean 0 and variance 1, and returns its output."""
     deviation, mean = torch.std_mean(rows(torch.nn.functional.layer_norm(x, x.shape[-1:], eps=norm.eps)), 0)
     norm.weight[:] = 1 / (deviation + 0.1 * deviation.mean() + TINY)
     norm.bias[:] = -mean * norm.weight

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ...blocks import GroupedBlock
-from ...layers import GroupedLinear
+from ...blocks.swin import WindowMixer
+from ...layers import FFN, GroupedLinear
 from ..donor import TABLE, neighborhood_table
-from .layers import in_batches, left_out
 from ..regression import TINY, Affine, rows
+from .layers import in_batches, left_out
 
 _USED_BEFORE = 0.05  # multiplies the worth of a head or a unit each time that a group takes it
 _TOKENS_FOR_VARIANCES = 4096
@@ -62,7 +64,7 @@ def _scaled(weight: Tensor, layer_scale: Tensor | None) -> Tensor:
 
 def attention_source(block: GroupedBlock, state: Tensor) -> Source:
     """The first half of a donor's block, whose input is `state`."""
-    mixer, normed = block.local_mixer, block.norm1(state)
+    mixer, normed = cast(WindowMixer, block.local_mixer), block.norm1(state)  # NAT's has the same layers
     table = neighborhood_table(getattr(mixer, TABLE))
     few = sample_of(normed)[..., None, :]
     with left_out(mixer, 'proj'):
@@ -74,4 +76,5 @@ def attention_source(block: GroupedBlock, state: Tensor) -> Source:
 
 def ffn_source(block: GroupedBlock, state: Tensor) -> Source:
     """The second half of a donor's block, whose input is `state`."""
-    return Source(block.norm2(state), _affine(block.ffn.fc1), _scaled(block.ffn.fc2.weight, block.gamma2))
+    ffn = cast(FFN, block.ffn)
+    return Source(block.norm2(state), _affine(ffn.fc1), _scaled(ffn.fc2.weight, block.gamma2))

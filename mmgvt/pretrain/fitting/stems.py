@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ...layers.stems import ConvDownsampler, ConvTokenizer, PatchEmbedding, PatchMerging
 from ...ops import pad_to_multiple
-from .layers import in_batches, left_out
 from ..regression import TINY, Affine, covariance, ridge, rows, size_of
+from .layers import in_batches, left_out
 
 # A norm follows each convolution, so its size is free. At a donor's, it learns at a donor's pace when fine-tuned.
 FILTER_DEVIATION = 0.05

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, List, Sequence, cast
 
 import torch
 from torch import Tensor, nn
 
+from ...blocks import GroupedBlock
 from ...errors import InputError
 from ...network import GVT
 from ...network.architecture import Architecture
@@ -58,9 +59,11 @@ def fit_to_donor(
         student.load_state_dict(donor.network.state_dict())
         return read_outs_of(student, normalise, donor, crops, counts[-1])
     ours, theirs = images, in_batches(donor.network.tokenize, donor_images)
-    for index, (stage, donor_stage) in enumerate(zip(student.stages, donor.network.stages)):
+    for index, (stage, donor_stage) in enumerate(zip(_stages(student), _stages(donor.network))):
         own_parts, their_parts = [ours], [in_batches(donor_stage.downsample, theirs)]
-        for start in track(range(len(ours), counts[index], at_once), f'Stage {index + 1}: reading {counts[index]} crops'):
+        for start in track(
+            range(len(ours), counts[index], at_once), f'Stage {index + 1}: reading {counts[index]} crops'
+        ):
             pixels = crops(min(at_once, counts[index] - start))
             own_parts.append(_through(student, normalise(pixels), index))
             their_parts.append(donor_stage.downsample(_through(donor.network, donor.normalise(pixels), index)))
@@ -93,6 +96,14 @@ def read_outs_of(student: GVT, normalise: Normaliser, teacher: nn.Module, crops:
     return [ReadOut.fit(*map(torch.cat, zip(*pairs))) for pairs in kept]
 
 
+def _stages(network: GVT) -> list[Stage]:
+    return cast(List[Stage], list(network.stages))
+
+
+def _blocks(stage: Stage) -> list[GroupedBlock]:
+    return cast(List[GroupedBlock], list(stage.blocks))
+
+
 def _is_its_like(student: GVT, donor: GVT) -> bool:
     """Whether the student can simply take the donor's weights."""
     shapes = [{key: tensor.shape for key, tensor in network.state_dict().items()} for network in (student, donor)]
@@ -108,10 +119,11 @@ def _through(network: GVT, images: Tensor, stages: int) -> Tensor:
 
 def _basis(donor_stage: Stage, state: Tensor, groups: int, width: int) -> Basis:
     states, readers = [], []
-    for block in donor_stage.blocks:
+    for block in _blocks(donor_stage):
         middle = in_batches(block.mixer_half, state)
         states += [state, middle]
-        readers += [block.local_mixer.qkv.weight * block.norm1.weight, block.ffn.fc1.weight * block.norm2.weight]
+        for layer, norm in ('local_mixer.qkv', 'norm1'), ('ffn.fc1', 'norm2'):
+            readers.append(block.get_parameter(f'{layer}.weight') * block.get_parameter(f'{norm}.weight'))
         state = in_batches(block.ffn_half, middle)
     # The stage's output counts for as much as one layer of each block. Its channels count alike.
     output = torch.diag((covariance(state / size_of(state)).diagonal() + 1e-4) ** -0.5)
@@ -119,7 +131,7 @@ def _basis(donor_stage: Stage, state: Tensor, groups: int, width: int) -> Basis:
     return Basis(states + [state] * depth, readers + [output] * depth, groups, width)
 
 
-def _shares(blocks: nn.ModuleList, steps: int) -> list[nn.ModuleList]:
+def _shares(blocks: list[GroupedBlock], steps: int) -> list[list[GroupedBlock]]:
     """The blocks, cut into `steps` runs of about equal length."""
     return [blocks[step * len(blocks) // steps : (step + 1) * len(blocks) // steps] for step in range(steps)]
 
@@ -129,7 +141,7 @@ def _fit_blocks(
 ) -> tuple[Tensor, Tensor]:
     """Returns both stages' outputs. In each step, one block of the shallower stands for a few of the deeper."""
     steps = min(len(stage.blocks), len(donor_stage.blocks))
-    pairs = list(zip(_shares(stage.blocks, steps), _shares(donor_stage.blocks, steps)))
+    pairs = list(zip(_shares(_blocks(stage), steps), _shares(_blocks(donor_stage), steps)))
     decay = 1.0  # the open gates shrink the stream a little, and the targets go along with that
     for own_blocks, their_blocks in track(pairs, title):
         attentions, ffns = [], []

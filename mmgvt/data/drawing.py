@@ -1,12 +1,15 @@
-"""Colours for classes, and captions on pictures."""
+"""Colours for classes, and masks and captions on pictures."""
 
 from __future__ import annotations
 
 import colorsys
+from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
+
+from .images import read_pixels
 
 Picture = Image.Image
 
@@ -14,6 +17,7 @@ SCORE_THRESHOLD = 0.3
 JPEG_QUALITY = 90
 _GOLDEN_ANGLE = 0.381966  # of a turn
 _PIXELS_PER_LINE_WIDTH = 400
+_BLACK_AND_WHITE_PERCENTILES = (1, 99)
 
 
 class Caption(NamedTuple):
@@ -21,7 +25,7 @@ class Caption(NamedTuple):
 
     box: list[float]  # left, top, right, bottom
     label: int
-    score: float
+    score: float | None = None
 
 
 def palette(count: int) -> list[tuple[int, ...]]:
@@ -33,16 +37,32 @@ def palette(count: int) -> list[tuple[int, ...]]:
 def class_colours(meta: Mapping[str, Sequence]) -> np.ndarray:
     """(classes, 3): the dataset's own palette, if it has a whole one."""
     colours, count = meta.get('palette'), len(meta['classes'])
-    return np.array(colours if isinstance(colours, list) and len(colours) >= count else palette(count))
+    return np.array(colours if isinstance(colours, list) and len(colours) >= count else palette(count), np.uint8)
+
+
+def visible_pixels(path: Path) -> np.ndarray:
+    """(H, W, 3) bytes to draw on, for an image of any depth and any number of channels."""
+    pixels = read_pixels(path)
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    if pixels.dtype != np.uint8:
+        low, high = np.percentile(pixels, _BLACK_AND_WHITE_PERCENTILES)
+        pixels = np.clip((pixels - low) / ((high - low) or 1), 0, 1) * 255
+    return np.array(pixels, np.uint8, order='C')
+
+
+def tint(pixels: np.ndarray, where: np.ndarray | slice, colours: np.ndarray) -> None:
+    """Mixes `colours` into some of the pixels, in place."""
+    pixels[where] = pixels[where] // 2 + colours // 2
 
 
 def with_captions(
     pixels: np.ndarray, captions: Sequence[Caption], names: Sequence[str], colours: np.ndarray
 ) -> Picture:
     """A picture of (H, W, 3) `pixels`, with the captions drawn in order."""
-    picture = Image.fromarray(pixels.astype(np.uint8))
+    picture = Image.fromarray(pixels)
     pen, width = ImageDraw.Draw(picture), 1 + min(picture.size) // _PIXELS_PER_LINE_WIDTH
     for box, label, score in captions:
+        caption = names[label] + ('' if score is None else f' {score:.2f}')
         pen.rectangle(box, outline=tuple(colours[label].tolist()), width=width)
-        pen.text((box[0] + 2, box[1]), f'{names[label]} {score:.2f}', 'white', stroke_width=1, stroke_fill='black')
+        pen.text((box[0] + 2, box[1]), caption, 'white', stroke_width=1, stroke_fill='black')
     return picture

@@ -1,0 +1,55 @@
+"""Raising a detector's caps, and COCO's metric's, for images with many objects."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from mmengine.evaluator import BaseMetric
+from mmengine.registry import METRICS
+
+from .config import dicts_in
+
+COCO_CAP = 100  # detections of one class in one image, beyond which COCO's mAP does not look
+HEADROOM = 1.5  # detections for each object
+_PROPOSALS, _CANDIDATES = 2, 4  # for each detection: after the RPN's NMS, and before any
+
+
+def raise_caps(model: dict, objects: int) -> dict[str, int]:
+    """Lets a detector find that many objects in an image. Returns the settings that it raised."""
+    raised, detections = {}, math.ceil(HEADROOM * objects)
+    for stage in 'train_cfg', 'test_cfg':
+        settings = model.get(stage) or {}
+        proposals = [settings[key] for key in ('rpn', 'rpn_proposal') if isinstance(settings, dict) and key in settings]
+        for node in (node for node in dicts_in(settings) if 'max_per_img' in node):
+            is_proposals = any(node is each for each in proposals)
+            if node['max_per_img'] < objects * (_PROPOSALS if is_proposals else 1):
+                node['max_per_img'] = detections * (_PROPOSALS if is_proposals else 1)
+                raised['proposals' if is_proposals else 'detections'] = node['max_per_img']
+                if node.get('nms_pre', -1) > 0:
+                    node['nms_pre'] = max(node['nms_pre'], _CANDIDATES * detections)
+    if model.get('num_queries', objects) < objects:  # the DETRs
+        raised['queries'] = model['num_queries'] = detections
+    return raised
+
+
+@METRICS.register_module(name='CrowdedCocoMetric')
+def crowded_coco_metric(most: int, **settings: Any) -> BaseMetric:
+    """mmdet's CocoMetric, with every AP counting up to `most` detections. pycocotools fixes its mAP at 100."""
+    from mmdet.evaluation import CocoMetric
+
+    class CrowdedCocoMetric(CocoMetric):
+        def compute_metrics(self, results: list) -> dict[str, float]:
+            kinds, scores = self.metrics, {}  # type: ignore[has-type]
+            for kind in kinds:
+                self.metrics = [kind]
+                scores.update(found := super().compute_metrics(results))
+                if by_class := [value for key, value in found.items() if key.endswith('_precision')]:
+                    scores[f'{kind}_mAP'] = round(float(np.nanmean(by_class)), 3)
+            self.metrics = kinds
+            return scores
+
+    return CrowdedCocoMetric(
+        **{**settings, 'classwise': True, 'proposal_nums': (COCO_CAP, (COCO_CAP + most) // 2, most)}
+    )
