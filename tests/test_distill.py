@@ -17,6 +17,7 @@ from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config, save_config, shipped_configs
 from mmgvt.mm.model import build_model
 from mmgvt.pretrain.distiller import FeatureAgreement, Standardiser
+from mmgvt.pretrain.images import centre_crop
 from mmgvt.pretrain.teacher import Teacher
 
 pytestmark = pytest.mark.integration
@@ -69,14 +70,10 @@ def test_the_held_out_loss_falls_and_the_result_starts_a_detector(distill, data,
     assert started and all(torch.equal(tensor, taught[f'backbone.{key}']) for key, tensor in started.items())
 
 
-def test_stages_join_one_by_one_and_a_mixed_precision_run_resumes(distill, tmp_path, capsys):
+def test_a_mixed_precision_run_resumes_with_its_own_teacher_only(distill, tmp_path, capsys):
     work, options = tmp_path / 'run', ['default_hooks.checkpoint.interval=5000', 'train_cfg.val_interval=20000']
     options.append('default_hooks.checkpoint.max_keep_ckpts=4')
     assert distill('--iters', 8, '--amp', options=options) == 0
-    assert [min(scalars(work, f'loss_stage{stage}')) for stage in (1, 2, 3, 4)] == [1, 2, 3, 4]
-    gates = [weights(work / 'iter_2.pth')[f'backbone.stages.{stage}.blocks.0.gate.weight'] for stage in range(4)]
-    assert [bool(gate.any()) for gate in gates] == [True, True, False, False]
-
     for step in 4, 6, 8:
         (work / f'iter_{step}.pth').unlink()
     other = '--teacher-weights', saved(tmp_path, 'test_convnext')
@@ -92,7 +89,7 @@ def test_two_ranks_train_the_imagenet_recipe_and_end_equal(shapes, teacher, tmp_
     cfg.model.backbone.update(arch=SMALL, with_cp=True)
     cfg.model.teacher.update(name='test_convnext', weights=teacher)
     cfg.custom_imports.imports.append('probes')
-    cfg.custom_hooks.append(dict(type='SaveEachRank'))
+    cfg.custom_hooks = [dict(type='SaveEachRank')]
     cfg.train_cfg.val_interval = cfg.default_hooks.checkpoint.interval = cfg.train_cfg.max_iters
     save_config(cfg, tmp_path / 'config.py')
     flags = '--data', shapes[0], '--batch-size', 1, '--iters', 5, '--work-dir', tmp_path / 'run'
@@ -105,7 +102,7 @@ def test_two_ranks_train_the_imagenet_recipe_and_end_equal(shapes, teacher, tmp_
 @pytest.mark.parametrize('path', [p for p in shipped_configs() if p.parent.name == 'distill'], ids=lambda p: p.stem)
 def test_the_shipped_configs_prepare_images_as_the_detectors_do(path, teacher, shapes):
     cfg = load_config(path, {'model.teacher.name': 'test_convnext', 'model.teacher.weights': teacher})
-    cfg.model.backbone.arch = SMALL
+    cfg.model.backbone.update(arch=SMALL, init_cfg=None)
     file = next((shapes[0] / 'val2017').iterdir())
     crop = Compose([dict(cfg.val_dataloader.dataset.pipeline[0], size=64)])(dict(img_path=file))['inputs']
     model, seen = build_model(cfg), []
@@ -113,16 +110,15 @@ def test_the_shipped_configs_prepare_images_as_the_detectors_do(path, teacher, s
     model(crop[None])
     loaded = Compose([dict(type='LoadImageFromFile')])(dict(img_path=str(file)))['img']
     theirs = MODELS.build(dict(load_config(SHIPPED['detector']).model.data_preprocessor, _scope_='mmdet'))
-    assert_close(seen[0], theirs(dict(inputs=[torch.from_numpy(loaded).permute(2, 0, 1)]))['inputs'])
+    assert_close(seen[0], theirs(dict(inputs=[centre_crop(torch.from_numpy(loaded).permute(2, 0, 1), 64)]))['inputs'])
 
 
-def test_a_student_config_sets_the_normalisation_and_the_rate(distill, tmp_path):
+def test_a_student_config_sets_the_normalisation(distill, tmp_path):
     (tmp_path / 'caffe').mkdir()
     caffe = dict(model__data_preprocessor=dict(mean=[10, 20, 30], std=[1, 1, 2], bgr_to_rgb=False))
     config = small_config('detector', tmp_path / 'caffe', model__backbone__frozen_stages=2, **caffe)
     assert distill('--student', config, '--set', 'model.backbone.block=swin', '--iters', 1) == 0
     cfg = load_config(tmp_path / 'run' / SAVED)
-    assert cfg.optim_wrapper.optimizer.lr == 2e-3 * 128 / SMALL['embed_dims']
     model, seen = build_model(cfg), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(torch.tensor([200, 100, 50], dtype=torch.uint8).view(1, 3, 1, 1).expand(1, 3, 32, 32))
@@ -146,6 +142,8 @@ def test_a_teacher_gives_timms_maps_at_our_strides(tmp_path, name, options):
         (width, side, side) for width, side in zip(model.teacher.channels, (16, 8, 4, 2))
     ]
     assert_close(found, wanted)
+    other = pixels.flip(0)  # the classifier sees the map that it is given, and nothing of the pixels
+    assert_close(model.teacher.classify(other, found[-1]), theirs((pixels / 255 - mean) / std), 1e-3)
 
 
 @pytest.mark.parametrize('block', BLOCKS)

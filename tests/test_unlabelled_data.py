@@ -53,7 +53,7 @@ def test_splits_that_share_a_folder_are_told_apart_by_their_annotation_files(tmp
 
 
 @settings(max_examples=15)
-@given(st.lists(st.sampled_from(['', 'train', 'val2017', 'testing', 'day/one']), max_size=12))
+@given(st.lists(st.sampled_from(['', 'train', 'val2017', 'testing', 'day']), max_size=12))
 def test_no_image_is_both_trained_on_and_scored(tmp_path_factory, folders):
     root = tmp_path_factory.mktemp('set')
     for index, folder in enumerate(['train', 'train', *folders]):

@@ -59,7 +59,7 @@ def _by_importance(states: Sequence[Tensor], readers: Sequence[Tensor]) -> Tenso
     """Rows that each measure one direction. The first carries most of the variance that the readers see."""
     spreads = [covariance(state / size_of(state)) for state in states]
     metrics = [reader.T @ reader for reader in readers]
-    metric = sum(each / (each * spread).sum() for each, spread in zip(metrics, spreads))
+    metric = torch.stack([each / (each * spread).sum() for each, spread in zip(metrics, spreads)]).sum(0)
     root = matrix_power(metric, 0.5, floor=0.05)
     spread = sum(each / each.trace() for each in spreads)
     variances, vectors = torch.linalg.eigh((root @ spread @ root).double())

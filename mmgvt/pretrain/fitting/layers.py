@@ -50,7 +50,7 @@ def normalised(norm: nn.Module, x: Tensor) -> Tensor:
     out = norm(x)
     if isinstance(norm, GroupedNorm) and norm.bias is not None:
         mean = rows(out.flatten(3)).mean(0)
-        norm.bias -= mean
+        norm.bias.sub_(mean)
         out -= mean.view(x.shape[3:])
     return out
 
