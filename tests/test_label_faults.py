@@ -197,6 +197,27 @@ def test_colours_without_a_list_are_classes_and_one_can_be_void(tmp_path):
     assert 'not in labelmap.txt' in take_inventory(tmp_path).problems[0]
 
 
+@pytest.mark.parametrize(
+    ('file', 'text'),
+    [
+        (
+            '_classes.csv',
+            'Exported today\r\nClass;Checked;Pixel Value\r\nsea;no;0\r\n"dry, land";;1.0\r\n;;\r\ntwo\xa0words;;2',
+        ),
+        ('_CLASSES.CSV', '0,sea\n1,"dry, land"\n2, two words\n'),
+        ('class_dict.csv', 'name,r,g,b\nsea,0,0,0\n"dry, land",128,0,0\ntwo words,0,128,0'),
+        ('label_colors.txt', '0 0 0\tsea\n128 0 0\tdry, land\n0 128 0\ttwo words'),
+        ('labelmap.txt', '\ufeffsea:::\ndry, land:::\ntwo words:::'),
+    ],
+)
+def test_lists_of_classes_as_people_save_them(tmp_path, file, text):
+    labels = SCENES[0].classes(NAMES)
+    save(with_masks(tmp_path, [with_palette(labels)] * 3) / file, text)
+    inventory = take_inventory(tmp_path)
+    assert inventory.classes == ['sea', 'dry, land', 'two words']
+    assert np.array_equal(read_classes(tmp_path / 'masks/0.png', inventory.labels), labels)
+
+
 def test_numbered_objects_are_not_learned_as_classes(tmp_path):
     with_masks(tmp_path, [scene.numbers() for scene in SCENES])
     inventory = take_inventory(tmp_path)

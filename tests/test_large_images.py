@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exports import Scene, Thing, coco, pixels_of
+from exports import Scene, Thing, coco, pixels_of, save
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.registry import METRICS
@@ -16,6 +16,7 @@ from toolbox import metrics, mmgvt, small_config
 from mmgvt.data import run_lengths
 from mmgvt.mm.banded_argmax import resized_argmax
 from mmgvt.mm.config import load_config
+from mmgvt.mm.loading import LoadColourWindow
 from mmgvt.mm.tiles.plan import starts
 from mmgvt.mm.tiles.predicting import _tiled
 from mmgvt.mm.tiles.training import RandomTile
@@ -113,13 +114,15 @@ def test_windows_cover_an_axis_with_their_overlap(length, window, share):
 
 
 @given(st.integers(0, 999), st.booleans())
-def test_a_training_tile_keeps_its_labels_on_its_pixels(seed, as_polygon):
+def test_a_training_tile_keeps_its_labels_on_its_pixels(tmp_path, seed, as_polygon):
     np.random.seed(seed)
     thing = Thing('speck', (50, 30, 20, 24))
     pixels = thing.pixels((120, 90))
     mask = [thing.outline] if as_polygon else run_lengths.encode(pixels, 0, 0, (120, 90))
     instance = dict(bbox=[50, 30, 70, 54], ignore_flag=0, mask=mask)
-    tile = RandomTile(40)(dict(img=pixels[..., None], instances=[instance]))
+    path = save(tmp_path / 'a.png', pixels.astype(np.uint8))
+    tile = LoadColourWindow()(RandomTile(40)(dict(img_path=path, width=120, height=90, instances=[instance])))
+    tile['img'] = tile['img'][..., :1]
     for each in tile['instances']:
         assert np.array_equal(pixels_of(each['mask'], (40, 40)), tile['img'][..., 0])
         left, top, right, bottom = map(int, each['bbox'])

@@ -6,6 +6,7 @@ A file has `add_arguments` and `run`, and is imported only when its command is c
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from importlib import import_module
 from typing import Sequence
@@ -42,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
     if not argv or argv[0] not in COMMANDS:
         parser.parse_args(argv or ['--help'])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors='backslashreplace')
     try:
         command = import_module(f'.{argv[0]}', __name__)
         command.add_arguments(parsers[argv[0]])

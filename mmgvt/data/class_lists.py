@@ -15,16 +15,17 @@ from .names import folded, tidy
 from .text import read_lines
 
 PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
-_RICH_LISTS = ('labelmap.txt', 'label_colors.txt', '_classes.csv', 'class_dict.csv')
-_BYTE = r'\s*(\d{1,3})\s*'
-_NAME_THEN_COLOUR = re.compile(rf'(.+?)\s*[:,;\t]{_BYTE}[,;\t ]{_BYTE}[,;\t ]{_BYTE}(?:[:,;].*)?')  # as CVAT writes it
-_COLOUR_THEN_NAME = re.compile(rf'{_BYTE}[ \t]{_BYTE}[ \t]{_BYTE}[ \t](.+)')  # as CamVid does
-_VALUE_THEN_NAME = re.compile(r'"?(\d+)(?:\.0+)?"?\s*[,;\t]\s*(.*?)[,;\t]*')
-_UNCLEAR = 'Lists of classes have lines that cannot be read'
+_COLOUR_LISTS, _TABLES = ('labelmap.txt', 'label_colors.txt'), ('_classes.csv', 'class_dict.csv')
+_NAME_THEN_COLOUR = re.compile(r'([^:]*):([^:]*)(?::.*)?')  # CVAT's name:red,green,blue:parts:actions
+_COLOUR_THEN_NAME = re.compile(r'(\d+\s+\d+\s+\d+)\s+(.+)')  # as CamVid has it
+_SEPARATORS = ',;\t'
+# The words by which a table's header names its columns.
+_COLUMNS = dict(name={'class', 'name', 'classname', 'classnames'}, value={'pixelvalue', 'value', 'id', 'index'})
+_COLUMNS.update({colour: {colour, colour[0]} for colour in ('red', 'green', 'blue')})
 
 
 class ClassList(NamedTuple):
-    """Class names in order, with their values in a mask and their colours if the file gives those."""
+    """Class names in order, with their values in a mask or their colours if the file gives those."""
 
     file: Path
     names: list[str]
@@ -32,39 +33,71 @@ class ClassList(NamedTuple):
     colours: list[int] | None = None
 
 
-def _unquoted(cell: str) -> str:
-    return tidy(next(csv.reader([cell.strip()]))[0] if cell.strip().startswith('"') else cell)
+def _unclear(line: str) -> Defect:
+    remedy = 'labelmap.txt has lines such as `road:128,64,128::`, and a CSV the columns `Pixel Value` and `Class`.'
+    return Defect('Lists of classes have lines that cannot be read', line, remedy)
 
 
-def _coloured(line: str) -> tuple[str, int] | None:
-    if found := _NAME_THEN_COLOUR.fullmatch(line):
-        name, *colour = found.groups()
-    elif found := _COLOUR_THEN_NAME.fullmatch(line):
-        *colour, name = found.groups()
-    else:
-        return None
-    if max(map(int, colour)) > 255:
-        raise Defect(_UNCLEAR, line, 'A colour is three numbers from 0 to 255.')
-    return _unquoted(name), int(pack(list(map(int, colour))))
+def _whole_numbers(cells: Sequence[str], count: int, most: int, line: str) -> list[int]:
+    try:
+        numbers = [float(cell) for cell in cells]
+    except ValueError:
+        raise _unclear(line) from None
+    if len(numbers) != count or not all(0 <= number <= most and number.is_integer() for number in numbers):
+        raise _unclear(line)
+    return list(map(int, numbers))
+
+
+def _colour(cells: Sequence[str], line: str) -> int:
+    return int(pack(_whole_numbers(cells, 3, 255, line)))
+
+
+def _colour_list(file: Path, lines: list[str]) -> ClassList:
+    names, colours = [], []
+    for line in (line.replace('"', '') for line in lines):
+        if found := _COLOUR_THEN_NAME.fullmatch(line):
+            colour, name = found.groups()
+        elif found := _NAME_THEN_COLOUR.fullmatch(line):
+            name, colour = found.groups()
+        else:
+            name, colour = line, ''  # a labelmap.txt may be a plain list
+        names.append(tidy(name))
+        colours.append(_colour(re.split(r'[,;\s]+', colour.strip()), line) if colour.strip() else None)
+    if None in colours and any(colours):
+        raise _unclear(lines[colours.index(None)])
+    return ClassList(file, names, colours=list(filter(None, colours)) or None)
+
+
+def _table(file: Path, lines: list[str]) -> ClassList:
+    """Rows above the header are a title. With no header, the columns are a value and a name."""
+    separator = max(_SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
+    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    places = dict(value=0, name=1)
+    for number, row in enumerate(rows):
+        titles = [re.sub('[^a-z]', '', cell.lower()) for cell in row]
+        found = {key: place for key, words in _COLUMNS.items() for place, title in enumerate(titles) if title in words}
+        if 'name' in found and ('value' in found or {'red', 'green', 'blue'} <= set(found)):
+            places, rows = found, rows[number + 1 :]
+            break
+    if short := [row for row in rows if len(row) <= max(places.values())]:
+        raise _unclear(separator.join(short[0]))
+    names = [tidy(row[places['name']]) for row in rows]
+    if 'value' in places:
+        values = [_whole_numbers([row[places['value']]], 1, 65535, separator.join(row))[0] for row in rows]
+        return ClassList(file, names, values)
+    colours = [_colour([row[places[key]] for key in ('red', 'green', 'blue')], separator.join(row)) for row in rows]
+    return ClassList(file, names, colours=colours)
 
 
 def _parse(file: Path, lines: list[str]) -> ClassList:
-    lines = [line for line in lines if not line.startswith('#') and line != '__ignore__' and line.strip(',;\t')]
-    if folded(file.name) not in _RICH_LISTS:
-        return ClassList(file, list(map(tidy, lines)))
-    colours, values = list(map(_coloured, lines)), list(map(_VALUE_THEN_NAME.fullmatch, lines))
-    rows: Sequence[object] = colours if any(colours) else values
-    if not any(rows) and file.suffix.lower() == '.txt':  # Datumaro writes `name:::` for a class without a colour
-        return ClassList(file, [tidy(re.sub(r':[^:]*:[^:]*:[^:]*$', '', line)) for line in lines])
-    first = next((place for place, row in enumerate(rows) if row), len(rows)) if file.suffix.lower() == '.csv' else 0
-    unclear = [line for line, row in list(zip(lines, rows))[first:] if not row]  # a table's header comes before
-    if unclear or not any(rows):
-        raise Defect(
-            _UNCLEAR, (unclear or lines or [''])[0], 'Write `name:red,green,blue::`, or `value, name` in a CSV.'
-        )
-    if any(colours):
-        return ClassList(file, [row[0] for row in colours if row], colours=[row[1] for row in colours if row])
-    return ClassList(file, [_unquoted(row[2]) for row in values if row], [int(row[1]) for row in values if row])
+    lines = [
+        line for line in lines if line.lstrip('"')[:2] != '# ' and line != '__ignore__' and line.strip(_SEPARATORS)
+    ]
+    if folded(file.name) in _TABLES:
+        return _table(file, lines)
+    if folded(file.name) in _COLOUR_LISTS:
+        return _colour_list(file, [line for line in lines if not line.startswith('#')])
+    return ClassList(file, list(map(tidy, lines)))
 
 
 def require_distinct(names: Sequence[str]) -> None:
@@ -77,7 +110,7 @@ def require_distinct(names: Sequence[str]) -> None:
 
 
 def find_class_list(
-    folder: Folder, inventory: Inventory, names: Sequence[str] = (*_RICH_LISTS, *PLAIN_LISTS)
+    folder: Folder, inventory: Inventory, names: Sequence[str] = (*_COLOUR_LISTS, *_TABLES, *PLAIN_LISTS)
 ) -> ClassList | None:
     """The folder's list, if it has a sound one. Copies in several splits must agree."""
     files = folder.named(*names)
@@ -85,13 +118,14 @@ def find_class_list(
     for file in (file for file in files if folded(file.name) == folded(files[0].name)):
         try:
             lists.append(_parse(file, read_lines(folder.root / file)))
+            if not lists[-1].names:
+                raise Defect('Lists of classes are empty', remedy='Export them again, or remove them.')
             require_distinct(lists[-1].names)
-            for keys in filter(None, (lists[-1].values, lists[-1].colours)):
-                if len(set(keys)) < len(keys):
-                    raise Defect('Classes share a value or a colour', remedy='Their pixels cannot be told apart.')
+            if any(len(set(keys)) < len(keys) for keys in (lists[-1].values, lists[-1].colours) if keys):
+                raise Defect('Classes share a value or a colour', remedy='Their pixels cannot be told apart.')
             if lists[-1][1:] != lists[0][1:]:
                 raise Defect('Lists of classes disagree', f'against {lists[0].file}', 'Make them the same.')
         except Defect as defect:
             inventory.refuse(defect, file)
             return None
-    return lists[0] if lists and lists[0].names else None
+    return lists[0] if lists else None

@@ -5,13 +5,15 @@ from __future__ import annotations
 import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterator, Sequence, cast
+from typing import Iterator, Sequence, Tuple, cast
 
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from .findings import Defect
 from .names import UNREADABLE_SUFFIXES
+
+Window = Tuple[int, int, int, int]  # left, top, right, bottom
 
 MOST_PIXELS = 100_000_000
 MOST_VALUES = 4 * MOST_PIXELS  # of an array with many channels
@@ -108,12 +110,14 @@ def _upright(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image) if image.getexif().get(EXIF_ORIENTATION, 1) != 1 else image
 
 
-def read_pixels(path: Path, channels: int | None = None) -> np.ndarray:
-    """(H, W, C), upright, colours in RGB order."""
+def read_pixels(path: Path, channels: int | None = None, window: Window | None = None) -> np.ndarray:
+    """(H, W, C), upright, colours in RGB order. With `window`, only that part of the upright image."""
     array = as_array(path)
-    if array is None:
+    if array is not None and window:
+        array = array[window[1] : window[3], window[0] : window[2]]
+    elif array is None:
         with opened(path) as stored:
-            image = _upright(stored)
+            image = _upright(stored).crop(window) if window else _upright(stored)
             mode = {1: 'L', 3: 'RGB', 4: 'RGBA'}.get(channels or channels_of(image))
             converts = mode not in (None, 'RGBA', image.mode) and not is_deep(image)
             array = np.atleast_3d(np.asarray(image.convert(mode) if converts else image))

@@ -34,8 +34,8 @@ def is_image(path: PurePath) -> bool:
 
 
 def tidy(name: str) -> str:
-    """A name without the spaces around it, and with its accents composed."""
-    return unicodedata.normalize('NFC', name).strip()
+    """A name with its accents composed, and with single plain spaces only between its words."""
+    return ' '.join(unicodedata.normalize('NFC', name).split())
 
 
 def folded(name: str) -> str:

@@ -39,6 +39,15 @@ class ListedDataset(BaseDataset):
 
 
 @TRANSFORMS.register_module()
+class LoadColourWindow:
+    """As LoadImageFromFile, for the `window` that an earlier step has chosen. It never copies the whole image."""
+
+    def __call__(self, results: Results) -> Results:
+        pixels = read_pixels(Path(results['img_path']), 3, results['window'])[..., ::-1].copy()
+        return {**results, 'img': pixels, 'img_shape': pixels.shape[:2], 'ori_shape': pixels.shape[:2]}
+
+
+@TRANSFORMS.register_module()
 class LoadNormalizedImage:
     """Loads any number of channels at any depth, and normalises them: the toolboxes' preprocessors take 1 or 3."""
 
@@ -46,7 +55,7 @@ class LoadNormalizedImage:
         self.mean, self.std = np.array(mean, np.float32), np.array(std, np.float32)
 
     def __call__(self, results: Results) -> Results:
-        pixels = read_pixels(Path(results['img_path']), len(self.mean))
+        pixels = read_pixels(Path(results['img_path']), len(self.mean), results.get('window'))
         size = pixels.shape[:2]
         return {
             **results,

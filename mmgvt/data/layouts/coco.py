@@ -223,7 +223,9 @@ def _read(inventory: Inventory[AnnotatedImage], folder: Folder, options: ReadOpt
             inventory.refuse(defect, path)
     if not any(file.split == TRAIN for file in files):
         if not inventory.problems:
-            inventory.problem('No COCO file is of a training split.', remedy='Name one as annotations/train.json is.')
+            inventory.problem(
+                'No COCO file is of a training split.', remedy='Is it empty, or not named as train.json is?'
+            )
         return
     names = {file.path: _categories(file, inventory) for file in files}
     trained = [name for file in files if file.split == TRAIN for name in names[file.path].values()]

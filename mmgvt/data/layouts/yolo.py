@@ -48,6 +48,8 @@ def _description(folder: Folder, inventory: Inventory | None = None) -> _Descrip
             continue
         if isinstance(settings, dict) and 'names' in (settings := {folded(key): x for key, x in settings.items()}):
             return _Description(file, settings)
+        if inventory and stem_of(file.name) == 'data':
+            inventory.problem('data.yaml has no `names`', file, remedy='List the classes there, or remove it.')
     return None
 
 

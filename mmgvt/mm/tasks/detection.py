@@ -18,7 +18,7 @@ from ...data.inventory import SPLITS
 from ...data.layouts.base import DETECTION
 from ...data.records import AnnotatedImage
 from ...errors import InputError
-from ..config import dicts_in, pipeline_of, type_name
+from ..config import dicts_in, pipeline_of, replace_steps, type_name
 from ..crowded import COCO_CAP, HEADROOM, raise_caps
 from ..tiles import TilePlan, plan_tiles
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
@@ -43,7 +43,8 @@ def _tint_mask(pixels: np.ndarray, mask: np.ndarray | dict, colour: np.ndarray) 
 def _use_tiles(cfg: Config, plan: TilePlan, most: int) -> None:
     """The training pipeline resizes a tile as it would have resized the image. The test pipeline resizes nothing."""
     training = cfg.train_dataloader.dataset
-    training.pipeline.insert(1, dict(type='RandomTile', window=plan.window))
+    replace_steps(training.pipeline, 'LoadImageFromFile', dict(type='LoadColourWindow'))
+    training.pipeline.insert(0, dict(type='RandomTile', window=plan.window))
     factor = plan.size / min(next(step['scale'] for step in pipeline_of(cfg.test_dataloader) if 'scale' in step))
     for step in dicts_in(training.pipeline) if factor != 1 else ():
         for key in {'scale', 'scales', 'crop_size'} & set(step):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, Mapping, Sequence
@@ -70,7 +71,8 @@ class ToolboxTask(Task, ABC):
             cfg.pop(key, None)
         for loader, split in LOADERS.items():
             files = dict(data_root=str(inventory.root), ann_file=str(index[split]), test_mode=split == 'val')
-            cfg[loader].dataset = dict(**self.dataset_settings(inventory), **files, pipeline=pipeline_of(cfg[loader]))
+            pipeline = copy.deepcopy(pipeline_of(cfg[loader]))  # the loaders may share their steps
+            cfg[loader].dataset = dict(**self.dataset_settings(inventory), **files, pipeline=pipeline)
         for node in dicts_in([cfg.model, cfg.get('data_preprocessor')]):
             if 'num_classes' in node and type_name(node) != 'RPNHead':
                 node['num_classes'] = len(inventory.classes)

@@ -16,7 +16,7 @@ _LEAST_VISIBLE = 0.3  # of an object's box, for it to be learned in a tile
 
 @TRANSFORMS.register_module()
 class RandomTile:
-    """Goes between the loading of the image and of its annotations, so that no mask is made at the image's size."""
+    """Chooses the `window` that the loader will read, and moves the labels into it. It goes first in a pipeline."""
 
     def __init__(self, window: int) -> None:
         self.window = window
@@ -29,15 +29,14 @@ class RandomTile:
         return np.random.randint(size - tile + 1)
 
     def __call__(self, results: Results) -> Results:
-        size = np.array(results['img'].shape[1::-1])
+        size = np.array([results['width'], results['height']])
         tile = np.minimum(size, self.window)
         corner = self._corner(results, size, tile)
         (left, top), (width, height) = corner.tolist(), tile.tolist()
         instances = [_in_tile(instance, corner, tile) for instance in results.get('instances', [])]
         return {
             **results,
-            'img': results['img'][top : top + height, left : left + width].copy(),
-            **dict(img_shape=(height, width), ori_shape=(height, width), height=height, width=width),
+            **dict(window=(left, top, left + width, top + height), height=height, width=width),
             'instances': [instance for instance in instances if instance],
         }
 
