@@ -65,6 +65,7 @@ def test_small_objects_are_trained_tested_and_predicted_in_tiles(tmp_path, capsy
     assert load_config(model[0]).model.tiles.window == 100
     assert mmgvt('test', *model, '--show-dir', tmp_path / 'shown') == 0 and 'coco/segm_mAP' in metrics(work)
     assert mmgvt('test', *model, '--tta') == 2
+    assert mmgvt('train', model[0], '--data', data, '--resume') == 0  # on the same schedule
     assert mmgvt('predict', *model, data / 'val2017', '--out', tmp_path / 'out', '--score-thr', 0) == 0
     objects = json.loads((tmp_path / 'out/2.png.json').read_text())['objects']
     assert max(each['box_xyxy'][2] for each in objects) > 200 and objects[0]['mask']['size'] == [300, 400]

@@ -16,8 +16,10 @@ from mmgvt.weights import read_checkpoint
 used = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
 arch = dict(embed_dims=32, depths=(1, 1, 1, 1), num_heads=(1, 1, 1, 1))
-changes = dict(embed_dims=6400000), dict(depths=(1, 1, 10**6, 1)), dict(mlp_ratio=1e9), dict(embed_dims=1024, depths=(256,) * 4)
-attempts = [lambda change=change: GVT({**arch, **change}) for change in changes] + [lambda: GVT(arch, in_channels=10**9)]
+changes = [dict(embed_dims=6400000), dict(depths=(1, 1, 10**6, 1)), dict(mlp_ratio=1e9)]
+changes.append(dict(embed_dims=1024, depths=(256,) * 4))
+attempts = [lambda change=change: GVT({**arch, **change}) for change in changes]
+attempts.append(lambda: GVT(arch, in_channels=10**9))
 for attempt in attempts + [lambda path=path: read_checkpoint(path) for path in sys.argv[1:]]:
     try:
         attempt()

@@ -69,3 +69,14 @@ def test_it_resumes_whole(root, monkeypatch, kind, saved, last):
 def test_its_index_is_not_read_as_data(root):
     (root / 'detector').rename(root / 'coco/run')
     assert mmgvt('check', root / 'coco') == 0
+
+
+def test_with_data_it_keeps_the_split_that_it_had(root, monkeypatch):
+    (root / 'coco/annotations/instances_val2017.json').unlink()  # so that reading the folder again would hold out
+    work, seen = root / 'detector', []
+    monkeypatch.setattr(probes.At, 'action', lambda runner: seen.append(runner.val_dataloader.dataset.ann_file))
+    step = read_checkpoint(work / 'epoch_1.pth')['meta']['iter'] + 1
+    hook = f'custom_hooks=[dict(type="At",step={step})]'
+    (work / 'detector.py').write_text(f'{(work / "detector.py").read_text()}\n{hook}\n')
+    assert mmgvt('train', work / 'detector.py', '--data', root / 'coco', '--resume') == 0
+    assert seen == [str(work / 'data/val.json')] and len(list(work.glob('data/*.json'))) == 2

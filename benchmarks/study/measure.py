@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import json
+import re
+import sys
 import time
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.runner import Runner
+from models import BACKBONES
 from plan import Run, Study
 
 from mmgvt.analysis.cost import count
 from mmgvt.analysis.diversity import diversity, observe
+from mmgvt.analysis.speed import hardware
 from mmgvt.cli import main
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
 
-_SCORES = ('accuracy/top1', 'mIoU', 'held_out/agreement')
+_SCORES = ('accuracy/top1', 'mIoU', 'coco/bbox_mAP')
 _DIVERSITY_IMAGES = 100
 
 
-def _logged(work: Path) -> dict[str, Any]:
+def logged(work: Path) -> dict[str, Any]:
     rows = [json.loads(row) for row in next(work.glob('*/vis_data/scalars.json')).read_text().splitlines()]
     steps = [row for row in rows if 'lr' in row]
-    scores = [(row['step'], row[key]) for row in rows for key in _SCORES if key in row]
+    scores = [(row['step'], row[key] * (100 if 'mAP' in key else 1)) for row in rows for key in _SCORES if key in row]
     return dict(
         score=scores[-1][1],
         scores=scores,
-        losses=[(row['step'], row['loss']) for row in steps],
+        losses=[(row['step'], round(row['loss'], 4)) for row in steps],
         step_seconds=sum(row['time'] for row in steps) / len(steps),
     )
 
@@ -55,13 +60,37 @@ def _backbone_figures(cfg: Any, checkpoint: Path) -> dict[str, Any]:
     )
 
 
+def _printed_figures(log: str) -> dict[str, Any]:
+    """What `inherit` and `distill` say at their end."""
+    stages = re.findall(r'by stage: ([\d., ]+)\)', log)
+    stages = stages[-1].split(',') if stages else re.findall(r'held_out/stage\d: ([\d.]+)', log)[-4:]
+    right = re.findall(r'\((\d+) right; the teacher has (\d+)\)', log)
+    agreement = list(map(float, stages))
+    return dict(score=sum(agreement) / 4, agreement=agreement, top1=list(map(int, right[-1])) if right else None)
+
+
+def _preparation_seconds(work: Path) -> float:
+    """From the line that announces inheriting to the one that loads its result."""
+    lines = [line for line in next(work.glob('2*/2*.log')).read_text().splitlines() if 'licence may apply' in line]
+    first, last = (datetime.strptime(line[:19], '%Y/%m/%d %H:%M:%S') for line in (lines[0], lines[-1]))
+    return (last - first).total_seconds()
+
+
 def measure(study: Study, run: Run) -> dict[str, Any]:
     command, work = study.command(run), study.out / run.name
     start = time.perf_counter()
     if main(list(map(str, command))):
         raise RuntimeError(f'{run.name} failed')
-    seconds = time.perf_counter() - start
+    result = dict(length=study.length, seconds=time.perf_counter() - start, processor=hardware(torch.device('cpu')))
+    if run.data == 'weights':
+        sys.stdout.flush()
+        steps = study.steps(run) if run.variant == 'distilled' else 0
+        return dict(result, steps=steps, **_printed_figures((study.out / f'{run.name}.log').read_text()))
     cfg = load_config(next(work.glob('*.py')))
     steps, rate = cfg.train_cfg.max_iters, cfg.optim_wrapper.optimizer.lr
-    figures = {} if run.variant == 'teaching' else _backbone_figures(cfg, work / f'iter_{steps}.pth')
-    return dict(length=study.length, seconds=seconds, steps=steps, rate=rate, **_logged(work), **figures)
+    figures = _backbone_figures(cfg, work / f'iter_{steps}.pth') if run.model in BACKBONES else {}
+    if run.data in ('timed', 'coco') and run.variant == 'inherited':
+        figures['preparation_seconds'] = _preparation_seconds(work)
+    for checkpoint in work.glob('iter_*.pth'):
+        checkpoint.unlink()
+    return dict(result, steps=steps, rate=rate, **logged(work), **figures)

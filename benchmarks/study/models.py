@@ -8,7 +8,6 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from torch import nn
 
-from mmgvt.layers import GroupedLinear
 from mmgvt.layers.gate import GATE_OFFSET, Gate
 
 
@@ -16,22 +15,24 @@ def _arch(width: int, heads: int, **more: Any) -> dict[str, Any]:
     return dict(embed_dims=width, depths=(1, 2, 4, 1), num_heads=[heads << stage for stage in range(4)], **more)
 
 
-_UNGROUPED = dict(groups=1, rescale=False, drop_path_rate=0.0)
-GVT = dict(arch=_arch(48, 1), drop_path_rate=0.0)
+_UNGROUPED = dict(groups=1, rescale=False, drop_path_rate=0.0, init='small')
+GVT = dict(arch=_arch(48, 1), drop_path_rate=0.0, init='small')
 NAT = dict(arch=_arch(32, 2), **_UNGROUPED)
+SWIN = dict(arch=_arch(34, 2, stem='patch'), block='swin', **_UNGROUPED)
 BACKBONES = {
     'gvt': GVT,
     'nat': NAT,
-    'swin': dict(arch=_arch(34, 2, stem='patch'), block='swin', **_UNGROUPED),
-    'gvt-fan-in': GVT,
-    'nat-fan-in': NAT,
+    'swin': SWIN,
+    'gvt-unit-gain': dict(GVT, init='unit-gain'),
+    'nat-unit-gain': dict(NAT, init='unit-gain'),
+    'swin-unit-gain': dict(SWIN, init='unit-gain'),
     'attention-ungrouped': dict(GVT, group_attention=False),
     'ffn-ungrouped': dict(GVT, group_ffn=False),
     'no-gate': dict(GVT, rescale=False),
     'no-global-group': dict(GVT, global_groups=0),
     'ordinary-gate': GVT,
 }
-HOOK_OF = {'ordinary-gate': 'OrdinaryGateHook', 'gvt-fan-in': 'FanInHook', 'nat-fan-in': 'FanInHook'}
+HOOK_OF = {'ordinary-gate': 'OrdinaryGateHook'}
 
 
 @HOOKS.register_module()
@@ -43,13 +44,3 @@ class OrdinaryGateHook(Hook):
             if isinstance(module, Gate):
                 nn.init.normal_(module.weight, std=0.02)
                 nn.init.constant_(module.bias, -GATE_OFFSET)
-
-
-@HOOKS.register_module()
-class FanInHook(Hook):
-    """Starts the blocks' linear layers at unit gain. The usual deviation of 0.02 all but silences a narrow group."""
-
-    def before_train(self, runner: Any) -> None:
-        for module in runner.model.modules():
-            if isinstance(module, GroupedLinear):
-                nn.init.normal_(module.weight, std=module.in_features**-0.5)

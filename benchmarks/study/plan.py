@@ -10,22 +10,30 @@ from typing import Any
 from models import BACKBONES, HOOK_OF
 
 from mmgvt.mm.config import load_config, save_config
+from mmgvt.pretrain.donor import SWIN_TINY
 
 CONFIGS = Path(__file__).parent / 'configs'
+PUBLISHED = Path(__file__).parent / 'results'
 SEEDS = (0, 1, 2)
+
+# Small models.
 RIVALS = ('gvt', 'nat', 'swin')
-MAIN = (*RIVALS, 'gvt-fan-in')  # these get every seed, on both data sets
+UNIT_GAIN = tuple(f'{model}-unit-gain' for model in RIVALS)
 RATES = (5e-4, 1e-3, 2e-3)
-STEPS = dict(tuning=200, cifar=780, camvid=500, imagenette=280)
-# Per data set: its training images, then the size, batch and steps of distilling on them.
-TEACHING = dict(camvid=('camvid/images/train', 128, 8, 700), imagenette=('imagenette160/train', 96, 16, 900))
+
+# The whole GVT-Tiny. `quick` is 300 steps on CamVid; `timed` and `coco` give both starts the same time.
+STARTS = ('small', 'random', 'inherited', 'distilled', 'donor')
+STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=1100, coco=400)  # the last two for an inherited start
+WEIGHTS = dict(camvid=('camvid', 128, 8, 440), imagenette=('imagenette160', 224, 4, 240))  # images, size, batch, steps
+RANDOM_RATE = 0.5  # of the head's, for a random backbone that has time. A pretrained one takes a fifth.
+_NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
 
 
 @dataclass(frozen=True)
 class Run:
-    data: str
-    model: str = 'gvt'
-    variant: str = 'random'  # or 'teaching' (the distillation itself), 'distilled', 'longer', or a rate to try
+    data: str  # a key of STEPS; or 'weights', with a key of WEIGHTS as its model
+    model: str = 'tiny'
+    variant: str = 'random'  # a start, or a rate to try
     seed: int = 0
 
     @property
@@ -36,21 +44,25 @@ class Run:
     def needs(self) -> list[Run]:
         if self.data == 'cifar':
             return [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
-        teaching = Run(self.data, variant='teaching')
-        random = [Run(self.data, seed=seed) for seed in SEEDS]
-        return dict(distilled=[teaching], longer=[teaching, *random]).get(self.variant, [])
+        if self.data == 'quick' and self.variant in ('inherited', 'distilled'):
+            return [Run('weights', 'camvid', self.variant)]
+        return (
+            [Run(self.data, 'tiny', 'inherited', self.seed)]
+            if self.data in ('timed', 'coco') and self.variant == 'random'
+            else []
+        )
 
 
 def runs() -> list[Run]:
-    found = [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
-    found += [Run('cifar', model, seed=seed) for seed in SEEDS for model in MAIN]
-    for data in 'imagenette', 'camvid':
-        found.append(Run(data, variant='teaching'))
-        found += [Run(data, variant=start, seed=seed) for seed in SEEDS for start in ('distilled', 'random')]
-        found.append(Run(data, variant='longer'))
-    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in MAIN if model != 'gvt']
-    switches = [model for model in BACKBONES if model not in MAIN]
-    return found + [Run('cifar', model, seed=seed) for seed in SEEDS[:2] for model in switches]
+    found = [Run('weights', images, start) for start in ('inherited', 'distilled') for images in WEIGHTS]
+    found += [Run('quick', 'tiny', start, seed) for seed in SEEDS for start in STARTS]
+    found += [
+        Run(data, 'tiny', x, seed) for data in ('timed', 'coco') for seed in SEEDS for x in ('inherited', 'random')
+    ]
+    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in (*UNIT_GAIN, *RIVALS)]
+    found += [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
+    main = (*RIVALS, UNIT_GAIN[0])
+    return found + [Run('cifar', x, seed=seed) for x in BACKBONES for seed in (SEEDS if x in main else SEEDS[:2])]
 
 
 @dataclass(frozen=True)
@@ -58,56 +70,74 @@ class Study:
     data: Path
     out: Path
     length: float
+    continues: bool = False  # the published study, whose results count as done
 
     def result(self, run: Run) -> Any:
         """None until the run is finished."""
-        path = self.out / f'{run.name}.json'
-        return json.loads(path.read_text()) if path.exists() else None
+        paths = (folder / f'{run.name}.json' for folder in (self.out, *[PUBLISHED] * self.continues))
+        return next((json.loads(path.read_text()) for path in paths if path.exists()), None)
+
+    def is_done(self, run: Run) -> bool:
+        """For another run to build on. Published results come without their weights."""
+        return bool(self.result(run)) and (run.data != 'weights' or self.weights(run).exists())
+
+    def weights(self, run: Run) -> Path:
+        return self.out / run.name / ('inherited.pth' if run.variant == 'inherited' else f'iter_{self.steps(run)}.pth')
 
     def best_rate(self) -> float:
         """One for all models, since a single short trial is too noisy to choose for one."""
         return max(RATES, key=lambda rate: sum(self.result(Run('tuning', m, str(rate)))['score'] for m in RIVALS))
 
     def steps(self, run: Run) -> int:
-        if run.variant == 'longer':
-            teaching, *random = map(self.result, run.needs)
-            return random[0]['steps'] + round(teaching['seconds'] / min(result['step_seconds'] for result in random))
-        return max(4, round((TEACHING[run.data][3] if run.variant == 'teaching' else STEPS[run.data]) * self.length))
+        if run.data in ('timed', 'coco') and run.variant == 'random':  # it trains while its rival prepares
+            rival = self.result(run.needs[0])
+            return rival['steps'] + round(rival['preparation_seconds'] / rival['step_seconds'])
+        return max(4, round((WEIGHTS[run.model][3] if run.data == 'weights' else STEPS[run.data]) * self.length))
 
     def command(self, run: Run) -> list[Any]:
-        """Writes the run's config, and returns the arguments that train it."""
+        """Writes the run's config, and returns the arguments that make or train it."""
+        flags = ['--iters', self.steps(run), '--work-dir', self.out / run.name]
+        if run.data == 'weights':
+            folder, size, batch, _ = WEIGHTS[run.model]
+            given = ['--images', self.data / folder, '--size', size]
+            given += ['--top1', self.data / 'imagenet250'] * (run.model == 'imagenette')
+            if run.variant == 'inherited':
+                return ['inherit', *given, '--out', self.weights(run), '--effort', min(1, self.length)]
+            rarely = 'train_cfg.val_interval=20000', 'default_hooks.checkpoint.interval=5000'
+            options = '--cfg-options', 'randomness.seed=0', *rarely, *_NO_WORKERS
+            return ['distill', *given, *flags, '--batch-size', batch, '--resume', *options]
         config = self.out / run.name / 'given' / 'config.py'
         save_config(self._config(run), config)
-        flags = ['--iters', self.steps(run), '--work-dir', self.out / run.name]
-        if run.variant == 'teaching':
-            images, size, batch, _ = TEACHING[run.data]
-            flags += ['--images', self.data / images, '--size', size, '--batch-size', batch]
-            overrides = 'randomness.seed=0', 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
-            return ['distill', '--student', config, *flags, '--cfg-options', *overrides]
-        if run.variant == 'distilled':
-            flags += ['--pretrained', self.out / run.needs[0].name / f'iter_{self.steps(run.needs[0])}.pth']
-        if run.data == 'camvid':
+        if run.data == 'coco':
+            flags += ['--data', self.out / 'coco', '--no-tiles']
+        elif run.data not in ('cifar', 'tuning'):
             flags += ['--data', self.data / 'camvid', '--ignore-label', 11]
-        elif run.data == 'imagenette':
-            flags += ['--data', self.data / 'imagenette160']
-        return ['train', config, *flags]
+        if run.variant in ('inherited', 'distilled'):
+            flags += ['--pretrained', self.weights(run.needs[0]) if run.needs else 'inherit']
+        return ['train', config, *flags, *['--pretrained', SWIN_TINY] * (run.variant == 'donor')]
 
     def _config(self, run: Run) -> Any:
-        cfg = load_config(CONFIGS / f'{"cifar" if run.data == "tuning" else run.data}.py')
+        names = dict(tuning='cifar', quick='camvid_full', timed='camvid_full', coco='coco_full')
+        cfg = load_config(CONFIGS / f'{names.get(run.data, run.data)}.py')
         cfg.randomness = dict(seed=run.seed)
         cfg.custom_hooks = [dict(type=HOOK_OF[run.model])] if run.model in HOOK_OF else []
-        cfg.model.backbone = {**cfg.model.backbone, **BACKBONES[run.model]}
-        widths = [cfg.model.backbone.arch.embed_dims << stage for stage in range(4)]
-        if run.data == 'camvid':
+        whole = dict(small=dict(init='small'), donor=dict(arch='swin-tiny')).get(run.variant, {})
+        cfg.model.backbone = {**cfg.model.backbone, **BACKBONES.get(run.model, whole)}
+        arch = cfg.model.backbone.arch
+        widths = [({'tiny': 128, 'swin-tiny': 96}.get(str(arch)) or arch.embed_dims) << stage for stage in range(4)]
+        if 'decode_head' in cfg.model:
             cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = widths, widths[2]
-        else:
-            cfg.model.head.in_channels = widths[3]
+        if run.data in ('timed', 'coco'):
+            cfg.train_cfg.val_interval = cfg.default_hooks.checkpoint.interval = cfg.train_cfg.get('max_iters', 12)
+            if run.variant == 'random':
+                cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult = RANDOM_RATE
         if run.data in ('cifar', 'tuning'):
+            cfg.model.head.in_channels = widths[3]
             self._use_cifar(cfg, run)
         return cfg
 
     def _use_cifar(self, cfg: Any, run: Run) -> None:
-        cfg.model.backbone['window_size' if run.model == 'swin' else 'kernel_size'] = 3
+        cfg.model.backbone['window_size' if run.model.startswith('swin') else 'kernel_size'] = 3
         cfg.optim_wrapper.optimizer.lr = float(run.variant) if run.data == 'tuning' else self.best_rate()
         for loader, split in ('train', 'train'), ('val', 'test'):
             listing = f'tune_{split}.txt' if run.data == 'tuning' else f'{split}.txt'

@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from plan import RATES, RIVALS, SEEDS, Run, Study
+from plan import RATES, RIVALS, SEEDS, UNIT_GAIN, WEIGHTS, Run, Study
 from scipy.stats import ttest_ind
 
 from mmgvt.files import atomic
 
 PAGE = Path(__file__).parents[2] / 'docs' / 'study.md'
-DATA = dict(cifar='CIFAR-10', camvid='CamVid', imagenette='Imagenette')
+DATA = dict(cifar='CIFAR-10', camvid='CamVid')
 MODELS = {
     'gvt': 'GVT',
     'nat': 'NAT',
     'swin': 'Swin',
-    'gvt-fan-in': 'GVT, unit-gain start',
-    'nat-fan-in': 'NAT, unit-gain start',
+    'gvt-unit-gain': 'GVT, unit-gain start',
+    'nat-unit-gain': 'NAT, unit-gain start',
+    'swin-unit-gain': 'Swin, unit-gain start',
     'attention-ungrouped': 'GVT, attention not grouped',
     'ffn-ungrouped': 'GVT, FFN not grouped',
     'no-gate': 'GVT, no gate',
     'no-global-group': 'GVT, no global group',
     'ordinary-gate': 'GVT, gate starting half shut',
 }
-STARTS = dict(random='random', distilled='distilled', longer='random, same total time')
+STARTS = dict(
+    small="random, `init='small'`",
+    random='random',
+    inherited='inherited',
+    distilled='inherited and distilled',
+    donor='Swin-T itself',
+)
 
 
 def _seeds(study: Study, *run: str) -> list[dict[str, Any]]:
@@ -48,24 +55,25 @@ def _scores(results: list[dict], baseline: list[dict]) -> list[str]:
     return [f'**{ours.mean():.1f}**', ', '.join(f'{score:.1f}' for score in ours), difference]
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return ''.join(f'| {" | ".join(row)} |\n' for row in (header, ['---'] * len(header), *rows))
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return ''.join(f'| {" | ".join(row)} |\n' for row in (header, ['---'] * len(header), *rows)) if rows else ''
 
 
-def _models(study: Study, data: str, score: str) -> str:
-    rows = []
-    for model, title in MODELS.items():
+def _models(study: Study, data: str, score: str, models: Sequence[str]) -> str:
+    """Each against the first."""
+    rows, baseline = [], _seeds(study, data, models[0])
+    for model in models if baseline else ():
         if results := _seeds(study, data, model):
             cost = f'{results[0]["parameters"] / 1e6:.2f}M', f'{results[0]["macs"] / 1e6:.0f}M'
             seconds = f'{np.median(_column(results, "seconds")):.0f}'
-            rows.append([title, *cost, seconds, *_scores(results, _seeds(study, data))])
+            rows.append([MODELS[model], *cost, seconds, *_scores(results, baseline)])
     return _table(['Backbone', 'Parameters', 'MACs', 'Seconds', score, 'Seeds', 'Against GVT'], rows)
 
 
 def _tuning(study: Study) -> str:
     trials = {model: [study.result(Run('tuning', model, str(rate))) for rate in RATES] for model in RIVALS}
     rows = [[MODELS[model], *(f'{r["score"]:.1f}' if r else '' for r in results)] for model, results in trials.items()]
-    return _table(['Peak rate', *map(str, RATES)], rows)
+    return _table(['Peak rate', *map(str, RATES)], rows if any(map(any, trials.values())) else [])
 
 
 def _diversity(study: Study) -> str:
@@ -79,55 +87,65 @@ def _diversity(study: Study) -> str:
     return _table(['Data', 'Backbone', 'Eq. 13, by stage', 'Range', 'Ignoring sign, by stage', 'Range'], rows)
 
 
-def _starts(study: Study) -> str:
+def _starts(study: Study, scores: dict[str, str]) -> str:
     rows = []
-    for data, score in ('camvid', 'mIoU'), ('imagenette', 'top-1'):
+    for data, score in scores.items():
         for start, title in STARTS.items():
-            if results := _seeds(study, data, 'gvt', start):
-                taught = _seeds(study, data, 'gvt', 'teaching') if start == 'distilled' else []
-                seconds = ' + '.join(f'{np.median(_column(part, "seconds")):.0f}' for part in (taught, results) if part)
-                scores = _scores(results, _seeds(study, data))
-                rows.append([f'{DATA[data]}, {score}', title, str(results[0]['steps']), seconds, *scores])
-    return _table(['Data', 'Start', 'Steps', 'Seconds', 'Score', 'Seeds', 'Against random'], rows)
+            if results := _seeds(study, data, 'tiny', start):
+                steps, seconds = (f'{np.median(_column(results, key)):.0f}' for key in ('steps', 'seconds'))
+                loss = np.mean([result['losses'][-1][1] for result in results])
+                against = _scores(results, _seeds(study, data, 'tiny'))
+                rows.append([score, title, steps, seconds, f'{loss:.2f}', *against])
+    return _table(['Score', 'Start', 'Steps', 'Seconds', 'Last loss', 'Mean', 'Seeds', 'Against random'], rows)
 
 
-def _draw(axes: Any, title: str, key: str, curves: dict[str, list[dict]]) -> None:
-    """Each curve is the mean of its seeds, in a band from the lowest to the highest."""
+def _weights(study: Study) -> str:
+    rows = []
+    for images, start in [(images, start) for images in WEIGHTS for start in ('inherited', 'distilled')]:
+        if result := study.result(Run('weights', images, start)):
+            stages = ', '.join(f'{value:.2f}' for value in result['agreement'])
+            top1 = '{} (the donor: {})'.format(*result['top1']) if result['top1'] else ''
+            rows.append([images, STARTS[start], str(result['steps']), f'{result["seconds"]:.0f}', stages, top1])
+    return _table(['Images', 'Weights', 'Steps', 'Seconds', 'Agreement by stage', 'Right of 250'], rows)
+
+
+def _draw(axes: Any, title: str, curves: dict[str, list[dict]]) -> None:
+    """Each curve is the mean of its seeds' training losses, in a band from the lowest to the highest."""
     for label, results in curves.items():
         if results:
-            steps, values = _column(results, key).transpose(2, 0, 1)
-            (line,) = axes.plot(steps[0], values.mean(0), marker='.' if key == 'scores' else None, label=label)
+            logged = min(len(result['losses']) for result in results)
+            steps, values = np.array([result['losses'][:logged] for result in results]).transpose(2, 0, 1)
+            (line,) = axes.plot(steps[0], values.mean(0), label=label.replace('`', ''))
             axes.fill_between(steps[0], values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
             axes.legend(fontsize=8)
-    axes.set(title=title, xlabel='step')
+    axes.set(title=title, xlabel='step', ylabel='training loss')
 
 
 def _curves(study: Study, path: Path) -> None:
-    figure = Figure((12, 6.5), layout='constrained')
-    top, bottom = figure.subplots(2, 3)
-    for axes, title, models in zip(top, ('rivals', 'starts'), (RIVALS, ('gvt', 'gvt-fan-in', 'ordinary-gate'))):
-        curves = {MODELS[model]: _seeds(study, 'cifar', model) for model in models}
-        _draw(axes, f'CIFAR-10 training loss: {title}', 'losses', curves)
-    _draw(top[2], 'CamVid mIoU: rivals', 'scores', {MODELS[model]: _seeds(study, 'camvid', model) for model in RIVALS})
-    taught = {DATA[data]: _seeds(study, data, 'gvt', 'teaching') for data in ('camvid', 'imagenette')}
-    _draw(bottom[0], 'Held-out agreement while distilling', 'scores', taught)
-    for axes, data, score in (bottom[1], 'camvid', 'mIoU'), (bottom[2], 'imagenette', 'top-1'):
-        curves = {title: _seeds(study, data, 'gvt', start) for start, title in STARTS.items()}
-        _draw(axes, f'{DATA[data]} {score}: GVT by start', 'scores', curves)
+    titles = dict(quick='GVT-Tiny on CamVid', timed='The same, in equal time', coco='GVT-Tiny on COCO, in equal time')
+    panels = {titles[x]: {name: _seeds(study, x, 'tiny', start) for start, name in STARTS.items()} for x in titles}
+    panels['Small models on CamVid'] = {MODELS[model]: _seeds(study, 'camvid', model) for model in UNIT_GAIN}
+    panels = {title: curves for title, curves in panels.items() if any(curves.values())}
+    figure = Figure((4.2 * max(1, len(panels)), 3.6), layout='constrained')
+    for place, (title, curves) in enumerate(panels.items(), 1):
+        _draw(figure.add_subplot(1, len(panels), place), title, curves)
     figure.savefig(path, dpi=90)
 
 
 def write(study: Study, folder: Path) -> None:
-    """The page, with the finished runs in the table that follows each of its markers."""
+    """The page, with the finished runs in the table that follows each of its markers. One with none stays as it is."""
     tables = dict(
+        weights=_weights(study),
+        quick=_starts(study, dict(quick='CamVid mIoU')),
+        timed=_starts(study, dict(timed='CamVid mIoU', coco='COCO box AP')),
+        rivals=_models(study, 'camvid', 'mIoU', UNIT_GAIN),
+        camvid=_models(study, 'camvid', 'mIoU', RIVALS),
         tuning=_tuning(study),
-        cifar=_models(study, 'cifar', 'Top-1'),
-        camvid=_models(study, 'camvid', 'mIoU'),
+        cifar=_models(study, 'cifar', 'Top-1', list(MODELS)),
         diversity=_diversity(study),
-        starts=_starts(study),
     )
     page = PAGE.read_text(encoding='utf-8')
-    page = re.sub(r'(<!-- (\w+) -->\n\n)(\|.*\n)+', lambda match: match[1] + tables[match[2]], page)
+    page = re.sub(r'(<!-- (\w+) -->\n\n)((?:\|.*\n)*)', lambda found: found[1] + (tables[found[2]] or found[3]), page)
     with atomic(folder / PAGE.name) as partial:  # with --docs, this is the hand-edited page that was just read
         partial.write_text(page, encoding='utf-8')
     _curves(study, folder / 'study.png')

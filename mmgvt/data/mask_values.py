@@ -65,6 +65,9 @@ def values_of(path: Path) -> MaskValues:
 def goes_by_colour(masks: Mapping[Path, MaskValues], listed: ClassList | None, inventory: Inventory) -> bool:
     """Whether a pixel's colour is its label. If not, its grey value or its index in the palette is."""
     if any(max(mask.counts) >= COLOUR for mask in masks.values()):
+        for path, mask in masks.items():
+            if not mask.palette and any(0 < value < _GREY_MARGIN for value in mask.counts) and not mask.is_lossy:
+                inventory.problem('Masks hold class numbers, though others hold colours', path, remedy='Use one kind.')
         return True
     if listed and listed.colours:
         known = {*listed.colours, VOC_VOID}

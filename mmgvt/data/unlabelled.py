@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from .coco_files import held_out_images
 from .folder import Folder
 from .holding_out import format_1_validation, settle_validation
 from .inventory import SPLITS, Inventory
-from .layouts import LAYOUTS, class_folders, coco, yolo
+from .layouts import LAYOUTS, class_folders, yolo
 from .layouts.base import DISTILLATION, Layout, ReadOptions
 from .names import TEST, TRAIN, VAL, words
 from .records import Record
@@ -22,7 +23,7 @@ _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the t
 def _given_splits(folder: Folder, inventory: Inventory) -> dict[Path, str]:
     """What every layout's names, lists and files say. It opens no image."""
     listed = {**listed_splits(folder, inventory), **listed_splits(folder, inventory, 'Segmentation')}
-    listed.update({**yolo.described_splits(folder, inventory), **coco.held_out_images(folder, inventory)})
+    listed.update({**yolo.described_splits(folder, inventory), **held_out_images(folder, inventory)})
     by_class = class_folders.split_by_name(folder) if class_folders.LAYOUT.recognises(folder) else None
     has_folders = any((by_class[x] if by_class else folder.split_of(x)) == TRAIN for x in folder.photos)
     named = {}

@@ -12,13 +12,18 @@ from mmengine.registry import METRICS
 from .config import dicts_in
 
 COCO_CAP = 100  # detections of one class in one image, beyond which COCO's mAP does not look
-HEADROOM = 1.5  # detections for each object
+_HEADROOM = 1.5  # detections for each object
 _PROPOSALS, _CANDIDATES = 2, 4  # for each detection: after the RPN's NMS, and before any
+
+
+def cap_for_image(objects: int) -> int:
+    """How many detections are kept and scored for an image with that many objects."""
+    return max(COCO_CAP, math.ceil(2 * _HEADROOM * objects))
 
 
 def raise_caps(model: dict, objects: int) -> dict[str, int]:
     """Lets a detector find that many objects in an image. Returns the settings that it raised."""
-    raised, detections = {}, math.ceil(HEADROOM * objects)
+    raised, detections = {}, math.ceil(_HEADROOM * objects)
     for stage in 'train_cfg', 'test_cfg':
         settings = model.get(stage) or {}
         proposals = [settings[key] for key in ('rpn', 'rpn_proposal') if isinstance(settings, dict) and key in settings]

@@ -62,8 +62,8 @@ def ridge(
 ) -> Affine:
     """The map from the tokens `x` that comes nearest to the tokens `y`.
 
-    Each token's error is multiplied by its entry of `scales`. The weights are drawn towards `prior`, or zero, as hard as
-    `penalty` times the inputs' mean variance says.
+    Each token's error is multiplied by its entry of `scales`. The weights are drawn towards `prior`, or zero, by a
+    `penalty` that is a share of the inputs' mean variance.
     """
     x, y = rows(x), rows(y)
     scales = x.new_ones(len(x), 1) if scales is None else rows(scales)

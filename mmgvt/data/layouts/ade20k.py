@@ -10,9 +10,10 @@ from ..class_lists import ClassList, find_class_list
 from ..findings import Defect
 from ..folder import Folder
 from ..inventory import Inventory
+from ..mask_classes import Convention
 from ..pairing import CLASSES
 from ..records import MaskedImage
-from ..semantic import Convention, one_mask_each, read_semantic
+from ..semantic import one_mask_each, read_semantic
 from ..text import read_lines
 from .base import SEGMENTATION, Layout, ReadOptions
 

@@ -19,12 +19,13 @@ from ..folder import Folder
 from ..images import COLOUR, read_labels
 from ..inventory import Inventory
 from ..label_files import labelled_pictures, sample_of
+from ..mask_classes import name_of
 from ..mask_values import IGNORED, SMOOTHED, VOC_VOID, MaskValues, are_numbered_objects, find_smoothing, values_of
 from ..names import folded
 from ..objects import Objects
 from ..pairing import CLASSES, INSTANCES
 from ..records import AnnotatedImage, RunLengths
-from ..semantic import name_of, one_mask_each
+from ..semantic import one_mask_each
 from ..splits import listed_splits
 from . import cityscapes, voc_masks
 from .base import DETECTION, Layout, ReadOptions

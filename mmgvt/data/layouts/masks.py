@@ -5,9 +5,10 @@ from __future__ import annotations
 from ..class_lists import find_class_list
 from ..folder import Folder
 from ..inventory import Inventory
+from ..mask_classes import Convention
 from ..pairing import CLASSES
 from ..records import MaskedImage
-from ..semantic import Convention, one_mask_each, read_semantic
+from ..semantic import one_mask_each, read_semantic
 from .base import SEGMENTATION, Layout, ReadOptions
 
 

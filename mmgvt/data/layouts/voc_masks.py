@@ -8,10 +8,11 @@ from pathlib import Path
 from ..class_lists import ClassList, find_class_list
 from ..folder import Folder
 from ..inventory import Inventory
+from ..mask_classes import Convention
 from ..names import folded
 from ..pairing import CLASSES
 from ..records import MaskedImage
-from ..semantic import Convention, one_mask_each, read_semantic
+from ..semantic import one_mask_each, read_semantic
 from ..splits import listed_splits
 from .base import SEGMENTATION, Layout, ReadOptions
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 from typing import Sequence
 
@@ -18,9 +17,9 @@ from ...data.inventory import SPLITS
 from ...data.layouts.base import DETECTION
 from ...data.records import AnnotatedImage
 from ...errors import InputError
-from ..config import dicts_in, pipeline_of, replace_steps, type_name
-from ..crowded import COCO_CAP, HEADROOM, raise_caps
-from ..tiles import TilePlan, plan_tiles
+from ..config import dicts_in, type_name
+from ..crowded import COCO_CAP, cap_for_image, raise_caps
+from ..tiles import fit_tiles
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _CLASSES_SHOWN = 8
@@ -38,29 +37,6 @@ def _tint_mask(pixels: np.ndarray, mask: np.ndarray | dict, colour: np.ndarray) 
         places = np.concatenate([np.arange(0), *map(np.arange, ends[:-1:2], ends[1::2])])
         mask = np.divmod(places, len(pixels))[::-1]  # type: ignore[assignment]
     tint(pixels, mask, colour)  # type: ignore[arg-type]
-
-
-def _use_tiles(cfg: Config, plan: TilePlan, most: int) -> None:
-    """The training pipeline resizes a tile as it would have resized the image. The test pipeline resizes nothing."""
-    training = cfg.train_dataloader.dataset
-    replace_steps(training.pipeline, 'LoadImageFromFile', dict(type='LoadColourWindow'))
-    training.pipeline.insert(0, dict(type='RandomTile', window=plan.window))
-    factor = plan.size / min(next(step['scale'] for step in pipeline_of(cfg.test_dataloader) if 'scale' in step))
-    for step in dicts_in(training.pipeline) if factor != 1 else ():
-        for key in {'scale', 'scales', 'crop_size'} & set(step):
-            step[key] = _scaled(step[key], factor)
-    cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=plan.per_image, dataset=training)
-    for loader in cfg.val_dataloader, cfg.test_dataloader:
-        load, *_, pack = loader.dataset.pipeline
-        as_it_is = dict(type='Resize', scale_factor=1.0, keep_ratio=True)
-        loader.dataset.pipeline = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
-    cfg.pop('tta_pipeline', None)
-    tiles = dict(window=plan.window, overlap=plan.overlap, size=plan.size, max_per_img=most)
-    cfg.model.update(type='TiledDetector', detector=type_name(cfg.model), tiles=tiles)
-
-
-def _scaled(sizes: object, factor: float) -> object:
-    return tuple(_scaled(each, factor) for each in sizes) if isinstance(sizes, (list, tuple)) else round(factor * sizes)  # type: ignore[operator]
 
 
 class Detection(ToolboxTask):
@@ -105,35 +81,14 @@ class Detection(ToolboxTask):
     def fit_to_sizes(self, cfg: Config, inventory: Inventory[AnnotatedImage], tiles: bool) -> None:
         """Tiles for objects that resizing would lose, and caps that allow for the most crowded image."""
         most = max(len(record.instances) for split in SPLITS for record in inventory.splits[split])
-        resizing = [
-            step for step in pipeline_of(cfg.test_dataloader) if 'Resize' in type_name(step) and 'scale' in step
-        ]
-        scale = resizing[0]['scale'] if len(resizing) == 1 else None
-        plan = (
-            plan_tiles(inventory.splits['train'], [scale] * 2 if isinstance(scale, int) else scale) if scale else None
-        )
-        if plan:
-            sizes = (
-                f'Resizing would shrink the median object from {plan.object_side:.0f} to {plan.shrunk_side:.1f} pixels.'
-            )
-            if tiles:
-                _use_tiles(cfg, plan, max(COCO_CAP, math.ceil(2 * HEADROOM * most)))
-                inventory.note(
-                    f'{sizes} So the model trains, tests and predicts on tiles of {plan.window} pixels, and an epoch '
-                    f'takes {plan.per_image} from each image. --no-tiles turns this off.'
-                )
-            else:
-                inventory.note(f'{sizes} Without tiles, few will be found.')
-        seen = min(most, plan.most_objects) if plan and tiles else most
+        seen = fit_tiles(cfg, inventory, tiles, most)
         if raised := raise_caps(cfg.model, seen):
             caps = ' and '.join(f'{count} {what}' for what, count in raised.items())
             inventory.note(f'The model sees up to {seen} objects at once, so it may now make {caps}.')
         if most > COCO_CAP:
             for evaluator in cfg.val_evaluator, cfg.test_evaluator:
-                evaluator.update(type='CrowdedCocoMetric', most=math.ceil(2 * HEADROOM * most))
-            inventory.note(
-                f'An image has {most} objects, so mAP counts {cfg.val_evaluator.most} detections, not {COCO_CAP}.'
-            )
+                evaluator.update(type='CrowdedCocoMetric', most=cap_for_image(most))
+            inventory.note(f'An image has {most} objects, so mAP counts {cap_for_image(most)} detections, not 100.')
 
     def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """COCO's AP, per class too."""

@@ -1,6 +1,6 @@
 """Detecting small objects in large images: training on tiles, and predicting tile by tile."""
 
 from . import predicting, training
-from .plan import TilePlan, plan_tiles
+from .fitting import fit_tiles
 
-__all__ = ['TilePlan', 'plan_tiles', 'predicting', 'training']
+__all__ = ['fit_tiles', 'predicting', 'training']

@@ -1,0 +1,31 @@
+"""The COCO sample, cut down to its commonest classes."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+
+from mmgvt.files import write_text
+
+CLASSES = 3
+
+
+def cut(sample: Path, folder: Path) -> None:
+    """Training keeps the images that show one of the classes, and validation keeps all."""
+    if (folder / 'val.json').exists():
+        return
+    documents = {x: json.loads((sample / f'annotations/instances_{x}2017.json').read_text()) for x in ('train', 'val')}
+    counts = Counter(entry['category_id'] for entry in documents['train']['annotations'])
+    kept = {category for category, _ in counts.most_common(CLASSES)}
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, document in documents.items():
+        objects = [entry for entry in document['annotations'] if entry['category_id'] in kept]
+        shown = {entry['image_id'] for entry in objects}
+        images = [image for image in document['images'] if split == 'val' or image['id'] in shown]
+        categories = [category for category in document['categories'] if category['id'] in kept]
+        if not (folder / split).exists():
+            (folder / split).symlink_to(sample / f'{split}2017')
+        write_text(
+            folder / f'{split}.json', json.dumps(dict(images=images, annotations=objects, categories=categories))
+        )
