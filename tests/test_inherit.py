@@ -224,7 +224,7 @@ def test_muon_treats_each_group_alone_and_leaves_the_rest_to_adamw():
         mine.grad = other.grad = torch.randn_like(mine)
     layer.weight.grad.view(4, -1)[0] *= 1e4
     Muon(parameter_groups(ours), 0.01).step()
-    torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.95), weight_decay=0).step()
+    torch.optim.AdamW(theirs.parameters(), 0.002, (0.9, 0.95), weight_decay=0).step()
     assert_close(ours.stem.conv2.weight, theirs.stem.conv2.weight)
     sizes = (layer.weight - before).view(4, -1).square().mean(1).sqrt()
     assert ((sizes > 0.0014) & (sizes < 0.0025)).all()

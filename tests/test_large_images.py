@@ -138,3 +138,12 @@ def test_labels_by_bands_are_those_of_the_resized_logits(monkeypatch, sides, ali
     resized = F.interpolate(logits[None], sides[2:], mode='bilinear', align_corners=align_corners)[0]
     chosen = resized.gather(0, resized_argmax(logits, sides[2:], align_corners))[0]
     assert (chosen >= resized.amax(0) - 1e-4).all()
+
+
+def test_scoring_by_bands_gives_mmsegs_scores(trained, tmp_path, monkeypatch):
+    assert mmgvt('test', *trained('segmentor'), '--work-dir', tmp_path / 'whole') == 0
+    calls = []
+    monkeypatch.setattr('mmgvt.mm.banded_argmax.MOST_LOGITS', 0)
+    monkeypatch.setattr('mmgvt.mm.banded_argmax.resized_argmax', lambda *x: calls.append(x) or resized_argmax(*x))
+    assert mmgvt('test', *trained('segmentor'), '--work-dir', tmp_path / 'banded') == 0
+    assert len(calls) == 3 and metrics(tmp_path / 'banded') == pytest.approx(metrics(tmp_path / 'whole'), abs=0.02)

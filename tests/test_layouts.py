@@ -165,6 +165,12 @@ def test_folders_that_are_only_named_like_masks_are_classes(tmp_path):
     assert sum(map(len, list_images(tmp_path).values())) == 12
 
 
+def test_a_class_may_be_named_valid(tmp_path):
+    for number, name in enumerate(['valid', 'invalid'] * 2):
+        exports.save(tmp_path / f'{name}/{number}.png', exports.noise(np.random.default_rng(number)))
+    assert take_inventory(tmp_path).classes == ['invalid', 'valid']
+
+
 @pytest.mark.parametrize('writer', [exports.voc_boxes, exports.cvat_masks, exports.cityscapes], ids=named)
 def test_no_other_layout_passes_as_classes(tmp_path, writer):
     written(writer, tmp_path, 0, ['cat', 'dog'])

@@ -56,7 +56,7 @@ def test_splits_that_share_a_folder_are_told_apart_by_their_annotation_files(tmp
 @given(st.lists(st.sampled_from(['', 'train', 'val2017', 'testing', 'day']), max_size=12))
 def test_no_image_is_both_trained_on_and_scored(tmp_path_factory, folders):
     root = tmp_path_factory.mktemp('set')
-    for index, folder in enumerate(['train', 'train', *folders]):
+    for index, folder in enumerate(['train', 'train', 'test', *folders]):
         picture(root / folder / f'{index}.jpg')
     train, val = ({path.relative_to(root) for path in found} for found in list_images(root).values())
     assert val and not train & val and {path.parts[0] for path in train} == {'train'}

@@ -36,9 +36,8 @@ del _size
 optim_wrapper = dict(
     type='OptimWrapper',
     constructor='MuonConstructor',
-    optimizer=dict(type='Muon', lr=1e-3, weight_decay=0.01),
+    optimizer=dict(type='Muon', lr=7e-4, weight_decay=0.01),
     clip_grad=dict(max_norm=5.0),
-    paramwise_cfg=dict(flat_decay_mult=0.0, custom_keys=dict(relative_position_bias_table=dict(decay_mult=0.0))),
 )
 train_cfg = dict(type='IterBasedTrainLoop', max_iters=20000, val_interval=2000)
 param_scheduler = [

@@ -16,9 +16,10 @@ from ..pretrain.student import Student
 from ..pretrain.teacher import check_size, timm_settings
 from ..pretrain.top1 import Top1, labelled_images, require_classifier
 from ..pretrain.top1 import top1 as score_top1
-from .training import train
+from .training import RANDOM, train
 
 CONFIG = 'distill_gvt-nat-t_20k_own-images'
+_RATE, _RANDOM_START_RATE = 'optim_wrapper.optimizer.lr', 2e-3  # with no fit to keep, the rate can be higher
 _DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that our own original can be
 
 
@@ -57,6 +58,8 @@ def distill(
     labels = labelled_images(top1) if top1 else None
     if cfg.model.teacher.name:
         _prefer_a_donor(cfg)
+    if (cfg.model.teacher.name and not training.get('pretrained')) or training.get('pretrained') == RANDOM:
+        cfg.merge_from_dict({_RATE: (cfg_options or {}).get(_RATE, _RANDOM_START_RATE)})
     for step in dicts_in(cfg._cfg_dict):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size

@@ -17,6 +17,7 @@ SCORE_THRESHOLD = 0.3
 JPEG_QUALITY = 90
 _GOLDEN_ANGLE = 0.381966  # of a turn
 _PIXELS_PER_LINE_WIDTH = 400
+_SIDE_PER_LINE_WIDTH, _ROOM_FOR_TEXT = 16, 32  # pixels of a box
 _BLACK_AND_WHITE_PERCENTILES = (1, 99)
 
 
@@ -63,6 +64,10 @@ def with_captions(
     pen, width = ImageDraw.Draw(picture), 1 + min(picture.size) // _PIXELS_PER_LINE_WIDTH
     for box, label, score in captions:
         caption = names[label] + ('' if score is None else f' {score:.2f}')
-        pen.rectangle(box, outline=tuple(colours[label].tolist()), width=width)
-        pen.text((box[0] + 2, box[1]), caption, 'white', stroke_width=1, stroke_fill='black')
+        side = min(box[2] - box[0], box[3] - box[1])
+        pen.rectangle(
+            box, outline=tuple(colours[label].tolist()), width=int(np.clip(side // _SIDE_PER_LINE_WIDTH, 1, width))
+        )
+        left = box[2] if side < _ROOM_FOR_TEXT else box[0]  # beside a small box, and not over it
+        pen.text((left + 2, box[1]), caption, 'white', stroke_width=1, stroke_fill='black')
     return picture

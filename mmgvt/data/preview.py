@@ -33,7 +33,9 @@ def _paint(record: Record, pixels: np.ndarray, inventory: Inventory, colours: np
         classes = read_classes(record.mask, inventory.labels, inventory.is_smoothed)
         tint(pixels, classes != IGNORED, colours[classes[classes != IGNORED]])
         legend = enumerate(record.shown)
-        return [Caption([0, row * _CAPTION_HEIGHT, 2, (row + 1) * _CAPTION_HEIGHT - 2], label) for row, label in legend]
+        return [
+            Caption([0, row * _CAPTION_HEIGHT, 10, (row + 1) * _CAPTION_HEIGHT - 2], label) for row, label in legend
+        ]
     instances = [each for each in record.instances if not each.crowd] if isinstance(record, AnnotatedImage) else []
     for instance in instances:
         if instance.mask is not None:

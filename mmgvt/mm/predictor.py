@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from mmengine.config import Config
-from mmengine.dataset import Compose
+from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
 from mmengine.structures import BaseDataElement
 
@@ -34,4 +34,5 @@ class Predictor:
     def __call__(self, path: Path) -> BaseDataElement:
         """The toolbox's own data sample."""
         describe(path)  # which refuses a damaged file
-        return self.task.predict(self.model, self._pipeline(dict(img_path=str(path), img_id=0)))
+        with self.task.in_little_memory(self.model):
+            return self.model.test_step(pseudo_collate([self._pipeline(dict(img_path=str(path), img_id=0))]))[0]

@@ -19,7 +19,8 @@ from .fitting import Crops
 from .muon import Muon, parameter_groups
 
 BATCH = 8  # crops for each rank
-PEAK_RATE = 1e-3
+PEAK_RATE = 7e-4
+_STEPS_FOR_THE_PEAK = 200  # a shorter run would not recover from it, and takes a lower one
 _WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6
 _LARGEST_GRADIENT = 5.0
 _LOG_LINES = 10
@@ -27,7 +28,8 @@ SECONDS_BETWEEN_SAVES = 120
 
 
 def _rate(step: int, steps: int) -> float:
-    return PEAK_RATE * min(1, (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / (_DECAY_SHARE * steps))
+    peak = PEAK_RATE * min(1, steps / _STEPS_FOR_THE_PEAK) ** 0.5
+    return peak * min(1, (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / (_DECAY_SHARE * steps))
 
 
 def inherit_and_distil(

@@ -197,7 +197,7 @@ def _name_the_teacher(model: GVTDistiller, state: object, prefix: str, metadata:
 
 @HOOKS.register_module()
 class StageByStageHook(Hook):
-    """Teaches the first stage alone, and one more after each `share` of the run."""
+    """Teaches the first stage alone, and one more after each `share` of the run. Work folders of format 1 name it."""
 
     def __init__(self, share: float) -> None:
         self.share = share

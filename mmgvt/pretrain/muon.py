@@ -57,9 +57,15 @@ def _gradients(weights: list[Tensor]) -> list[Tensor]:
 
 
 class Muon(torch.optim.Optimizer):
-    """In a parameter group with `matrices=n`, each weight is n stacked matrices. With 0, it is left to AdamW."""
+    """In a parameter group with `matrices=n`, each weight is n stacked matrices. With 0, it is left to AdamW.
 
-    def __init__(self, params: Iterable[dict[str, Any]], lr: float, weight_decay: float = 0.0) -> None:
+    AdamW takes `adamw_share` of the rate. At the whole of it, a few steps would undo much of a least-squares fit.
+    """
+
+    def __init__(
+        self, params: Iterable[dict[str, Any]], lr: float, weight_decay: float = 0.0, adamw_share: float = 0.2
+    ) -> None:
+        self.adamw_share = adamw_share
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, matrices=0, betas=(_MOMENTUM, 0.95), eps=1e-8))
 
     @torch.no_grad()
@@ -90,7 +96,7 @@ class Muon(torch.optim.Optimizer):
 
     def _adamw_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
         means, squares, steps = (self._state_of(weights, name) for name in ('exp_avg', 'exp_avg_sq', 'step'))
-        settings = {name: group[name] for name in ('lr', 'weight_decay', 'eps')}
+        settings = dict(lr=group['lr'] * self.adamw_share, weight_decay=group['weight_decay'], eps=group['eps'])
         first, second = group['betas']
         gradients = _gradients(weights)
         adamw(

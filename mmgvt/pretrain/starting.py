@@ -34,7 +34,7 @@ from .teacher import STRIDES
 FOLDER = 'inherited'
 LARGEST_CROP, _SMALLEST_CROP = 224, 64
 SHARE_OF_THE_RUN = 0.15  # of the pixels that the run will train on, which distillation adds
-MOST_STEPS = 5000
+FEWEST_STEPS, MOST_STEPS = 50, 5000  # fewer would gain nothing on the fit
 _IMAGES_MEASURED = 8
 _NORMALISING_STEPS = ('LoadNormalizedImage', 'Normalize')
 _WAYS_ON = (
@@ -94,6 +94,7 @@ def _plan(runner: GVTRunner, inheritance: Inheritance) -> tuple[int, int]:
     size = inheritance.size or min(LARGEST_CROP, max(_SMALLEST_CROP, round(shortest / STRIDES[-1]) * STRIDES[-1]))
     pixels = runner.max_iters * runner.cfg.train_dataloader.get('batch_size', 1) * max(map(torch.Size.numel, shapes))
     steps = min(MOST_STEPS, round(SHARE_OF_THE_RUN * pixels / (BATCH * size**2)))
+    steps = steps if steps >= FEWEST_STEPS else 0
     return size, steps if inheritance.steps is None else inheritance.steps
 
 

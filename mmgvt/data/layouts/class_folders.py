@@ -8,7 +8,7 @@ from typing import Iterable
 from ..findings import Findings
 from ..folder import Folder
 from ..inventory import Inventory
-from ..names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, folded, split_of, tidy, words
+from ..names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, VAL, folded, split_of, tidy, words
 from ..records import ClassifiedImage
 from ..splits import given_splits
 from .base import CLASSIFICATION, Layout, ReadOptions
@@ -30,9 +30,15 @@ def _class_names(folder: Folder) -> dict[Path, str | None]:
     return {image: tidy(image.parts[depth]) if len(image.parts) > depth + 1 else None for image in folder.images}
 
 
+def _name_splits(names: list[str]) -> bool:
+    """`train` or `valid` alone may be a class. Two splits' names are splits, and so is `val` or `test`."""
+    splits = {split_of([name]) for name in names} - {None}
+    return len(splits) > 1 or any(folded(name) in (VAL, 'validation', TEST) for name in names)
+
+
 def _recognises(folder: Folder) -> bool:
     names = set(_class_names(folder).values()) - {None}
-    are_splits = all(split_of([str(name)]) for name in names)
+    are_splits = not _has_split_folders(folder) and _name_splits(list(map(str, names)))
     has_roles = any(words(str(name)) and set(words(str(name))) <= _NO_CLASSES for name in names)
     return len(names) > 1 and not are_splits and not has_roles and not folder.masks.files()
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import math
+from contextlib import ExitStack
 from pathlib import Path
 
 from mmengine.dist import broadcast, master_only
 from mmengine.hooks import Hook
+from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from ... import files
 from ..config import config_text
+from ..model import unwrap
 from ..tasks import task_of
 from .checkpoints import DivergedError
 
@@ -53,6 +56,24 @@ class CheckBatchHook(Hook):
                 f'The learning rate was set for a total batch of {scaling["base_batch_size"]}, and this run has '
                 f'{batch}. --auto-scale-lr scales it.'
             )
+
+
+class LittleMemoryHook(Hook):
+    """Scores large images in little memory. Test-time augmentation needs their whole logits, and is left alone."""
+
+    def __init__(self) -> None:
+        self._changes = ExitStack()
+
+    def before_val(self, runner: Runner) -> None:
+        """Also before testing."""
+        if not any(isinstance(module, BaseTTAModel) for module in runner.model.modules()):
+            self._changes.enter_context(task_of(runner.cfg).in_little_memory(unwrap(runner.model)))
+
+    def after_val(self, runner: Runner) -> None:
+        """Leaves the model as it was."""
+        self._changes.close()
+
+    before_test, after_test = before_val, after_val
 
 
 class SaveConfigHook(Hook):

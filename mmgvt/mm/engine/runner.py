@@ -32,7 +32,15 @@ from . import resuming
 from .amp import in_evaluation_dtype
 from .distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
 from .guards import GuardModulesHook
-from .hooks import CheckBatchHook, CheckDataHook, NoteStartHook, SaveConfigHook, ShareBuffersHook, StopOnNaNHook
+from .hooks import (
+    CheckBatchHook,
+    CheckDataHook,
+    LittleMemoryHook,
+    NoteStartHook,
+    SaveConfigHook,
+    ShareBuffersHook,
+    StopOnNaNHook,
+)
 from .kernels import AgreeOnKernelsHook
 from .loops import ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
@@ -117,7 +125,7 @@ class GVTRunner(Runner):
         if type_name(chosen['checkpoint']) == 'CheckpointHook':
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
-        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), AgreeOnKernelsHook()
+        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), LittleMemoryHook(), AgreeOnKernelsHook()
         for hook in (
             GuardModulesHook(),
             *checks,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Mapping
+from typing import ContextManager, Mapping
 
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
+from mmengine.model import BaseModel
 
 from ...data import Inventory
 from ...errors import InputError
@@ -39,6 +41,10 @@ class Task:
     def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
         """Rewrites `cfg` for a checked data folder. `index` says where each split's JSON file was put."""
         raise InputError(NEEDS_A_TOOLBOX)
+
+    def in_little_memory(self, model: BaseModel) -> ContextManager[None]:
+        """While this lasts, the model's predictions of large images take less memory."""
+        return nullcontext()
 
     def check_dataset_config(self, dataset: dict) -> None:
         """Refuses a dataset's settings, if building it would go wrong obscurely or in silence."""

@@ -31,6 +31,7 @@ class Distillation(Task):
                 own = {key: value for key, value in cfg.model.teacher.items() if value}
                 cfg.model.teacher = {**earlier.model.teacher, **own}
             cfg.optim_wrapper.optimizer = earlier.optim_wrapper.optimizer
+            cfg.optim_wrapper.paramwise_cfg = earlier.optim_wrapper.get('paramwise_cfg')
             cfg.custom_hooks = earlier.get('custom_hooks')
             cfg.find_unused_parameters = earlier.get('find_unused_parameters', False)
         if cfg.model.teacher.get('name') and type_name(cfg.model.backbone.get('init_cfg')) == 'Inherit':

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Sequence
+from typing import ContextManager, Sequence
 
 import numpy as np
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.model import BaseModel
-from mmengine.structures import BaseDataElement, PixelData
+from mmengine.structures import BaseDataElement
 from PIL import Image
 
 from ...data import Inventory
@@ -19,7 +19,7 @@ from ...data.layouts.base import SEGMENTATION
 from ...data.mask_values import IGNORED
 from ...data.records import MaskedImage
 from ...errors import InputError
-from ..banded_argmax import resized_argmax
+from ..banded_argmax import labels_in_bands
 from ..config import replace_steps
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
@@ -63,17 +63,9 @@ class Segmentation(ToolboxTask):
         if for_training:
             _check_label_maps(dataset)
 
-    def predict(self, model: BaseModel, inputs: dict) -> BaseDataElement:
+    def in_little_memory(self, model: BaseModel) -> ContextManager[None]:
         """mmseg would resize the logits of every class to the image, which takes 7 GB for 150 at 4000 x 3000."""
-        sample, head = inputs['data_samples'], model.decode_head
-        size, seen = tuple(sample.ori_shape), tuple(inputs['inputs'].shape[1:])
-        if getattr(head, 'out_channels', 1) == 1:
-            return super().predict(model, inputs)
-        sample.set_metainfo(dict(ori_shape=seen))
-        sample = super().predict(model, inputs)
-        sample.set_metainfo(dict(ori_shape=size))
-        sample.pred_sem_seg = PixelData(data=resized_argmax(sample.seg_logits.data, size, model.align_corners))
-        return sample
+        return labels_in_bands(model)
 
     def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
         """The number of pixels of each class."""

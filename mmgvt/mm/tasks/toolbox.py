@@ -9,8 +9,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 from mmengine.config import Config
-from mmengine.dataset import BaseDataset, pseudo_collate
-from mmengine.model import BaseModel
+from mmengine.dataset import BaseDataset
 from mmengine.structures import BaseDataElement
 from torch import nn
 
@@ -93,10 +92,6 @@ class ToolboxTask(Task, ABC):
             )
 
     # Predictions
-
-    def predict(self, model: BaseModel, inputs: dict) -> BaseDataElement:
-        """The model's sample for one image, from what the test pipeline made of it."""
-        return model.test_step(pseudo_collate([inputs]))[0]
 
     @abstractmethod
     def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:

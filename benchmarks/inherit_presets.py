@@ -1,0 +1,56 @@
+"""Whether every base block inherits: python benchmarks/inherit_presets.py IMAGES
+
+For the smallest preset of each, it gives the held-out agreement with Swin-T of a linear read-out of the random weights,
+and of the inherited ones. It also gives the inherited network's largest activation, which float16 must hold.
+"""
+
+import sys
+from contextlib import ExitStack
+
+import torch
+
+from mmgvt import GVT
+from mmgvt.data.unlabelled import list_images
+from mmgvt.pretrain.donor import SWIN_TINY, Donor
+from mmgvt.pretrain.fitting import crops_needed, fit_to_donor, read_outs_of
+from mmgvt.pretrain.images import FolderCrops, centre_crops
+from mmgvt.pretrain.normalising import Normaliser
+
+SMALLEST = dict(
+    nat='mini-matched', caformer='mini-matched', **dict.fromkeys(('swin', 'biformer', 'stvit'), 'tiny-matched')
+)
+SIZE, EFFORT, SCORED = 128, 0.2, 24
+
+
+def largest_activation(network: GVT, images: torch.Tensor) -> float:
+    seen = []
+    with ExitStack() as hooks:
+        for module in (module for module in network.modules() if not list(module.children())):
+            hooks.enter_context(module.register_forward_hook(lambda *call: seen.append(call[2].abs().max())))
+        network(images)
+    return float(max(seen))
+
+
+@torch.no_grad()
+def main(folder: str) -> None:
+    splits, normalise = list_images(folder), Normaliser()
+    crops, scored = (
+        FolderCrops(splits['train'], SIZE),
+        centre_crops(splits['val'][:: len(splits['val']) // SCORED], SIZE),
+    )
+    for block, arch in SMALLEST.items():
+        torch.manual_seed(0)
+        student = GVT(arch, block).eval()
+        donor, counts = Donor.suiting(student.architecture, SWIN_TINY), crops_needed(student.architecture, SIZE, EFFORT)
+        cells = []
+        for make, amount in (read_outs_of, counts[-1]), (fit_to_donor, counts):
+            maps = zip(make(student, normalise, donor, crops, amount), student(normalise(scored)), donor(scored))
+            cells.append(', '.join(f'{read_out.agreement(ours, theirs).mean():.2f}' for read_out, ours, theirs in maps))
+        print(
+            f'| {block}, `{arch}` | {" | ".join(cells)} | {largest_activation(student, normalise(scored[:4])):.0f} |',
+            flush=True,
+        )
+
+
+if __name__ == '__main__':
+    main(sys.argv[1])
