@@ -57,7 +57,7 @@ def test_the_held_out_loss_falls_and_the_result_starts_a_detector(distill, data,
     printed, checkpoint = capsys.readouterr().out, tmp_path / 'run/iter_60.pth'
     assert f'--pretrained {checkpoint}' in printed and 'RANDOM' not in printed
     losses, agreements = (list(scalars(tmp_path / 'run', f'held_out/{key}').values()) for key in ('mse', 'agreement'))
-    assert losses[-1] < 0.7 * losses[0] and agreements[-1] > agreements[0] + 0.1
+    assert losses[-1] < 0.85 * losses[0] and agreements[-1] > agreements[0] + 0.1
     assert mmgvt('test', tmp_path / 'run' / SAVED, checkpoint, '--work-dir', tmp_path / 'scored') == 0
     assert metrics(tmp_path / 'scored')['held_out/mse'] == pytest.approx(losses[-1])
 

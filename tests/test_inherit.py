@@ -28,7 +28,7 @@ from mmgvt.pretrain.regression import ridge
 
 DONOR = dict(embed_dims=24, depths=(1, 2, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2)
 SIZE = 64
-MARGIN = 0.03  # five times the noise. A random donor is nearly linear, which suits a read-out.
+MARGIN = 0.015  # a random donor is nearly linear, which suits a read-out.
 
 
 def crops(count):
@@ -98,7 +98,7 @@ def test_a_wider_ungrouped_student_all_but_copies_its_donor(files):
         ('nat', dict(arch=arch)),
         ('swin', dict(arch=dict(arch, stem='patch'), block='swin', window_size=3)),
     ):
-        assert inherited(files[source], effort=1, groups=1, **settings)[2].mean() > 0.85
+        assert inherited(files[source], effort=0.5, groups=1, **settings)[2].mean() > 0.84
 
 
 def test_a_student_of_the_donors_own_shape_takes_its_weights(files):

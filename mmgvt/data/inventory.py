@@ -109,7 +109,7 @@ class Inventory(Generic[RecordType]):
         names = ', '.join(self.classes[:_CLASSES_SHOWN]) + (', ...' if len(self.classes) > _CLASSES_SHOWN else '')
         return '\n'.join(
             [
-                f'{self.root}: {self.task} data; layout: {self.layout}; {sizes} images; {self.channels} channel(s)',
+                f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); layout: {self.layout}',
                 *(
                     f'It also serves {task} ({layout}): the config decides.'
                     for task, layout in self.other_tasks.items()

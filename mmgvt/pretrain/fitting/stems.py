@@ -69,9 +69,12 @@ def _keep_the_pixels(conv: nn.Conv2d, cells: Tensor) -> None:
 def fit_downsampler(downsampler: nn.Module, x: Tensor, target: Tensor, donor: nn.Module) -> None:
     """It sees all groups at once, and deals the next stage's directions out among them."""
     if isinstance(downsampler, PatchMerging):
-        cells = pad_to_multiple(x, 2).unfold(1, 2, 2).unfold(2, 2, 2).permute(0, 1, 2, 4, 5, 3).flatten(3)
-        fitted = ridge(downsampler.norm(cells), target, intercept=False, scales=1 / size_of(target))
-        downsampler.reduction.weight[:] = fitted.weight
+        with left_out(downsampler, 'reduction'):
+            fitted = ridge(downsampler(x), target, scales=1 / size_of(target))
+        # The reduction has no bias. The norm's output sums to zero, so a 1 added to each channel can stand for one.
+        downsampler.norm.bias.fill_(1)
+        weight = fitted.weight - fitted.weight.mean(1, keepdim=True)
+        downsampler.reduction.weight[:] = weight + fitted.bias[:, None] / weight.shape[1]
         return
     assert isinstance(downsampler, ConvDownsampler)
     # Swin merges cells of 2 x 2, which are the lower right of the student's 3 x 3.
