@@ -165,6 +165,21 @@ def test_validation_that_repeats_the_training_images_is_not_believed(tmp_path):
     assert len(without_likely_copies(*list_images(tmp_path).values())) <= 6
 
 
+def test_copies_of_one_photo_pass_with_a_note(tmp_path):
+    for number in range(6):
+        save(tmp_path / f'{"ab"[number % 2]}/{number}.png', photo(number % 2))
+    inventory = sound(tmp_path)
+    assert inventory.splits['val'] and 'mean nothing' in inventory.notes[0]
+
+
+def test_a_hold_out_does_not_depend_on_the_decoder(tmp_path, monkeypatch):
+    for number in range(40):
+        save(tmp_path / f'{number}.jpg', photo(number, (100, 70)))
+    with_opencv = names(sound(tmp_path), 'val')
+    monkeypatch.setattr('mmgvt.data.jpeg.can_find_damage', lambda: False)
+    assert names(sound(tmp_path), 'val') == with_opencv
+
+
 def test_the_frames_of_a_fixed_camera_are_not_all_one_photo(tmp_path):
     for number in range(40):
         frame = np.array(photo(0, (320, 240)))

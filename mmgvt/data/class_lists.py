@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import csv
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple, Sequence
 
 from .findings import Defect
 from .folder import Folder
 from .images import pack
 from .inventory import Inventory
-from .names import folded, tidy
+from .names import folded, is_image, tidy
 from .text import read_lines
 
 PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
@@ -117,7 +117,10 @@ def find_class_list(
     lists = []
     for file in (file for file in files if folded(file.name) == folded(files[0].name)):
         try:
-            lists.append(_parse(file, read_lines(folder.root / file)))
+            lines = read_lines(folder.root / file)
+            if any(is_image(PurePath(word)) for line in lines[:2] for word in re.split(r'[\s,;]', line)):
+                return None  # a labels.txt may list images with their labels
+            lists.append(_parse(file, lines))
             if not lists[-1].names:
                 raise Defect('Lists of classes are empty', remedy='Export them again, or remove them.')
             require_distinct(lists[-1].names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -25,6 +26,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and heigh
 _BATCH = 256  # files that a process reads at a time, at most
 _READ_ALONE = 200  # for fewer files, starting processes does not pay
 _MOST_PROCESSES = 16
+_LOT_BYTES = 1 << 14
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
@@ -38,6 +40,14 @@ class Picture(NamedTuple):
     channels: int
     is_8_bit: bool  # and not an array
     signature: Signature
+    lot: bytes  # a digest of the file's size and middle, which no decoder's version changes
+
+
+def _lot_of(path: Path) -> bytes:
+    with open(path, 'rb') as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size // 2 - _LOT_BYTES // 2))
+        return hashlib.blake2b(b'%d' % size + file.read(_LOT_BYTES), digest_size=8).digest()
 
 
 def describe(path: Path) -> Picture:
@@ -45,7 +55,7 @@ def describe(path: Path) -> Picture:
     array = as_array(path)
     if array is not None:
         grey = Image.fromarray(array.mean(2, dtype=np.float32))
-        return Picture(grey.size, False, array.shape[2], False, signature_of(grey))
+        return Picture(grey.size, False, array.shape[2], False, signature_of(grey), _lot_of(path))
     with opened(path) as image:
         (width, height), channels = image.size, channels_of(image)
         turned = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
@@ -56,7 +66,7 @@ def describe(path: Path) -> Picture:
         else:
             grey = Image.fromarray(small)
         size = (height, width) if turned else (width, height)
-        return Picture(size, turned, channels, not is_deep(image), signature_of(grey))
+        return Picture(size, turned, channels, not is_deep(image), signature_of(grey), _lot_of(path))
 
 
 def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Defect:

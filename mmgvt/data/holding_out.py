@@ -6,10 +6,10 @@ import hashlib
 import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
-from .copies import Signature, group_copies, original_name
-from .examining import Pictures
+from .copies import group_copies, original_name
+from .examining import Picture, Pictures
 from .inventory import Inventory
 from .names import TEST, TRAIN, VAL
 from .records import Record
@@ -18,10 +18,15 @@ SHARE = 0.1
 _LARGEST_SHARE = 0.25  # that chance may give a small set
 
 
-def _lot(image: Path, signature: Signature) -> bytes:
-    """Eight bytes that are as good as random, and the same for a photo whatever it is called and whatever is beside."""
-    key = original_name(image) if '.rf.' in image.name else None
-    return hashlib.blake2b((key or '').encode() or signature.pixels or image.name.encode(errors='replace')).digest()[:8]
+def _by_name(image: Path) -> bytes:
+    return hashlib.blake2b(image.name.encode(errors='replace'), digest_size=8).digest()
+
+
+def _lot(image: Path, picture: Picture) -> bytes:
+    """Eight bytes that are as good as random. They come from the file, unless only its name tells its photo."""
+    if '.rf.' in image.name or not picture.signature.pixels:
+        return _by_name(Path(original_name(image) or image.name))
+    return picture.lot
 
 
 def _draw(lots: Sequence[bytes]) -> float:
@@ -50,50 +55,69 @@ def _choose(records: Sequence[Record], groups: Sequence[int], lots: Sequence[byt
     return chosen if shows_something else set()
 
 
+class _Entry(NamedTuple):
+    record: Record
+    image: Path
+    sure: int  # its group of sure copies
+    alike: int  # and of images that look the same
+    lot: bytes
+
+
+def _entries(inventory: Inventory, pictures: Pictures) -> dict[str, list[_Entry]]:
+    listed = [(name, record) for name in (TRAIN, VAL, TEST) for record in inventory.splits.get(name, [])]
+    images = [Path(*record.image.parts[len(inventory.root.parts) :]) for _, record in listed]
+    groups = group_copies(images, [pictures[image].signature for image in images])
+    entries: dict[str, list[_Entry]] = {TRAIN: [], VAL: [], TEST: []}
+    first_with: dict[Path, int] = {}  # for one file that is in two splits
+    for (name, record), image, sure, alike in zip(listed, images, *groups):
+        entries[name].append(
+            _Entry(record, image, first_with.setdefault(image, sure), alike, _lot(image, pictures[image]))
+        )
+    return entries
+
+
+def _held_out(training: Sequence[_Entry]) -> set[int]:
+    """Images that only look the same are parted if nothing else can be held out."""
+    records, lots = [entry.record for entry in training], [entry.lot for entry in training]
+    groupings = [entry.alike for entry in training], [entry.sure for entry in training]
+    return next(filter(None, (_choose(records, groups, lots) for groups in groupings)), set())
+
+
 def settle_validation(inventory: Inventory, pictures: Pictures) -> None:
     """Leaves out training images that copy a held-out one. Where there is no validation split, makes one."""
-    splits = [inventory.splits.setdefault(name, []) for name in (TRAIN, VAL, TEST)]
-    records = [record for split in splits for record in split]
-    images = [Path(*record.image.parts[len(inventory.root.parts) :]) for record in records]
-    signatures = [pictures[image].signature for image in images]
-    sure, alike = group_copies(images, signatures)
-    first_with: dict[Path, int] = {}
-    sure = [first_with.setdefault(image, group) for image, group in zip(images, sure)]  # one file in two splits
-    training, validation = range(len(splits[0])), range(len(splits[0]), len(splits[0]) + len(splits[1]))
-
-    for name, places in (VAL, validation), (TEST, range(validation.stop, len(records))):
-        held = {sure[place] for place in places}
-        kept = [place for place in training if sure[place] not in held]
-        if 2 * len(kept) >= len(training):
-            for place in sorted(set(training) - set(kept)):
-                inventory.note(f'Training images are copies of {name} images, and are left out', images[place])
-            training = kept  # type: ignore[assignment]
-        else:
-            inventory.note(f'Most training images are in the {name} split too, so that split is not used.')
-            inventory.splits[name] = []
-    if inventory.splits[VAL]:
-        trained = {alike[place] for place in training}
-        for place in (place for place in validation if alike[place] in trained):
-            remedy = 'Scores may be too high: keep the frames of one scene in one split.'
-            inventory.note('Validation images look just like training images', images[place], remedy=remedy)
-    inventory.splits[TRAIN] = [records[place] for place in training]
-    if training and not inventory.splits[VAL]:
-        lots = [_lot(images[place], signatures[place]) for place in training]
-        _hold_out(inventory, [[groups[place] for place in training] for groups in (alike, sure)], lots)
+    entries, given = _entries(inventory, pictures), list(inventory.splits.get(VAL, []))
+    for name in VAL, TEST:
+        held = {entry.sure for entry in entries[name]}
+        copies = [entry for entry in entries[TRAIN] if entry.sure in held]
+        if 2 * len(copies) > len(entries[TRAIN]):
+            inventory.note(f'Most training images are in the {name} split too, so that split cannot be trusted.')
+            entries[name] = []
+            continue
+        for entry in copies:
+            inventory.note(f'Training images are copies of {name} images, and are left out', entry.image)
+        entries[TRAIN] = [entry for entry in entries[TRAIN] if entry.sure not in held]
+    trained = {entry.alike for entry in entries[TRAIN]}
+    for entry in (entry for entry in entries[VAL] if entry.alike in trained):
+        remedy = 'Scores may be too high: keep the frames of one scene in one split.'
+        inventory.note('Validation images look just like training images', entry.image, remedy=remedy)
+    inventory.splits = {name: [entry.record for entry in own] for name, own in entries.items()}
+    if entries[TRAIN] and not entries[VAL]:
+        _hold_out(inventory, entries[TRAIN], given)
 
 
-def _hold_out(inventory: Inventory, groupings: Sequence[Sequence[int]], lots: Sequence[bytes]) -> None:
-    records = inventory.splits[TRAIN]
-    chosen = next(filter(None, (_choose(records, groups, lots) for groups in groupings)), None)
-    if not chosen:
-        inventory.problem(
-            'There is no validation split, and no image can be held out as one.',
-            remedy='Each class needs two different photos, or put some images in a folder named val.',
-        )
-        return
+def _hold_out(inventory: Inventory, training: Sequence[_Entry], given: list[Record]) -> None:
+    records, chosen = inventory.splits[TRAIN], _held_out(training)
+    if not chosen:  # each class has one photo, in however many copies
+        chosen = set() if given else _choose(records, range(len(records)), [_by_name(x.image) for x in training])
+        if not (given or chosen):
+            remedy = 'Each class needs two images, or put some in a folder named val.'
+            inventory.problem('There is no validation split, and no image can be held out as one.', remedy=remedy)
+            return
+        inventory.note('There are too few different photos to validate on new ones, so scores will mean nothing.')
     inventory.splits[TRAIN] = [record for place, record in enumerate(records) if place not in chosen]
-    inventory.splits[VAL] = [records[place] for place in sorted(chosen)]
-    inventory.note(f'There is no validation split, so {len(chosen)} training images are held out as one.')
+    inventory.splits[VAL] = [records[place] for place in sorted(chosen)] or given
+    if chosen:
+        inventory.note(f'{len(chosen)} training images are held out as the validation split.')
 
 
 def format_1_validation(images: Sequence[Path]) -> set[Path]:
