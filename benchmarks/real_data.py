@@ -22,11 +22,13 @@ def mmgvt(log: Path, *arguments: object) -> None:
         subprocess.run([sys.executable, '-m', 'mmgvt', *map(str, arguments)], stdout=file, stderr=file, check=True)
 
 
-def train_and_test(config: Path | str, work: Path, iters: int, *flags: object) -> None:
+def train_and_test(config: Path | str, work: Path, iters: int, *flags: object, scored: str = 'val') -> None:
     start, log = time.perf_counter(), work.with_suffix('.log')
     mmgvt(log, 'train', config, '--work-dir', work, '--iters', iters, *flags)
     saved = next(work.glob('*.py'))
-    mmgvt(log, 'test', saved, work / f'iter_{iters}.pth', '--show-dir', work / 'pictures')
+    index = [f'{key}.ann_file={work}/data/train.json' for key in ('test_dataloader.dataset', 'test_evaluator')]
+    options = ['--cfg-options', *index] if scored == 'train' else []
+    mmgvt(log, 'test', saved, work / f'iter_{iters}.pth', '--show-dir', work / 'pictures', *options)
     metrics = json.loads(max(work.glob('*/metrics.json')).read_text())
     shown = {key: value for key, value in metrics.items() if key.endswith(('mAP', 'mAP_50', 'mIoU', 'aAcc'))}
     print(f'{work.name}: {iters} iterations, {time.perf_counter() - start:.0f} s, {shown}', flush=True)
@@ -43,20 +45,20 @@ def resized(name: str, factor: float, path: Path) -> Path:
 
 
 def fit(data: Path, out: Path) -> None:
-    """The first eight annotated training images serve for validation too."""
+    """Scores the first eight annotated training images, after training on them. A ninth is for validation."""
     document = json.loads((data / 'coco/annotations/instances_train2017.json').read_text())
-    ids = sorted({entry['image_id'] for entry in document['annotations']})[:8]
-    document['images'] = [image for image in document['images'] if image['id'] in ids]
-    document['annotations'] = [entry for entry in document['annotations'] if entry['image_id'] in ids]
+    ids = sorted({entry['image_id'] for entry in document['annotations']})
     folder = out / 'eight_images'
     (folder / 'images').mkdir(parents=True)
-    for image in document['images']:
-        (folder / 'images' / image['file_name']).symlink_to(data / 'coco/train2017' / image['file_name'])
-    for split in 'train', 'val':
-        (folder / f'{split}.json').write_text(json.dumps(document))
+    for split, own in ('train', ids[:8]), ('val', ids[8:9]):
+        images = [image for image in document['images'] if image['id'] in own]
+        annotations = [entry for entry in document['annotations'] if entry['image_id'] in own]
+        (folder / f'{split}.json').write_text(json.dumps(dict(document, images=images, annotations=annotations)))
+        for image in images:
+            (folder / 'images' / image['file_name']).symlink_to(data / 'coco/train2017' / image['file_name'])
     config = resized('mask-rcnn_gvt-nat-pico_shapes', 2, out / 'fit.py')
     options = '--cfg-options', 'train_dataloader.batch_size=2', 'auto_scale_lr.base_batch_size=2'
-    train_and_test(config, out / 'fit', 800, '--data', folder, *options)
+    train_and_test(config, out / 'fit', 800, '--data', folder, *options, scored='train')
 
 
 def camvid(data: Path, out: Path) -> None:

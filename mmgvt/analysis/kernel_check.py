@@ -61,7 +61,7 @@ class Error(NamedTuple):
 def _network(probe: Probe, device: torch.device) -> GVT:
     """Its parameters are moved off their start, where zeros and ones would hide mistakes."""
     torch.manual_seed(0)
-    network = GVT(**probe.settings, out_indices=probe.stage, drop_path_rate=0.2)
+    network = GVT(**probe.settings, out_indices=probe.stage, drop_path_rate=0.2, init='small')
     with torch.no_grad():
         for weight in network.parameters():
             weight.add_(torch.randn_like(weight), alpha=min(0.1, 0.6 / weight.shape[1:].numel() ** 0.5))
