@@ -13,7 +13,7 @@ import numpy as np
 
 from ..packages import can_import
 
-_STANDARD_ERROR = 2
+_STANDARD_ERROR, _END = 2, b'\xff\xd9'
 # Of libjpeg's warnings. A few bytes of padding before a marker are a habit of cameras, and no damage.
 _DAMAGE = re.compile(rb'Premature end of JPEG|Corrupt JPEG data: (?!\d{1,2} extraneous).*')
 
@@ -30,7 +30,7 @@ def _warnings_file(process: int) -> IO[bytes]:
 
 
 def decode_small(path: Path) -> np.ndarray | None:
-    """The image in grey, at an eighth of its size; None if OpenCV cannot read it. Raises OSError if it is damaged.
+    """The image in grey, at an eighth of its size; None if Pillow is to decide. Raises OSError if it is damaged.
 
     libjpeg reports damage only on standard error, so that is listened to for the length of the call.
     """
@@ -49,4 +49,4 @@ def decode_small(path: Path) -> np.ndarray | None:
         heard.truncate(heard.seek(0))
         if damage := _DAMAGE.search(said):
             raise OSError(damage[0].decode(errors='replace'))
-    return small
+    return small if content[-len(_END) :].tobytes() == _END else None  # OpenCV 4.10 passes over a cut
