@@ -25,6 +25,7 @@ from .stems import fit_downsampler, fit_tokenizer
 
 TOKENS = (32768, 49152, 24576, 12288)  # that each stage of GVT-Tiny is fitted on. Narrower students need fewer.
 _TINY_WIDTH = 128
+_FEWEST_CROPS = 32  # up to 224 pixels. Wide attention gives each crop nearly one value, so its tokens count as one.
 _TOKENS_FOR_BASIS = 8192
 _PIXELS_AT_ONCE = 1 << 18
 _CROPS_FOR_READING = 8
@@ -36,8 +37,9 @@ Crops = Callable[[int], Tensor]  # draws that many new crops, as (B, channels, s
 def crops_needed(student: Architecture, size: int, effort: float = 1.0) -> list[int]:
     """For each stage, how many crops of this side it is fitted on."""
     share = effort * min(1.0, student.embed_dims / _TINY_WIDTH)
-    counts = [max(2, round(share * tokens / (size / (4 << stage)) ** 2)) for stage, tokens in enumerate(TOKENS)]
-    return [max(counts[: stage + 1]) for stage in range(len(counts))]
+    counts = [round(share * tokens / (size / (4 << stage)) ** 2) for stage, tokens in enumerate(TOKENS)]
+    fewest = max(2, min(_FEWEST_CROPS, _FEWEST_CROPS * 224**2 // size**2))
+    return [max(fewest, *counts[: stage + 1]) for stage in range(len(counts))]
 
 
 @torch.no_grad()
