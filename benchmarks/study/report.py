@@ -145,7 +145,11 @@ def write(study: Study, folder: Path) -> None:
         diversity=_diversity(study),
     )
     page = PAGE.read_text(encoding='utf-8')
-    page = re.sub(r'(<!-- (\w+) -->\n\n)((?:\|.*\n)*)', lambda found: found[1] + (tables[found[2]] or found[3]), page)
+    page = re.sub(
+        r'(<!-- (\w+) -->\n\n)((?:\|.*\n)*)',
+        lambda found: found[1] + (tables[found[2]] + '\n' * (not found[3]) if tables[found[2]] else found[3]),
+        page,
+    )
     with atomic(folder / PAGE.name) as partial:  # with --docs, this is the hand-edited page that was just read
         partial.write_text(page, encoding='utf-8')
     _curves(study, folder / 'study.png')
