@@ -32,12 +32,18 @@ class BuildWithConfigs(build_py):
     def run(self) -> None:
         super().run()
         if self.editable_mode:
-            return
+            return self._link()
         target = os.path.join(self.build_lib, 'mmgvt', '.mim')
         shutil.rmtree(target, ignore_errors=True)
         for folder in ('configs', 'tools'):
             shutil.copytree(folder, os.path.join(target, folder), ignore=shutil.ignore_patterns('__pycache__'))
         shutil.copy('model-index.yml', target)
+
+    def _link(self) -> None:
+        os.makedirs('mmgvt/.mim', exist_ok=True)
+        for name in ('configs', 'tools', 'model-index.yml'):
+            if not os.path.lexists(f'mmgvt/.mim/{name}'):
+                os.symlink(f'../../{name}', f'mmgvt/.mim/{name}')
 
 
 setup(

@@ -11,10 +11,12 @@ from .weights import load_weights
 
 if TYPE_CHECKING:
     from .mm.backbone import GVTBackbone as GVTBackbone
+    from .mm.predictor import Predictor as Predictor
 
 __all__ = ['GVT', '__version__', 'blocks', 'explain', 'load_weights', 'ops']
 
 _OLDEST_TIMM = (1, 0, 8)
+_NEED_MMENGINE = {'GVTBackbone': '.mm.backbone', 'Predictor': '.mm.predictor'}  # the rest does not
 
 # A package that is installed but broken has no registry to join, and must not stop `mmgvt doctor` from saying so.
 if can_import('mmengine.runner'):
@@ -25,6 +27,6 @@ if installed_version('timm') >= _OLDEST_TIMM and can_import('timm'):
 
 
 def __getattr__(name: str) -> type:
-    if name == 'GVTBackbone':  # lazy, because it needs mmengine and the rest does not
-        return import_module('.mm.backbone', __name__).GVTBackbone
+    if name in _NEED_MMENGINE:
+        return getattr(import_module(_NEED_MMENGINE[name], __name__), name)
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

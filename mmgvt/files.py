@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 from contextlib import contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Iterable, Iterator
 
@@ -100,6 +101,12 @@ def place_for(path: Path, text: str) -> Path:
         return path
     tag = hashlib.sha256(content).hexdigest()[:_TAG_LENGTH]
     return place_for(path.with_name(f'{path.stem}-{tag}{path.suffix}'), text)
+
+
+def own_place(path: Path) -> Path:
+    """For an output that is rewritten: `path`, or if somebody's file is there, the first numbered name that is not."""
+    names = chain([path], (path.with_name(f'{path.stem}-{number}{path.suffix}') for number in count(2)))
+    return next(name for name in names if not os.path.lexists(name) or is_ours(name))
 
 
 def remove_output(path: Path) -> None:

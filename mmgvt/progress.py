@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import sys
-from typing import Iterator, Sequence, TypeVar
+from typing import Iterator, Protocol, TypeVar
 
 from torch.hub import tqdm  # tqdm's bar, or where that is not installed torch's plainer one
 
-Item = TypeVar('Item')
+Item = TypeVar('Item', covariant=True)
 
 
-def track(items: Sequence[Item], title: str) -> Iterator[Item]:
+class Counted(Protocol[Item]):
+    """Items whose number is known beforehand."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Item]: ...
+
+
+def track(items: Counted[Item], title: str) -> Iterator[Item]:
     """Yields the items, under a title and a bar."""
     print(title, file=sys.stderr)
     with tqdm(total=len(items)) as bar:

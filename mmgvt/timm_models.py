@@ -2,16 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from itertools import islice
+from typing import Any, Iterator, Sequence
 
 from timm.layers import ClassifierHead
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
-from timm.models._features import feature_take_indices
+from timm.models._features import FeatureGetterNet, feature_take_indices
+from timm.models._features_fx import register_notrace_module
 from torch import Tensor, nn
 
 from .network import GVT
 
 _LAST_GROUP = 99999  # timm's mark for parameters that join the last group of layer-wise decay
+
+
+class _ToNCHW(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.permute(0, 3, 1, 2)
+
+
+@register_notrace_module  # its paths depend on the input, so torch.fx takes it as one node
+class _TappedGVT(GVT):
+    """Shows each stage's map to a module in `taps`, where timm's hooks find it as NCHW."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.taps = nn.ModuleList(_ToNCHW() for _ in self.stages)
+
+    def stage_outputs(self, images: Tensor) -> Iterator[Tensor]:
+        for tap, x in zip(self.taps, super().stage_outputs(images)):
+            tap(x)
+            yield x
+
+
+class _Features(FeatureGetterNet):
+    """What `features_only` returns."""
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.model.set_grad_checkpointing(enable)
 
 
 class GVTClassifier(nn.Module):
@@ -27,18 +55,22 @@ class GVTClassifier(nn.Module):
     ) -> None:
         super().__init__()
         backbone.pop('img_size', None)  # any size works
-        self.backbone = GVT(in_channels=in_chans, **{'out_indices': (3,), **backbone})
-        self.num_classes = num_classes
+        self.backbone = _TappedGVT(in_channels=in_chans, **{'out_indices': (3,), **backbone})
+        self.in_chans, self.num_classes = in_chans, num_classes
         self.num_features = self.head_hidden_size = self.backbone.out_channels[-1]
         self.feature_info = [
-            dict(num_chs=self.backbone.architecture.channels(i), reduction=4 << i, module=f'backbone.stages.{i}')
+            dict(
+                num_chs=self.backbone.architecture.channels(i),
+                reduction=min(4 << i, self.backbone.output_stride),
+                module=f'backbone.taps.{i}',
+            )
             for i in range(len(self.backbone.stages))
         ]
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate)
 
     def no_weight_decay(self) -> set[str]:
         """Beside the vectors, which timm exempts itself."""
-        return {name for name, _ in self.named_parameters() if 'relative_position_bias_table' in name}
+        return {f'backbone.{name}' for name in self.backbone.no_weight_decay()}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, object]:
         """The parameter groups of layer-wise lr decay."""
@@ -74,16 +106,13 @@ class GVTClassifier(nn.Module):
         if output_fmt != 'NCHW':
             raise ValueError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
         taken, last = feature_take_indices(len(self.feature_info), indices)
-        x, maps = self.backbone.tokenize(x), []
-        for index, stage in enumerate(self.backbone.stages[: last + 1 if stop_early else None]):
-            x = stage(x)
-            if index in taken:
-                maps.append(self._output(x, index, norm))
-        return maps if intermediates_only else (self._output(x, index, True), maps)
+        outputs = list(islice(self.backbone.stage_outputs(x), last + 1 if stop_early else None))
+        maps = [self._output(output, index, norm) for index, output in enumerate(outputs) if index in taken]
+        return maps if intermediates_only else (self._output(outputs[-1], len(outputs) - 1, True), maps)
 
     def _output(self, x: Tensor, stage: int, norm: bool) -> Tensor:
         layer = getattr(self.backbone, f'norm{stage}', None) if norm else None
-        return x.permute(0, 3, 1, 2).contiguous() if layer is None else layer(x)
+        return (x.permute(0, 3, 1, 2) if layer is None else layer(x)).contiguous()
 
     def prune_intermediate_layers(
         self, indices: int | Sequence[int] = 1, prune_norm: bool = False, prune_head: bool = True
@@ -93,6 +122,8 @@ class GVTClassifier(nn.Module):
         del self.backbone.stages[last + 1 :]
         if prune_norm or last < 3:
             self.backbone.norm3 = None  # type: ignore[assignment]
+            setattr(self.backbone, f'norm{last}', _ToNCHW())
+            self.backbone.out_indices = (last,)
         if prune_head:
             self.reset_classifier(0, '')
         return taken
@@ -118,7 +149,7 @@ default_cfgs = generate_default_cfgs(
 
 
 def _create(size: str, pretrained: bool, kwargs: dict[str, object]) -> nn.Module:
-    features = dict(out_indices=kwargs.pop('out_indices', (0, 1, 2, 3)), feature_cls='getter')
+    features = dict(out_indices=kwargs.pop('out_indices', (0, 1, 2, 3)), feature_cls=_Features)
     return build_model_with_cfg(
         GVTClassifier, f'gvt_{size}', pretrained, feature_cfg=features, **{'arch': size, **kwargs}
     )

@@ -53,3 +53,43 @@ def trained(data, tmp_path_factory):
         return folder / 'run' / f'{kind}.py', folder / 'run/iter_4.pth'
 
     return train
+
+
+@pytest.fixture
+def configure(tmp_path, trained):
+    """The small segmentor, for 8 steps with a checkpoint after every second one."""
+    import probes  # noqa: F401
+
+    from mmgvt.mm.config import load_config, save_config
+
+    def configure(name='run', kind='segmentor', workers=0, epochs=None, **settings):
+        cfg = load_config(trained(kind)[0])
+        cfg.custom_imports.imports = ['mmgvt', 'probes']
+        cfg.work_dir = str(tmp_path / name)
+        cfg.train_cfg.update(max_iters=8, val_interval=8)
+        if epochs:
+            cfg.train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=epochs, val_interval=epochs)
+        cfg.param_scheduler = [dict(type='PolyLR', by_epoch=False, end=9)]
+        cfg.default_hooks.checkpoint.update(interval=2, max_keep_ckpts=1)
+        cfg.train_dataloader.num_workers = workers
+        cfg.train_dataloader.dataset.pipeline.insert(0, dict(type='LogReads', path=str(tmp_path / f'{name}.reads')))
+        cfg.merge_from_dict({key.replace('__', '.'): value for key, value in settings.items()})
+        save_config(cfg, tmp_path / f'{name}.py')
+        return tmp_path / f'{name}.py'
+
+    return configure
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    import probes
+    from toolbox import mmgvt
+
+    def interrupt(config, step):
+        def stop(runner):
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(probes.At, 'action', stop)
+        assert mmgvt('train', config, '--cfg-options', f'custom_hooks.0.step={step}') == 130
+
+    return interrupt

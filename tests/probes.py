@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, TRANSFORMS
+from mmengine.structures import InstanceData
 
 
 @HOOKS.register_module()
@@ -45,6 +46,42 @@ class At(Hook):
     def before_train_iter(self, runner, **_):
         if runner.iter + 1 == self.step:
             At.action(runner)
+
+
+@HOOKS.register_module()
+class ScriptedScores(Hook):
+    """Replaces the top-1 that later hooks see."""
+
+    def __init__(self, by_iteration):
+        self.by_iteration = by_iteration
+
+    def after_val_epoch(self, runner, metrics):
+        metrics['accuracy/top1'] = self.by_iteration[runner.iter]
+
+
+@HOOKS.register_module()
+class GuessFromTheLabels(Hook):
+    """Stands in for training: the detector finds each object of a COCO file, the worse the later its class."""
+
+    def __init__(self, path):
+        from pycocotools.coco import COCO
+
+        self.truth = COCO(path)
+
+    def before_test(self, runner):
+        classes = list(runner.test_dataloader.dataset.metainfo['classes'])
+
+        def guess(sample):
+            image = next(x for x in self.truth.imgs.values() if sample.img_path.endswith(x['file_name']))
+            objects = self.truth.imgToAnns[image['id']]
+            labels = torch.tensor([classes.index(self.truth.cats[x['category_id']]['name']) for x in objects])
+            x, y, width, height = torch.tensor([x['bbox'] for x in objects]).float().t()
+            boxes = torch.stack([x, y, x + width * (1 + 0.25 * labels), y + height], 1)
+            masks = torch.stack([torch.tensor(self.truth.annToMask(x)).roll(1, 0).bool() for x in objects])
+            sample.pred_instances = InstanceData(bboxes=boxes, labels=labels, scores=width / 100, masks=masks)
+            return sample
+
+        runner.model.test_step = lambda batch: list(map(guess, batch['data_samples']))
 
 
 @TRANSFORMS.register_module()

@@ -6,11 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import assert_close
+from helpers import ROOT, assert_close
 from mmengine import load
 from PIL import Image
 from toolbox import metrics, mmgvt
 
+from mmgvt import Predictor
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
 
@@ -56,19 +57,30 @@ def test_published_weights_score_the_same(tmp_path, trained, capsys):
     assert 'ffn_output_act=False in the checkpoint' in capsys.readouterr().err
 
 
-@pytest.mark.parametrize('kind', ['segmentor', 'classifier', 'detector'])
+@pytest.mark.parametrize('kind', ['segmentor', 'classifier'])
 def test_export(tmp_path, trained, capsys, kind):
     onnxruntime = pytest.importorskip('onnxruntime')
-    command = 'export', *trained(kind), '--out', tmp_path / 'm.onnx', '--size', 64
-    if kind == 'detector':
-        assert mmgvt(*command) == 2
-        command += ('--backbone',)
-    assert mmgvt(*command) == 0
+    assert mmgvt('export', *trained(kind), '--out', tmp_path / 'm.onnx', '--size', 64) == 0
     assert 'difference' in capsys.readouterr().out
     model, images = build_model(load_config(trained(kind)[0]), str(trained(kind)[1])), torch.randn(2, 3, 97, 131)
-    if kind == 'segmentor':
-        wanted = [model.encode_decode(images, [dict(img_shape=(97, 131))] * 2)]
-    else:
-        wanted = model.backbone(images) if kind == 'detector' else [model(images)]
-    session = onnxruntime.InferenceSession(tmp_path / 'm.onnx')
-    assert_close(map(torch.from_numpy, session.run(None, {session.get_inputs()[0].name: images.numpy()})), wanted, 1e-3)
+    wanted = model.encode_decode(images, [dict(img_shape=(97, 131))] * 2) if kind == 'segmentor' else model(images)
+    (found,) = onnxruntime.InferenceSession(tmp_path / 'm.onnx').run(None, dict(images=images.numpy()))
+    assert_close(torch.from_numpy(found), wanted, 1e-3)
+
+
+@pytest.mark.parametrize('kind', ['detector', 'cascade'])
+def test_a_whole_detector_is_exported(tmp_path, trained, shapes, kind):
+    onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
+    run, path = trained(kind)[0].parent, tmp_path / 'm.onnx'
+    assert mmgvt('export', run, '--out', path, '--size', 64) == 0
+    onnx.checker.check_model(path)
+    assert {node.domain for node in onnx.load(path).graph.node} == {''}
+    assert str(ROOT).encode() not in path.read_bytes()
+    session, predictor = onnxruntime.InferenceSession(path), Predictor(run, score_thr=0)
+    assert json.loads(session.get_modelmeta().custom_metadata_map['classes']) == predictor.classes
+    for size in (166, 100), (100, 120):  # which the test pipeline leaves as they are, so that no byte is rounded
+        image = np.asarray(Image.open(min((shapes[0] / 'val2017').iterdir())).resize(size))
+        (boxes, scores, labels, masks), wanted = session.run(None, dict(image=image)), predictor(image)
+        np.testing.assert_allclose(boxes, wanted.boxes, atol=0.05)
+        np.testing.assert_allclose(scores, wanted.scores, atol=1e-4)
+        assert (labels == wanted.class_ids).all() and (masks != wanted.masks).mean() < 0.002

@@ -1,21 +1,29 @@
 import pytest
 import torch
-from helpers import BLOCKS, SMALL, assert_close, small
+from helpers import SMALL, assert_close, small
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mmgvt.errors import InputError
 from mmgvt.onnx_export import export_onnx
+from mmgvt.onnx_export.blocks import blocks_as_placeholders
+from mmgvt.onnx_export.graph import Graph, Value
+from mmgvt.onnx_export.running import session_of
 
 onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
 SHALLOW = dict(SMALL, depths=(2, 1, 1, 1))
+ONE_BLOCK = dict(arch=dict(SMALL, depths=(1, 1, 1, 1)), out_indices=0)  # for those that torch's exporter must follow
 VARIANTS = [
-    dict(dilations=(3, 1, 1, 1), position='rope', out_indices=0),
-    dict(block='swin', arch=dict(SHALLOW, stem='patch')),
+    dict(dilations=(3, 2, 1, 1), layer_scale=0.5, output_stride=16),
+    dict(block='swin', small_maps='pad', arch=dict(SHALLOW, stem='patch')),
+    dict(ONE_BLOCK, dilations=(3, 1, 1, 1), position='rope'),
+    *(dict(ONE_BLOCK, block=block) for block in ('caformer', 'biformer', 'stvit')),
 ]
 
 
-@pytest.mark.parametrize('settings', [dict(block=block) for block in BLOCKS] + VARIANTS, ids=str)
-def test_standard_operators_and_dynamic_sizes(tmp_path, settings):
-    network, path = small(**{'arch': SHALLOW, **settings}), tmp_path / 'gvt.onnx'
+@pytest.mark.parametrize('variant', VARIANTS, ids=str)
+def test_standard_operators_and_dynamic_sizes(tmp_path, variant):
+    network, path = small(**{'arch': SHALLOW, **variant}), tmp_path / 'gvt.onnx'
     export_onnx(network, path, size=(112, 112))
     assert {node.domain for node in onnx.load(path).graph.node} == {''}
     session = onnxruntime.InferenceSession(path)
@@ -24,11 +32,36 @@ def test_standard_operators_and_dynamic_sizes(tmp_path, settings):
         assert_close(map(torch.from_numpy, session.run(None, {'images': images.numpy()})), network(images), 1e-3)
 
 
-def test_a_graph_that_froze_its_size_is_not_written(tmp_path):
-    class Frozen(torch.nn.Module):
+def test_a_graph_that_differs_is_not_written(tmp_path):
+    class Fickle(torch.nn.Module):
         def forward(self, images):
-            return (images * int(images.shape[2]),)
+            return (images * 2 if torch.onnx.is_in_onnx_export() else images,)
 
     with pytest.raises(InputError, match='differs from torch'):
-        export_onnx(Frozen(), tmp_path / 'frozen.onnx')
+        export_onnx(Fickle(), tmp_path / 'fickle.onnx')
     assert not list(tmp_path.iterdir())
+
+
+@settings(max_examples=12)
+@given(
+    block=st.sampled_from(['nat', 'swin']),
+    side=st.sampled_from([3, 5, 7]),
+    dilation=st.integers(1, 3),
+    small_maps=st.sampled_from(['fit', 'pad']),
+    sizes=st.lists(st.tuples(st.integers(1, 26), st.integers(1, 26)), min_size=6, max_size=6),
+)
+@torch.no_grad()
+def test_written_blocks_equal_the_modules_at_any_size(block, side, dilation, small_maps, sizes):
+    options = dict(kernel_size=side, dilations=(dilation, 1, 1, 1)) if block == 'nat' else dict(window_size=side)
+    network = small(block=block, out_indices=0, small_maps=small_maps, global_grid=5, backend='torch', **options)
+    stage, graph = network.stages[0], Graph()
+    with blocks_as_placeholders(network):
+        graph.name(*stage.blocks[0].write(graph, Value(graph, 'x')), 'y')
+    x, y = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 4)] for name in 'xy')
+    written = onnx.helper.make_graph(graph.nodes, 'blocks', x, y, graph.constants)
+    session = session_of(
+        onnx.helper.make_model(written, opset_imports=[onnx.helper.make_opsetid('', 17)], ir_version=8)
+    )
+    for size in sizes:
+        tokens = torch.randn(2, *size, 32)
+        assert_close(torch.from_numpy(session.run(None, dict(x=tokens.numpy()))[0]), stage(tokens))

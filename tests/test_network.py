@@ -100,3 +100,22 @@ def test_the_merged_tokenizer_equals_its_two_convolutions(height, width):
     with torch.no_grad(), taking('modules' if 2 in (height % 4, width % 4) else 'merged convolutions'):
         merged = network.tokenize(images)
     assert_close(merged, network.stem(images))
+
+
+@pytest.mark.parametrize('stride', [8, 16])
+@torch.no_grad()
+def test_a_dilated_network_holds_the_plain_ones_maps(stride):
+    plain, dilated, images = small(), small(output_stride=stride), torch.randn(2, 3, 90, 75)
+    dilated.load_state_dict(plain.state_dict())
+    for index, (dense, wanted) in enumerate(zip(dilated(images), plain(images))):
+        own = min(4 << index, stride)
+        assert dense.shape[2:] == (-(-90 // own), -(-75 // own))
+        assert_close(dense[..., :: (4 << index) // own, :: (4 << index) // own], wanted)
+    shifted = plain.stages[3](list(plain.stage_outputs(images))[2][:, :, [1, 2, 3, 4, 4]])
+    assert_close(dilated(images)[3][..., :: 32 // stride, 16 // stride :: 32 // stride], plain.norm3(shifted)[..., :2])
+
+
+def test_a_resnets_dilations_are_not_taken_for_nats():
+    with pytest.raises(ValueError, match='Give output_stride=8'):
+        small(dilations=(1, 1, 2, 4))
+    assert small(dilations=(1, 1, 2, 4), output_stride=32).output_stride == 32

@@ -38,14 +38,15 @@ def test_swin_tiny_equals_timms(tmp_path, layout):
 
 @pytest.mark.integration
 @torch.no_grad()
-def test_swin_equals_mmdets_at_a_size_that_does_not_divide(tmp_path):
+def test_swin_equals_mmdets_at_any_size(tmp_path):
     from mmdet.models.backbones import SwinTransformer
 
     theirs = shaken(SwinTransformer(embed_dims=16, depths=SWIN['depths'], num_heads=SWIN['num_heads']))
     theirs.eval()
     ours = loaded(tmp_path, theirs.state_dict(), arch=SWIN, block='swin', **UNGROUPED)
-    images = torch.randn(2, 3, 263, 301)
-    assert_close(ours(images), theirs(images))
+    for size in (263, 301), (224, 224), (40, 224):
+        images = torch.randn(2, 3, *size)
+        assert_close(ours(images), theirs(images))
 
 
 def test_nats_published_names(tmp_path):
@@ -65,3 +66,18 @@ def test_nats_published_names(tmp_path):
         state.update(module.state_dict(prefix=f'{name}.'))
     images = torch.randn(1, 3, 64, 64)
     assert_close(loaded(tmp_path, state, arch=arch, **UNGROUPED)(images)[3], source(images)[0], 1e-6)
+
+
+@pytest.mark.parametrize('backend', ['torch', 'auto'])
+@torch.no_grad()
+def test_nats_detectors_pad_a_small_map(backend):
+    """They pad the normalised map with zeros to the neighbourhood's size, attend, and cut the padding off."""
+    fitting, padding = (small(small_maps=rule, backend=backend, **UNGROUPED) for rule in ('fit', 'pad'))
+    padding.load_state_dict(fitting.state_dict())
+    block, x = fitting.stages[1].blocks[0], torch.randn(2, 4, 9, 64)
+    mixed = x + block.local_mixer(torch.nn.functional.pad(block.norm1(x[None]), (0, 0, 0, 0, 0, 3)))[0, :, :4]
+    padding.stages[1].downsample = torch.nn.Identity()
+    assert_close(padding.stages[1](x), mixed + block.ffn(block.norm2(mixed[None]))[0])
+    fitting = small(**UNGROUPED)
+    fitting.load_state_dict(padding.state_dict(), strict=False)
+    assert fitting.small_maps == 'pad'

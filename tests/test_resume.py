@@ -12,52 +12,16 @@ import torch
 from helpers import ROOT
 from toolbox import mmgvt, scalars, weights
 
-from mmgvt.mm.config import load_config, save_config
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
-
-
-@pytest.fixture
-def configure(tmp_path, trained):
-    """The small segmentor, for 8 steps with a checkpoint after every second one."""
-
-    def configure(name='run', kind='segmentor', workers=0, epochs=None, **settings):
-        cfg = load_config(trained(kind)[0])
-        cfg.custom_imports.imports = ['mmgvt', 'probes']
-        cfg.work_dir = str(tmp_path / name)
-        cfg.train_cfg.update(max_iters=8, val_interval=8)
-        if epochs:
-            cfg.train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=epochs, val_interval=epochs)
-        cfg.param_scheduler = [dict(type='PolyLR', by_epoch=False, end=9)]
-        cfg.default_hooks.checkpoint.update(interval=2, max_keep_ckpts=1)
-        cfg.train_dataloader.num_workers = workers
-        cfg.train_dataloader.dataset.pipeline.insert(0, dict(type='LogReads', path=str(tmp_path / f'{name}.reads')))
-        cfg.merge_from_dict({key.replace('__', '.'): value for key, value in settings.items()})
-        save_config(cfg, tmp_path / f'{name}.py')
-        return tmp_path / f'{name}.py'
-
-    return configure
-
-
-@pytest.fixture
-def interrupt(monkeypatch):
-    def interrupt(config, step):
-        def stop(runner):
-            raise KeyboardInterrupt
-
-        monkeypatch.setattr(probes.At, 'action', stop)
-        with pytest.raises(KeyboardInterrupt):
-            mmgvt('train', config, '--cfg-options', f'custom_hooks.0.step={step}')
-
-    return interrupt
 
 
 NEVER = [dict(type='At', step=-1)]
 
 
 def saved(folder):
-    return sorted(path.name for path in folder.glob('*.pth'))
+    return sorted(path.name for path in folder.glob('iter_*.pth'))
 
 
 def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure, monkeypatch):
@@ -69,7 +33,7 @@ def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure, m
     (tmp_path / 'run.reads').unlink()
     assert mmgvt('train', configure(), '--resume') == 0
     assert mmgvt('train', configure('whole')) == 0
-    assert sorted(path.name for path in (tmp_path / 'run').glob('*.pth*')) == ['iter_8.pth']
+    assert sorted(path.name for path in (tmp_path / 'run').glob('*.pth*')) == ['best.pth', 'iter_8.pth']
     assert scalars(tmp_path / 'run', 'lr') == scalars(tmp_path / 'whole', 'lr')
     resumed, whole = ((tmp_path / f'{name}.reads').read_text().splitlines() for name in ('run', 'whole'))
     assert resumed == whole[2 * 4 :]

@@ -11,7 +11,22 @@ from mmgvt.ops import BACKENDS
 PACKAGE = ROOT / 'mmgvt'
 SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob('*.py'))}
 # Each part may import only those before it.
-ORDER = ['version', 'errors', 'arguments', 'packages', 'cards', 'progress', 'files', 'data', 'ops', 'layers', 'blocks']
+ORDER = [
+    'version',
+    'errors',
+    'arguments',
+    'packages',
+    'cards',
+    'progress',
+    'files',
+    'runs',
+    'data',
+    'results',
+    'report',
+    'ops',
+    'layers',
+    'blocks',
+]
 ORDER += ['fusion', 'network', 'weights', 'analysis', 'onnx_export', 'timm_models', 'mm', 'pretrain', 'api', 'cli']
 ORDER += ['__init__', '__main__']
 OPENMMLAB = {'mmengine', 'mmcv', 'mmdet', 'mmseg', 'mmpretrain'}

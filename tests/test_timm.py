@@ -40,3 +40,20 @@ def test_layer_decay_groups_follow_the_blocks():
     scale = {id(parameter): group['lr_scale'] for group in groups for parameter in group['params']}
     rates = [scale[id(parameter)] for parameter in model.parameters()]
     assert rates == sorted(rates) and len(set(rates)) >= 8
+
+
+def test_pruned_and_hooked_models():
+    images = torch.randn(1, 3, 64, 64)
+    for arguments, channels in (dict(indices=[0, 1, 2]), 128), (dict(indices=1, prune_norm=True), 256):
+        model = timm.create_model('gvt_mini', arch=SMALL)
+        model.prune_intermediate_layers(**arguments)
+        assert model(images).shape[1] == channels
+    model = timm.create_model('gvt_mini', arch=SMALL, features_only=True, feature_cls='hook')
+    assert [x.shape[1] for x in model(images)] == model.feature_info.channels() == [32, 64, 128, 256]
+    timm.create_model('gvt_mini', arch=SMALL, features_only=True).set_grad_checkpointing()
+
+
+def test_fx_takes_the_backbone_as_one_node():
+    model, images = timm.create_model('gvt_mini', arch=SMALL).eval(), torch.randn(1, 3, 64, 64)
+    extractor = import_module('timm.models._features_fx').create_feature_extractor(model, ['head.fc'])
+    assert_close(extractor(images)['head.fc'], model(images))

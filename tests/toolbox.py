@@ -98,12 +98,16 @@ def mmgvt(*arguments):
     return main([str(argument) for argument in arguments])
 
 
-def script(*command, cwd=None, **environment):
-    """Runs a command in a process of its own, and returns what it printed."""
+def free_port():
     with socket.socket() as free:
         free.bind(('127.0.0.1', 0))
-        environment.setdefault('CUDA_VISIBLE_DEVICES', '-1')
-        environment = dict(os.environ, PYTHON=sys.executable, PORT=str(free.getsockname()[1]), **environment)
+        return str(free.getsockname()[1])
+
+
+def script(*command, cwd=None, **environment):
+    """Runs a command in a process of its own, and returns what it printed."""
+    environment.setdefault('CUDA_VISIBLE_DEVICES', '-1')
+    environment = dict(os.environ, PYTHON=sys.executable, PORT=free_port(), **environment)
     done = subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )

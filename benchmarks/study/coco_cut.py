@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from mmgvt.files import write_text
+from mmgvt.files import atomic
 
 CLASSES = 3
 
@@ -26,6 +26,5 @@ def cut(sample: Path, folder: Path) -> None:
         categories = [category for category in document['categories'] if category['id'] in kept]
         if not (folder / split).exists():
             (folder / split).symlink_to(sample / f'{split}2017')
-        write_text(
-            folder / f'{split}.json', json.dumps(dict(images=images, annotations=objects, categories=categories))
-        )
+        with atomic(folder / f'{split}.json') as partial:  # and not as an output, which is never read as data
+            partial.write_text(json.dumps(dict(images=images, annotations=objects, categories=categories)))

@@ -6,15 +6,16 @@ import json
 import re
 import sys
 import time
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from models import BACKBONES
-from plan import Run, Study
+from plan import RANDOM_STEPS, Run, Study
 
 from mmgvt.analysis.cost import count
 from mmgvt.analysis.diversity import diversity, observe
@@ -22,6 +23,8 @@ from mmgvt.analysis.speed import hardware
 from mmgvt.cli import main
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
+from mmgvt.pretrain.starting import FOLDER
+from mmgvt.runs import BEST
 
 _SCORES = ('accuracy/top1', 'mIoU', 'coco/bbox_mAP')
 _DIVERSITY_IMAGES = 100
@@ -69,19 +72,22 @@ def _printed_figures(log: str) -> dict[str, Any]:
     return dict(score=sum(agreement) / 4, agreement=agreement, top1=list(map(int, right[-1])) if right else None)
 
 
-def _preparation_seconds(work: Path) -> float:
-    """From the line that announces inheriting to the one that loads its result."""
-    lines = [line for line in next(work.glob('2*/2*.log')).read_text().splitlines() if 'licence may apply' in line]
-    first, last = (datetime.strptime(line[:19], '%Y/%m/%d %H:%M:%S') for line in (lines[0], lines[-1]))
-    return (last - first).total_seconds()
+@HOOKS.register_module()
+class StartTimeHook(Hook):
+    """Notes the processor time at the first step."""
+
+    seconds = 0.0
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        StartTimeHook.seconds = StartTimeHook.seconds or time.process_time()
 
 
 def measure(study: Study, run: Run) -> dict[str, Any]:
     command, work = study.command(run), study.out / run.name
-    start = time.perf_counter()
+    start = time.process_time()  # a run has one thread, so other programs do not lengthen it
     if main(list(map(str, command))):
         raise RuntimeError(f'{run.name} failed')
-    result = dict(length=study.length, seconds=time.perf_counter() - start, processor=hardware(torch.device('cpu')))
+    result = dict(length=study.length, seconds=time.process_time() - start, processor=hardware(torch.device('cpu')))
     if run.data == 'weights':
         sys.stdout.flush()
         steps = study.steps(run) if run.variant == 'distilled' else 0
@@ -89,8 +95,11 @@ def measure(study: Study, run: Run) -> dict[str, Any]:
     cfg = load_config(next(work.glob('*.py')))
     steps, rate = cfg.train_cfg.max_iters, cfg.optim_wrapper.optimizer.lr
     figures = _backbone_figures(cfg, work / f'iter_{steps}.pth') if run.model in BACKBONES else {}
-    if run.data in ('timed', 'coco') and run.variant == 'inherited':
-        figures['preparation_seconds'] = _preparation_seconds(work)
-    for checkpoint in work.glob('iter_*.pth'):
+    if run.makes_weights:
+        figures['preparation_seconds'] = StartTimeHook.seconds - start
+        next(work.glob(f'{FOLDER}/backbone-*.pth')).rename(study.weights(run))
+    elif run.data in RANDOM_STEPS and run.needs:
+        result['seconds'] += study.result(run.needs[0])['preparation_seconds']
+    for checkpoint in (*work.glob('iter_*.pth'), *work.glob(BEST)):
         checkpoint.unlink()
     return dict(result, steps=steps, rate=rate, **logged(work), **figures)

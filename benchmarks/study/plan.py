@@ -21,9 +21,11 @@ RIVALS = ('gvt', 'nat', 'swin')
 UNIT_GAIN = tuple(f'{model}-unit-gain' for model in RIVALS)
 RATES = (5e-4, 1e-3, 2e-3)
 
-# The whole GVT-Tiny. `quick` is 300 steps on CamVid; `timed` and `coco` give both starts the same time.
+# The whole GVT-Tiny. `quick` is 300 steps on CamVid. In `timed` and `coco`, a random start has more steps, so that
+# it trains for at least as long as the other takes to prepare and to train.
 STARTS = ('small', 'random', 'inherited', 'distilled', 'donor')
-STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=1100, coco=400)  # the last two for an inherited start
+STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=600, coco=300)
+RANDOM_STEPS = dict(timed=1100, coco=700)
 WEIGHTS = dict(camvid=('camvid', 128, 8, 440), imagenette=('imagenette160', 224, 4, 240))  # images, size, batch, steps
 RANDOM_RATE = 0.5  # of the head's, for a random backbone that has time. A pretrained one takes a fifth.
 _NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
@@ -41,16 +43,18 @@ class Run:
         return f'{self.data}_{self.model}_{self.variant}_{self.seed}'
 
     @property
+    def makes_weights(self) -> bool:
+        return self.data == 'weights' or (self.data in RANDOM_STEPS and self.variant == 'inherited' and not self.seed)
+
+    @property
     def needs(self) -> list[Run]:
         if self.data == 'cifar':
             return [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
         if self.data == 'quick' and self.variant in ('inherited', 'distilled'):
             return [Run('weights', 'camvid', self.variant)]
-        return (
-            [Run(self.data, 'tiny', 'inherited', self.seed)]
-            if self.data in ('timed', 'coco') and self.variant == 'random'
-            else []
-        )
+        if self.data in RANDOM_STEPS and self.variant == 'inherited' and self.seed:  # the first seed prepares for all
+            return [Run(self.data, 'tiny', 'inherited')]
+        return []
 
 
 def runs() -> list[Run]:
@@ -79,7 +83,7 @@ class Study:
 
     def is_done(self, run: Run) -> bool:
         """For another run to build on. Published results come without their weights."""
-        return bool(self.result(run)) and (run.data != 'weights' or self.weights(run).exists())
+        return bool(self.result(run)) and (not run.makes_weights or self.weights(run).exists())
 
     def weights(self, run: Run) -> Path:
         return self.out / run.name / ('inherited.pth' if run.variant == 'inherited' else f'iter_{self.steps(run)}.pth')
@@ -89,10 +93,8 @@ class Study:
         return max(RATES, key=lambda rate: sum(self.result(Run('tuning', m, str(rate)))['score'] for m in RIVALS))
 
     def steps(self, run: Run) -> int:
-        if run.data in ('timed', 'coco') and run.variant == 'random':  # it trains while its rival prepares
-            rival = self.result(run.needs[0])
-            return rival['steps'] + round(rival['preparation_seconds'] / rival['step_seconds'])
-        return max(4, round((WEIGHTS[run.model][3] if run.data == 'weights' else STEPS[run.data]) * self.length))
+        steps = {**STEPS, **RANDOM_STEPS} if run.variant == 'random' else STEPS
+        return max(4, round((WEIGHTS[run.model][3] if run.data == 'weights' else steps[run.data]) * self.length))
 
     def command(self, run: Run) -> list[Any]:
         """Writes the run's config, and returns the arguments that make or train it."""
@@ -127,7 +129,8 @@ class Study:
         widths = [({'tiny': 128, 'swin-tiny': 96}.get(str(arch)) or arch.embed_dims) << stage for stage in range(4)]
         if 'decode_head' in cfg.model:
             cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = widths, widths[2]
-        if run.data in ('timed', 'coco'):
+        if run.data in RANDOM_STEPS:
+            cfg.custom_hooks.append(dict(type='StartTimeHook'))
             cfg.train_cfg.val_interval = cfg.default_hooks.checkpoint.interval = cfg.train_cfg.get('max_iters', 12)
             if run.variant == 'random':
                 cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult = RANDOM_RATE

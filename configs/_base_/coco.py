@@ -61,14 +61,14 @@ tta_pipeline = [
 ]
 del _load, _truth, _any_size, _zoom, _pack, _test_sizes
 
+_not_decayed = ('norm', 'relative_position_bias_table', 'gate.bias', 'shortcut_scale', 'act.scale', 'act.bias')
 optim_wrapper = dict(
     type='OptimWrapper',
     optimizer=dict(type='AdamW', lr=1e-4, weight_decay=0.05),
-    paramwise_cfg=dict(
-        custom_keys={name: dict(decay_mult=0.0) for name in ('norm', 'relative_position_bias_table', 'gate.bias')}
-    ),
+    paramwise_cfg=dict(custom_keys={name: dict(decay_mult=0.0) for name in _not_decayed}),
 )
-auto_scale_lr = dict(enable=False, base_batch_size=16)
+del _not_decayed
+auto_scale_lr = dict(enable=None, base_batch_size=16)  # --data and --batch-size turn it on, unless it is False
 train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=12, val_interval=1)
 param_scheduler = [
     dict(type='LinearLR', by_epoch=False, start_factor=0.001, end=500),

@@ -67,7 +67,7 @@ optim_wrapper = dict(
     clip_grad=dict(max_norm=5.0),
     paramwise_cfg=dict(flat_decay_mult=0.0, custom_keys=dict(relative_position_bias_table=dict(decay_mult=0.0))),
 )
-auto_scale_lr = dict(enable=False, base_batch_size=1024)
+auto_scale_lr = dict(enable=None, base_batch_size=1024)  # --data and --batch-size turn it on, unless it is False
 train_cfg = dict(type='EpochBasedTrainLoop', max_epochs=310, val_interval=1)
 # 1e-6, up to 1e-3, down to 1e-5. The ends are ratios so that they follow --auto-scale-lr.
 param_scheduler = [

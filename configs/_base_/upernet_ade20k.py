@@ -58,20 +58,21 @@ val_dataloader = test_dataloader = dict(
     sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(_split('validation', [_load, _test_sizes[2], _truth, _pack]), data_root=data_root),
 )
+test_pipeline = [_load, _test_sizes[2], _pack]  # for mmseg's inference_model
 val_evaluator = test_evaluator = dict(type='IoUMetric', iou_metrics=['mIoU'])
 tta_model = dict(type='SegTTAModel')
 _flips = [dict(type='RandomFlip', prob=p) for p in (0.0, 1.0)]
 tta_pipeline = [_load, dict(type='TestTimeAug', transforms=[_test_sizes, _flips, [_truth], [_pack]])]
 del _head, _load, _truth, _pack, _test_sizes, _augment, _flips
 
+_not_decayed = ('norm', 'relative_position_bias_table', 'gate.bias', 'shortcut_scale', 'act.scale', 'act.bias')
 optim_wrapper = dict(
     type='OptimWrapper',
     optimizer=dict(type='AdamW', lr=6e-5, weight_decay=0.01),
-    paramwise_cfg=dict(
-        custom_keys={name: dict(decay_mult=0.0) for name in ('norm', 'relative_position_bias_table', 'gate.bias')}
-    ),
+    paramwise_cfg=dict(custom_keys={name: dict(decay_mult=0.0) for name in _not_decayed}),
 )
-auto_scale_lr = dict(enable=False, base_batch_size=16)
+del _not_decayed
+auto_scale_lr = dict(enable=None, base_batch_size=16)  # --data and --batch-size turn it on, unless it is False
 train_cfg = dict(type='IterBasedTrainLoop', max_iters=160000, val_interval=16000)
 param_scheduler = [
     dict(type='LinearLR', by_epoch=False, start_factor=1e-6, end=1500),

@@ -23,6 +23,7 @@ _augment = [
 _flips = [dict(type='RandomFlip', prob=p) for p in (0.0, 1.0)]
 train_dataloader = dict(batch_size=4, num_workers=0, dataset=dict(pipeline=[_load, _truth, *_augment, _pack]))
 val_dataloader = test_dataloader = dict(num_workers=0, dataset=dict(pipeline=[_load, _sizes[1], _truth, _pack]))
+test_pipeline = [_load, _sizes[1], _pack]
 tta_pipeline = [_load, dict(type='TestTimeAug', transforms=[_sizes, _flips, [_truth], [_pack]])]
 del _bold, _load, _, _truth, _pack, _sizes, _augment, _flips
 

@@ -1,3 +1,3 @@
 _base_ = '../_base_/imagenet.py'
 
-model = dict(backbone=dict(arch='small-matched', block='caformer', drop_path_rate=0.3), head=dict(in_channels=1536))
+model = dict(backbone=dict(arch='small-matched', block='caformer', drop_path_rate=0.4), head=dict(in_channels=1536))

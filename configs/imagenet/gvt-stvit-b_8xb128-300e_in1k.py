@@ -1,3 +1,6 @@
 _base_ = '../_base_/imagenet.py'
 
-model = dict(backbone=dict(arch='base-matched', block='stvit', drop_path_rate=0.5), head=dict(in_channels=1280))
+model = dict(
+    backbone=dict(arch='base-matched', block='stvit', drop_path_rate=0.6, layer_scale=(None, None, 1e-6, 1e-6)),
+    head=dict(in_channels=1280),
+)

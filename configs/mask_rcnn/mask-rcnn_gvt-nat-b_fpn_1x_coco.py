@@ -1,3 +1,3 @@
 _base_ = ['../_base_/mask_rcnn.py', '../_base_/coco.py']
 
-model = dict(backbone=dict(arch='base', drop_path_rate=0.3))
+model = dict(backbone=dict(arch='base', drop_path_rate=0.3, layer_scale=1e-5))

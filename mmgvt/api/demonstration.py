@@ -55,11 +55,10 @@ def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str,
     for config, task, data in (DETECTOR, 'detection', [coco]), (SEGMENTOR, 'segmentation', [ade, '--ignore-label', 0]):
         work = root / task
         _mmgvt('train', config, '--data', *data, '--iters', iters, '--work-dir', work, progress='Iter(train)')
-        trained = work / f'{config}.py', work / f'iter_{iters}.pth'
-        _mmgvt('test', *trained, '--show-dir', work / 'pictures', progress='Iter(test)')
+        _mmgvt('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))
     print(f'\nOn {_SCORED_PICTURES} pictures that the models did not train on:')
     for key, name in _SHOWN.items():
         print(f'  {name:10}{metrics.get(key, 0):.3f}')
-    print(f'Pictures of the predictions are in {root}/detection/pictures and {root}/segmentation/pictures')
+    print(f'{root}/detection and {root}/segmentation each have a report.html, and pictures/ of the predictions.')
     return metrics

@@ -58,6 +58,9 @@ def distill(
     labels = labelled_images(top1) if top1 else None
     if cfg.model.teacher.name:
         _prefer_a_donor(cfg)
+    if labels:
+        built = build_model(cfg).teacher
+        require_classifier(built.classes, built.source)
     if (cfg.model.teacher.name and not training.get('pretrained')) or training.get('pretrained') == RANDOM:
         cfg.merge_from_dict({_RATE: (cfg_options or {}).get(_RATE, _RANDOM_START_RATE)})
     for step in dicts_in(cfg._cfg_dict):
@@ -67,7 +70,6 @@ def distill(
     if not (labels and run.checkpoint and is_main_process()):
         return Distilled(*run, None)
     model = build_model(cfg, run.checkpoint).to(get_device())
-    require_classifier(model.teacher.classes, model.teacher.source)
     return Distilled(*run, score_top1(model.classify, labels, model.size))
 
 

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from mmengine.config import Config
 from mmengine.logging import print_log
 
 from ..errors import InputError
 from ..files import require_writable
-from ..mm.config import ConfigSource, Overrides, load_config, pipeline_of, preprocessor_of, takes_rgb
+from ..mm.config import ConfigSource, Overrides, load_config, normalisation_of, pipeline_of
+from ..mm.deploy.detector import DetectionComparison, export_detector
+from ..mm.deploy.logits import Logits
+from ..mm.inference import Inference
 from ..mm.model import build_model
-from ..mm.tasks import toolbox_task_of
+from ..mm.tasks import Detection, toolbox_task_of
+from ..mm.tiles.fitting import for_one_tile
 from ..onnx_export import DEFAULT_SIZE, Comparison, export_onnx
+from ..runs import checkpoint_for
 from ..weights import load_weights
+
+_OF_THE_CLASSES = ('classes', 'labels', 'category_ids')
 
 
 class Export(NamedTuple):
@@ -23,40 +30,51 @@ class Export(NamedTuple):
 
     path: Path
     metadata: dict[str, object]
-    comparisons: list[Comparison]
+    comparisons: Sequence[Comparison | DetectionComparison]
 
 
 def export(
     config: ConfigSource,
-    checkpoint: str | Path,
+    checkpoint: str | Path | None = None,
     *,
     out: str | Path | None = None,
     backbone: bool = False,
     size: tuple[int, int] = DEFAULT_SIZE,
     cfg_options: Overrides = None,
 ) -> Export:
-    """Writes the model, or its backbone alone, as ONNX. It is traced at `size`, and takes any."""
-    cfg = load_config(config, cfg_options)
+    """Writes the model, or its backbone alone, as ONNX. It is timed at `size`, and takes any."""
+    cfg, checkpoint = load_config(config, cfg_options), checkpoint_for(config, checkpoint)
     target = Path(out or Path(checkpoint).with_suffix('.onnx'))
     if target.suffix.lower() != '.onnx':
         raise InputError(f'--out must end in .onnx, got {target}')
     require_writable([target])
-    metadata = _normalisation(cfg)
+    if isinstance(toolbox_task_of(cfg), Detection) and not backbone:
+        return _export_detector(cfg, checkpoint, target, size)
+    metadata: dict[str, object] = dict(zip(('mean', 'std', 'channel_order'), normalisation_of(cfg)))
     whole = build_model(cfg, None if backbone else checkpoint)
     if backbone:
         print_log(load_weights(whole.backbone, checkpoint))
         model, outputs = whole.backbone, [f'features{index}' for index in whole.backbone.out_indices]
     else:
-        model, outputs = toolbox_task_of(cfg).exportable(whole), ['logits']
-        metadata['classes'] = whole.dataset_meta.get('classes')
-    as_json = {key: json.dumps(value) for key, value in metadata.items()}
-    return Export(target, metadata, export_onnx(model, target, whole.backbone.in_channels, size, outputs, as_json))
+        model, outputs = Logits(whole), ['logits']
+        metadata.update({'classes': None, **_classes(whole.dataset_meta)})
+    metadata['resize'] = [
+        dict(step) for step in pipeline_of(cfg.test_dataloader) if 'scale' in step or 'crop_size' in step
+    ]
+    channels = getattr(whole.backbone, 'in_channels', 3)
+    return Export(target, metadata, export_onnx(model, target, channels, size, outputs, _as_json(metadata)))
 
 
-def _normalisation(cfg: Config) -> dict[str, object]:
-    preprocessor = preprocessor_of(cfg)
-    if 'mean' not in preprocessor:
-        loader = pipeline_of(cfg.test_dataloader)[0]
-        return dict(mean=loader.get('mean', 0), std=loader.get('std', 1), channel_order='as in the files')
-    order = 'RGB' if takes_rgb(preprocessor) else 'BGR'
-    return dict(mean=preprocessor['mean'], std=preprocessor['std'], channel_order=order)
+def _export_detector(cfg: Config, checkpoint: str | Path, target: Path, size: tuple[int, int]) -> Export:
+    tiles = for_one_tile(cfg)
+    inference = Inference(cfg, checkpoint)
+    metadata = {**_classes(inference.meta), **(dict(tiles=tiles) if tiles else {})}
+    return Export(target, metadata, export_detector(cfg, inference, target, size, _as_json(metadata)))
+
+
+def _classes(meta: dict) -> dict[str, object]:
+    return {key: meta[key] for key in _OF_THE_CLASSES if key in meta}
+
+
+def _as_json(metadata: dict[str, object]) -> dict[str, str]:
+    return {key: json.dumps(value) for key, value in metadata.items()}

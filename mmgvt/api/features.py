@@ -19,12 +19,13 @@ from ..data.names import is_image
 from ..errors import InputError
 from ..files import require_writable, write_text
 from ..network import GVT, presets
+from ..pretrain.normalising import Normaliser
 from ..progress import track
+from ..runs import is_run
 from ..weights import load_weights
 
 Observer = Callable[[Tensor], Tuple[List[Tensor], List[Tensor]]]  # from images to feature maps and gates
 
-_IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([123.675, 116.28, 103.53]), torch.tensor([58.395, 57.12, 57.375])
 _FIGURES, _MAPS, _GATES = 'diversity.json', 'feature_maps.png', 'gates.png'
 
 
@@ -56,8 +57,7 @@ def diversity(
     openings: list[Tensor] = []  # each gate's mean over the images
     for path in track(paths, f'Measuring {len(paths)} images'):
         picture = _open(path, size)
-        pixels = (torch.from_numpy(np.array(picture)) - _IMAGENET_MEAN) / _IMAGENET_STD
-        maps, gates = observe(pixels.permute(2, 0, 1)[None])
+        maps, gates = observe(Normaliser()(torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]))
         if not scores:
             analysis.draw_maps(picture, [features[0] for features in maps], groups, out / _MAPS)
         scores.append(torch.cat([analysis.by_group(features, groups) for features in maps]))
@@ -90,6 +90,7 @@ def _observer(model: str, checkpoint: str | Path | None, settings: Mapping) -> t
         from ..mm.model import build_model
 
         network = build_model(load_config(model, settings)).backbone
+        checkpoint = checkpoint or (model if is_run(model) else None)
     if not isinstance(network, GVT) or network.in_channels != 3:
         raise InputError(f'{model} does not have a GVT backbone for colour images')
     print(load_weights(network, checkpoint) if checkpoint else 'No --checkpoint: the weights are RANDOM')

@@ -1,4 +1,4 @@
-"""What `train --data` does before it trains."""
+"""What `--data` does before training or testing."""
 
 from __future__ import annotations
 
@@ -6,17 +6,18 @@ import json
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, get_rank, is_main_process
 
 from .. import files
 from ..data import Inventory, take_inventory
+from ..data.names import VAL
+from ..data.scoring import split_for_model
 from ..errors import InputError
-from ..mm.config import Overrides, dicts_in
+from ..mm.config import INDEX_FOLDER, Overrides, dicts_in
 from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
-from ..mm.engine.run_folder import RunFolder
 from ..mm.tasks import task_of, toolbox_task_of
 from ..mm.tasks.base import LOADERS
 
@@ -24,21 +25,12 @@ DATA_RULES = 2  # of the rules that choose a run's splits and classes. A config 
 _FITTED = ('model', 'data_preprocessor', 'val_evaluator', 'test_evaluator', 'tta_pipeline')
 
 
-def config_being_resumed(cfg: Config, folder: RunFolder) -> Config | None:
-    """The config that the run saved when it began, as rank 0 has it."""
-    path = Path(cfg.work_dir, Path(cfg.filename or 'config.py').with_suffix('.py').name)
-    is_resumed = cfg.get('resume') and is_main_process() and folder.checkpoints() and path.is_file()
-    shared = [Config.fromfile(path).to_dict() if is_resumed else None]
-    broadcast_object_list(shared)
-    return Config(shared[0]) if shared[0] else None
-
-
 def keep_earlier_data(cfg: Config, earlier: Config | None, data: str | Path, cfg_options: Overrides) -> bool:
     """A run that began under other rules goes on with the splits and the classes that it has. Says whether it does."""
     if earlier is None or earlier.get('data_rules') == DATA_RULES:
         return False
     dataset, root = earlier.train_dataloader.dataset, Path(data).expanduser().absolute()
-    if dataset.get('type') != 'UnlabelledImages' and Path(dataset.get('ann_file') or '').parent.name != 'data':
+    if dataset.get('type') != 'UnlabelledImages' and Path(dataset.get('ann_file') or '').parent.name != INDEX_FOLDER:
         return False  # it did not begin with --data
     if not root.is_dir():
         raise InputError(f'There is no data folder at {data}')
@@ -49,8 +41,8 @@ def keep_earlier_data(cfg: Config, earlier: Config | None, data: str | Path, cfg
     for loader in LOADERS:
         cfg[loader].dataset = dict(earlier[loader].dataset, data_root=str(root))
     for node in dicts_in(cfg._cfg_dict):  # the work folder may have been moved
-        if node.get('ann_file') and Path(cfg.work_dir, 'data', Path(node['ann_file']).name).is_file():
-            node['ann_file'] = str(Path(cfg.work_dir, 'data', Path(node['ann_file']).name).absolute())
+        if node.get('ann_file') and Path(cfg.work_dir, INDEX_FOLDER, Path(node['ann_file']).name).is_file():
+            node['ann_file'] = str(Path(cfg.work_dir, INDEX_FOLDER, Path(node['ann_file']).name).absolute())
     cfg.merge_from_dict({key: value for key, value in (cfg_options or {}).items() if key.startswith('model.backbone.')})
     if is_main_process():
         print('This run began with an earlier mmgvt, and keeps the splits and classes that it had.', file=sys.stderr)
@@ -70,13 +62,13 @@ def check_data(cfg: Config, data: str | Path, **reading: Any) -> Inventory:
     if inventory.problems:
         if is_main_process():
             print(inventory.report(), file=sys.stderr)
-        raise InputError(f'{data} has {len(inventory.problems)} kind(s) of problem, listed above. Nothing was trained.')
+        raise InputError(f'{data} has {len(inventory.problems)} kind(s) of problem, listed above. Nothing was run.')
     return inventory
 
 
 def fit_to_data(cfg: Config, inventory: Inventory, tiles: bool, undo: ExitStack) -> None:
     """Writes the index, rewrites `cfg` for it, and prints what was found and changed."""
-    index = on_each_disk_first(lambda: _write_index(cfg, inventory, undo))
+    index = on_each_disk_first(lambda: _write_index(cfg, task_of(cfg).index(inventory), undo))
     task_of(cfg).fit_to_data(cfg, inventory, index)
     task_of(cfg).fit_to_sizes(cfg, inventory, tiles)
     cfg.data_rules = DATA_RULES
@@ -84,12 +76,27 @@ def fit_to_data(cfg: Config, inventory: Inventory, tiles: bool, undo: ExitStack)
         print(inventory.report(), file=sys.stderr)
 
 
-def _write_index(cfg: Config, inventory: Inventory, undo: ExitStack) -> dict[str, Path]:
+def fit_for_testing(cfg: Config, inventory: Inventory, split: str, classes: Sequence[str], undo: ExitStack) -> None:
+    """Points `cfg` at one split of the data, for a model with these classes."""
+    if is_main_process():
+        print(inventory.report(), file=sys.stderr)
+    task, chosen = toolbox_task_of(cfg), split_for_model(inventory, split, classes)
+    index = on_each_disk_first(lambda: _write_index(cfg, {split: task.split_index(chosen, VAL)}, undo))
+    task.fit_for_testing(cfg, chosen, index[split])
+
+
+def restore_options(cfg: Config, cfg_options: Overrides) -> None:
+    """What the user said of the evaluators and of the datasets' `indices` has the last word over what was fitted."""
+    parts = ('val_evaluator.', 'test_evaluator.', *(f'{loader}.dataset.indices' for loader in LOADERS))
+    cfg.merge_from_dict({key: value for key, value in (cfg_options or {}).items() if key.startswith(parts)})
+
+
+def _write_index(cfg: Config, contents: Mapping[str, dict], undo: ExitStack) -> dict[str, Path]:
     """Clean copies of the annotations in the work folder, by split. They replace no file, not even an earlier index."""
     paths = {}
-    for split, content in task_of(cfg).index(inventory).items():
+    for split, content in contents.items():
         text = json.dumps(content)
-        path = paths[split] = files.place_for(Path(cfg.work_dir, 'data', f'{split}.json').absolute(), text)
+        path = paths[split] = files.place_for(Path(cfg.work_dir, INDEX_FOLDER, f'{split}.json').absolute(), text)
         if not path.exists():
             files.write_text(path, text)
             undo.callback(files.remove_output, path)

@@ -19,7 +19,8 @@ from ..mm.engine.amp import enable_amp
 from ..mm.engine.run_folder import RunFolder
 from ..mm.engine.runner import GVTRunner
 from ..mm.tasks import task_of
-from . import own_data
+from ..runs import checkpoint_for, is_run
+from . import earlier_runs, own_data
 from .launching import launch
 
 INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
@@ -54,7 +55,8 @@ def train(
 ) -> Run:
     """Trains a config, on its own data or on the folder `data`. Each argument is the `mmgvt train` flag of its name.
 
-    `resume` is True to continue from the last whole checkpoint, or the one to continue from.
+    `resume` is True to continue from the last whole checkpoint, or the one to continue from. If `config` is a work
+    folder and the run is not resumed, the new run starts from that folder's weights.
     """
     if data is None and (ignore_label is not None or channels or crowds != 'auto' or not tiles):
         raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
@@ -62,11 +64,13 @@ def train(
         raise InputError('Give the length in epochs or in iterations, not both')
     cfg = launch(config, cfg_options, work_dir, launcher)
     if resume:
-        cfg.resume, cfg.load_from = True, None if resume is True else str(resume)
+        cfg.resume, cfg.load_from = True, _resume_point(config, resume, cfg)
+    elif is_run(config) and 'load_from' not in (cfg_options or {}):
+        cfg.load_from = None if pretrained else str(checkpoint_for(config, None))
     if pretrained:
         _set_pretrained(cfg, str(pretrained))
     folder = RunFolder.of(cfg)
-    earlier = own_data.config_being_resumed(cfg, folder)
+    earlier = earlier_runs.config_being_resumed(cfg, folder)
     task_of(cfg).choose_recipe(cfg, earlier)
     if amp or amp_dtype:
         enable_amp(cfg, amp_dtype)
@@ -75,18 +79,35 @@ def train(
 
     inventory = None
     if data is not None and not own_data.keep_earlier_data(cfg, earlier, data, cfg_options):
-        inventory = own_data.check_data(cfg, data, channels=channels, ignore_label=ignore_label, crowds=crowds)
+        given = dict(channels=channels, ignore_label=ignore_label, crowds=None if crowds == 'auto' else crowds)
+        before = cfg.get('data_reading', {}) if resume else {}  # if the config is the run's own
+        cfg.data_reading = {**before, **{key: value for key, value in given.items() if value is not None}}
+        inventory = own_data.check_data(cfg, data, **cfg.data_reading)
     with ExitStack() as held, ExitStack() as undo:
         if is_main_process():
             held.enter_context(folder.lock())
         if inventory:
             own_data.fit_to_data(cfg, inventory, tiles, undo)
+            own_data.restore_options(cfg, cfg_options)
         if data is not None or epochs or iters:
             schedule.rescale(cfg, _steps_per_epoch(cfg, inventory), epochs, iters)
+        earlier_runs.keep_earlier_recipe(cfg, earlier, cfg_options)
         runner = GVTRunner.from_cfg(cfg)
         with runner.no_trace_unless_started(undo.pop_all()):
             runner.train()
     return Run(Path(cfg.work_dir), next(iter(folder.checkpoints()), None))
+
+
+def _resume_point(config: ConfigSource, resume: bool | str | Path, cfg: Config) -> str | None:
+    """None for the last whole checkpoint in this run's own folder."""
+    source = (config if is_run(config) else None) if resume is True else resume
+    if not is_run(source):
+        return str(source) if source else None
+    if Path(str(source)).resolve() == Path(cfg.work_dir).resolve():
+        return None
+    if not (last := RunFolder.of(cfg, str(source)).last_whole()):
+        raise InputError(f'There is no checkpoint to resume in {source}')
+    return last.path
 
 
 def _set_pretrained(cfg: Config, source: str) -> None:
@@ -110,14 +131,23 @@ def _set_pretrained(cfg: Config, source: str) -> None:
 def _set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_own_data: bool) -> None:
     if batch_size:
         cfg.train_dataloader.batch_size = batch_size
-    if auto_scale_lr and 'base_batch_size' not in cfg.get('auto_scale_lr', {}):
+    scaling = cfg.get('auto_scale_lr') or {}
+    if auto_scale_lr and 'base_batch_size' not in scaling:
         raise InputError('--auto-scale-lr needs auto_scale_lr.base_batch_size in the config')
-    if (auto_scale_lr or batch_size or has_own_data) and cfg.get('auto_scale_lr'):
-        cfg.auto_scale_lr.enable = True
+    is_implied = (batch_size or has_own_data) and scaling.get('enable') is None
+    if 'base_batch_size' in scaling and not scaling.get('enable') and (auto_scale_lr or is_implied):
+        scaling['enable'] = True
+        if (accumulated := cfg.optim_wrapper.get('accumulative_counts', 1)) > 1:  # which mmengine does not count
+            scaling['base_batch_size'] /= accumulated
 
 
 def _steps_per_epoch(cfg: Config, inventory: Inventory | None) -> int:
     init_default_scope(cfg.default_scope)
     dataset = cfg.train_dataloader.dataset
-    samples = len(inventory.splits['train']) * dataset.get('times', 1) if inventory else len(DATASETS.build(dataset))
+    is_whole = 'indices' not in dataset
+    samples = (
+        len(inventory.splits['train']) * dataset.get('times', 1)
+        if inventory and is_whole
+        else len(DATASETS.build(dataset))
+    )
     return -(-samples // (cfg.train_dataloader.batch_size * get_world_size()))

@@ -31,6 +31,8 @@ def rotate(x: Tensor) -> Tensor:
 class NeighborhoodMixer(HasBackend, nn.Module):
     """Neighbourhood attention, with a relative position bias or rotary positions."""
 
+    pads_small_maps = False
+
     def __init__(self, groups: int, width: int, heads: int, kernel_size: int, dilation: int, position: str) -> None:
         super().__init__()
         if position == 'rope' and width // heads % 4:
@@ -43,13 +45,16 @@ class NeighborhoodMixer(HasBackend, nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(B, H, W, groups, width) to the same."""
+        height, width = x.shape[1:3]
+        if self.pads_small_maps:
+            x = ops.pad_to_at_least(x, self.kernel_size * self.dilation)
         qkv = self.qkv(x).reshape(*x.shape[:4], 3, self.heads, x.shape[4] // self.heads)
         bias = self.relative_position_bias_table
         if bias is None:
             q, k, v = qkv.unbind(4)
             qkv = torch.stack([rotate(q).to(v.dtype), rotate(k).to(v.dtype), v], 4)
         mixed = ops.packed_neighborhood_attention(qkv, self.kernel_size, self.dilation, bias, self.backend)
-        return self.proj(mixed.flatten(4))
+        return self.proj((ops.crop(mixed, height, width) if self.pads_small_maps else mixed).flatten(4))
 
     def extra_macs(self, x: Tensor) -> int:
         """The multiply-accumulates of a call on `x`, beside those of this module's children."""

@@ -18,6 +18,8 @@ MASK_PENALTY = 100  # taken from the score of two tokens that only the roll brou
 class WindowMixer(nn.Module):
     """Attention in windows. One gather rolls the map and cuts it up; another undoes both and crops."""
 
+    pads_small_maps = False  # an axis that fits in one window is shifted too, through its padding
+
     def __init__(self, groups: int, width: int, heads: int, window: int, shift: int) -> None:
         super().__init__()
         self.heads, self.window, self.shift = heads, window, shift
@@ -28,7 +30,7 @@ class WindowMixer(nn.Module):
     def _axis(self, length: int, padded: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Per window, the positions that it reads and whether each wrapped round; and each position's rolled place."""
         position = torch.arange(padded, device=device)
-        shift = (position[-1:] >= self.window) * self.shift  # an axis that fits in one window is not shifted
+        shift = (position[-1:] >= (0 if self.pads_small_maps else self.window)) * self.shift
         source = (position + shift).reshape(-1, self.window)
         return source % padded, source >= padded, (position[:length] + padded - shift) % padded
 

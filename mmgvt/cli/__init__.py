@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..ops import BackendError
 from ..version import __version__
 
+INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives
 REFUSED = 2  # the exit status for bad input, as argparse gives
 COMMANDS = {
     'demo': 'train a small detector and segmentor on generated pictures',
@@ -22,7 +23,7 @@ COMMANDS = {
     'distill': 'pretrain a GVT further on unlabelled images, by copying a teacher',
     'train': 'train a config, on its own data or on yours',
     'test': 'score a checkpoint',
-    'predict': 'write overlays and JSON for images',
+    'predict': 'write overlays and JSON for images and videos',
     'check': 'find the problems in a data folder',
     'export': 'write a model as ONNX and verify it',
     'publish': 'strip a checkpoint to safetensors',
@@ -51,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(parser.parse_args(argv)) or 0
     except (InputError, BackendError) as error:
         print(f'mmgvt {argv[0]}: error: {error}', file=sys.stderr)
+    except KeyboardInterrupt:
+        return INTERRUPTED
     except ImportError as error:
         print(f'mmgvt {argv[0]}: error: {error}. `mmgvt doctor` says what to do.', file=sys.stderr)
     return REFUSED

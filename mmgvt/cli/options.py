@@ -60,8 +60,14 @@ class _LocalRank(argparse.Action):
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     """The config, and its overrides."""
-    parser.add_argument('config', help="a config file, or a shipped config's name")
+    parser.add_argument('config', help="a config file, a shipped config's name, or a run's work folder")
     add_overrides(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """A work folder, or a config and a checkpoint."""
+    add_config(parser)
+    parser.add_argument('checkpoint', nargs='?', help="default: the work folder's best")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -4,28 +4,36 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 
 from .. import api
 from ..data.drawing import SCORE_THRESHOLD
+from ..runs import is_run
 from . import options
+
+_CHECKPOINT_SUFFIXES = ('.pth', '.pt', '.safetensors')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
     options.add_config(parser)
-    parser.add_argument('checkpoint')
-    parser.add_argument('images', nargs='+', help='files and folders')
+    parser.add_argument(
+        'images', nargs='+', help='the checkpoint, unless a work folder is given; then images, videos and folders'
+    )
     parser.add_argument('--out', default='predictions', help='folder (default: %(default)s)')
     parser.add_argument(
         '--score-thr', type=float, default=SCORE_THRESHOLD, help='for detections (default: %(default)s)'
     )
     parser.add_argument('--device', help='default: a GPU if there is one')
+    parser.add_argument('--amp', action='store_true', help='half precision, which the fused GPU kernels need')
 
 
 def run(args: argparse.Namespace) -> int:
     """The exit status is 1 if an image failed."""
-    written, failed = api.predict(**vars(args))
+    has_checkpoint = not is_run(args.config) or Path(args.images[0]).suffix in _CHECKPOINT_SUFFIXES
+    checkpoint = args.images.pop(0) if has_checkpoint else None
+    written, failed = api.predict(checkpoint=checkpoint, **vars(args))
     for path, reason in failed.items():
         print(f'FAILED {path}: {reason}', file=sys.stderr)
-    print(f'Wrote predictions for {len(written)} of {len(written) + len(failed)} images to {args.out}')
+    print(f'Wrote predictions for {len(written)} of {len(written) + len(failed)} files to {args.out}')
     return 1 if failed else 0

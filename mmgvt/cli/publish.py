@@ -9,7 +9,7 @@ from .. import api
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
-    parser.add_argument('checkpoint')
+    parser.add_argument('checkpoint', help="a file, or a run's work folder")
     parser.add_argument('out', nargs='?', help="default: the checkpoint's name with .safetensors")
 
 

@@ -31,9 +31,11 @@ class Inventory(Generic[RecordType]):
     channels: int = 3
     is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
     has_masks: bool = False  # detection
+    category_ids: dict[str, dict[str, object]] = field(default_factory=dict)  # detection: by split, each name's own id
     labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
     is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
+    is_test_damaged: bool = False
     _problems: Findings = field(default_factory=Findings)
     _notes: Findings = field(default_factory=Findings)
 
@@ -50,6 +52,7 @@ class Inventory(Generic[RecordType]):
     def problem(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
         """Records something that would make a run wrong. `what` is its kind, so it names no file."""
         if file in self.test_files:
+            self.is_test_damaged = True
             self.note(f'In the test split: {what}', file, detail, remedy)
         else:
             self._problems.add(what, self.relative(file) if file else '', detail, remedy)

@@ -8,14 +8,12 @@ from typing import Sequence
 import numpy as np
 
 from .. import files
-from .drawing import JPEG_QUALITY, Caption, palette, tint, visible_pixels, with_captions
-from .geometry import pixels_of
+from .drawing import JPEG_QUALITY, Mark, Picture, palette, picture_of, with_objects, with_regions, with_title
 from .inventory import Inventory
 from .records import AnnotatedImage, ClassifiedImage, MaskedImage, Record
-from .semantic import IGNORED, read_classes
+from .semantic import read_classes
 
 MOST_PICTURES = 40  # of each split
-_CAPTION_HEIGHT = 12
 
 
 def _chosen(records: Sequence[Record]) -> list[Record]:
@@ -25,22 +23,16 @@ def _chosen(records: Sequence[Record]) -> list[Record]:
     return [records[place] for place in list(dict.fromkeys([*first_with.values(), *spaced]))[:MOST_PICTURES]]
 
 
-def _paint(record: Record, pixels: np.ndarray, inventory: Inventory, colours: np.ndarray) -> list[Caption]:
-    """Tints `pixels` in place, and returns what is to be written on them. What is ignored is left as it is."""
+def _drawn(record: Record, inventory: Inventory, colours: np.ndarray) -> Picture:
+    """What is ignored is left as it is."""
+    picture, names = picture_of(record.image), inventory.classes
     if isinstance(record, ClassifiedImage):
-        return [Caption([0, 0, 0, 0], record.label)]
+        return with_title(picture, names[record.label], tuple(colours[record.label].tolist()))
     if isinstance(record, MaskedImage):
-        classes = read_classes(record.mask, inventory.labels, inventory.is_smoothed)
-        tint(pixels, classes != IGNORED, colours[classes[classes != IGNORED]])
-        legend = enumerate(record.shown)
-        return [
-            Caption([0, row * _CAPTION_HEIGHT, 10, (row + 1) * _CAPTION_HEIGHT - 2], label) for row, label in legend
-        ]
+        return with_regions(picture, read_classes(record.mask, inventory.labels, inventory.is_smoothed), names, colours)
     instances = [each for each in record.instances if not each.crowd] if isinstance(record, AnnotatedImage) else []
-    for instance in instances:
-        if instance.mask is not None:
-            tint(pixels, pixels_of(instance.mask, (pixels.shape[1], pixels.shape[0])), colours[instance.label])
-    return [Caption([x, y, x + width, y + height], label) for label, (x, y, width, height), *_ in instances]
+    marks = [Mark([x, y, x + w, y + h], names[label], mask) for label, (x, y, w, h), _, _, mask in instances]
+    return with_objects(picture, marks)
 
 
 def draw_labels(inventory: Inventory, folder: Path) -> None:
@@ -53,7 +45,5 @@ def draw_labels(inventory: Inventory, folder: Path) -> None:
     }
     files.require_writable(targets)
     for target, record in targets.items():
-        pixels = visible_pixels(record.image)
-        captions = _paint(record, pixels, inventory, colours)
         with files.output(target) as partial:
-            with_captions(pixels, captions, inventory.classes, colours).save(partial, quality=JPEG_QUALITY)
+            _drawn(record, inventory, colours).save(partial, quality=JPEG_QUALITY)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Iterable, List, NamedTuple, Sequence, Tuple, TypedDict, Union
 
@@ -31,6 +31,10 @@ class Record:
         """The class of each thing in it that can be learned."""
         return ()
 
+    def relabelled(self, labels: Sequence[int]) -> Record:
+        """The same, with class i as class `labels[i]`."""
+        return self
+
 
 @dataclass
 class ClassifiedImage(Record):
@@ -41,6 +45,10 @@ class ClassifiedImage(Record):
     def usable_labels(self) -> Iterable[int]:
         """Its own class."""
         return (self.label,)
+
+    def relabelled(self, labels: Sequence[int]) -> Record:
+        """The same, with class i as class `labels[i]`."""
+        return replace(self, label=labels[self.label])
 
 
 @dataclass
@@ -53,6 +61,10 @@ class MaskedImage(Record):
     def usable_labels(self) -> Iterable[int]:
         """Each class once."""
         return self.shown
+
+    def relabelled(self, labels: Sequence[int]) -> Record:
+        """The same, with class i as class `labels[i]`."""
+        return replace(self, shown=[labels[label] for label in self.shown])
 
 
 class Instance(NamedTuple):
@@ -71,7 +83,13 @@ class AnnotatedImage(Record):
 
     size: Size
     instances: list[Instance] = field(default_factory=list)
+    own_id: object = field(default=None, compare=False)  # in the user's COCO file
 
     def usable_labels(self) -> Iterable[int]:
         """Of the objects that are no crowds."""
         return (instance.label for instance in self.instances if not instance.crowd)
+
+    def relabelled(self, labels: Sequence[int]) -> Record:
+        """The same, with class i as class `labels[i]`. Objects whose new class is negative are left out."""
+        instances = (each._replace(label=labels[each.label]) for each in self.instances)
+        return replace(self, instances=[each for each in instances if each.label >= 0])

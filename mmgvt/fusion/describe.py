@@ -83,11 +83,14 @@ def _neighborhood_mixer(module: Slot, name: str, x: Tensor, groups: int, width: 
     table, side = module.relative_position_bias_table, 2 * module.kernel_size - 1
     if table is None:
         return Opaque(module, f'{name} has rotary positions')
+    if module.pads_small_maps and min(x.shape[1:3]) < module.kernel_size * module.dilation:
+        return Opaque(module, f'{name} pads so small a map')
     reason = _misfit(name, x, (table, (groups * module.heads, side, side)))
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
     if isinstance(found, Opaque):
         return found
-    return parts.NeighborhoodMixer(found[0], table, found[1], module.heads, module.kernel_size, module.dilation, module)
+    settings = module.heads, module.kernel_size, module.dilation
+    return parts.NeighborhoodMixer(found[0], table, found[1], *settings, module, module.pads_small_maps)
 
 
 def _window_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer:
@@ -102,8 +105,10 @@ def _window_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
     if isinstance(found, Opaque):
         return found
-    table = module.relative_position_bias_table
-    return parts.WindowMixer(found[0], table, found[1], module.heads, module.window, module.shift, module)
+    if module.pads_small_maps and module.shift and min(x.shape[1:3]) <= module.window:
+        return Opaque(module, f'{name} shifts so small a map')
+    table, settings = module.relative_position_bias_table, (module.heads, module.window, module.shift)
+    return parts.WindowMixer(found[0], table, found[1], *settings, module, module.pads_small_maps)
 
 
 def _dense_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer:

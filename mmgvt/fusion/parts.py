@@ -48,6 +48,7 @@ class NeighborhoodMixer(NamedTuple):
     kernel_size: int
     dilation: int
     plain: Layer
+    pads_small_maps: bool  # which makes no difference to the map that was described
 
 
 class WindowMixer(NamedTuple):
@@ -60,6 +61,7 @@ class WindowMixer(NamedTuple):
     window: int
     shift: int
     plain: Layer
+    pads_small_maps: bool  # which makes no difference to the map that was described
 
 
 class DenseMixer(NamedTuple):

@@ -12,14 +12,17 @@ from mmengine.config import Config
 
 from ..errors import InputError
 from ..files import write_text
+from ..runs import config_in, is_run
 
 TOOLBOXES = ('mmdet', 'mmseg', 'mmpretrain')
 
-ConfigSource = Union[str, Path, Config]  # a path, a shipped config's name, or a config
+ConfigSource = Union[str, Path, Config]  # a path, a work folder, a shipped config's name, or a config
 Overrides = Optional[Mapping[str, object]]  # by dotted key, as with --cfg-options
 
 _PACKAGE = Path(__file__).parents[1]
-SHIPPED = _PACKAGE / '.mim' / 'configs' if (_PACKAGE / '.mim').is_dir() else _PACKAGE.parent / 'configs'
+SHIPPED = (_PACKAGE / '.mim/configs' if (_PACKAGE / '.mim/configs').is_dir() else _PACKAGE.parent / 'configs').resolve()
+_ZOOS = ('open-mmlab://', 'torchvision://', 'modelzoo://', 'mmcls://')
+INDEX_FOLDER = 'data'  # in a work folder
 
 
 def shipped_configs() -> list[Path]:
@@ -28,9 +31,11 @@ def shipped_configs() -> list[Path]:
 
 
 def find_config(name: str | Path) -> Path:
-    """A path, or a shipped config's name with or without its folder and `.py`."""
+    """A path, a run's work folder, or a shipped config's name with or without its folder and `.py`."""
     if Path(name).is_file():
         return Path(name)
+    if is_run(name):
+        return config_in(Path(name).expanduser())
     for path in shipped_configs():
         spellings = (path.name, f'{path.parent.name}/{path.name}', f'configs/{path.parent.name}/{path.name}')
         if str(name) in spellings or f'{name}.py' in spellings:
@@ -41,7 +46,11 @@ def find_config(name: str | Path) -> Path:
 def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     """A config of the caller's own, with its toolbox imported."""
     cfg = copy.deepcopy(source) if isinstance(source, Config) else Config.fromfile(find_config(source))
+    if not isinstance(source, Config) and 'launcher' in cfg and 'work_dir' in cfg:
+        _as_the_run_left_it(cfg, is_the_folder=is_run(source))
     cfg.merge_from_dict(dict(overrides or {}))
+    if backbones_in(cfg.get('model')) and str(cfg.model.get('pretrained')).startswith(_ZOOS):
+        cfg.model.pretrained = None  # an mmseg base names its ResNet's weights outside the backbone
     scope = cfg.get('default_scope')
     if scope in TOOLBOXES:
         if not find_spec(scope):
@@ -50,6 +59,21 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
             )
         import_module(scope)  # mmengine would hide its import error behind "not in the registry"
     return cfg
+
+
+def _as_the_run_left_it(cfg: Config, is_the_folder: bool) -> None:
+    """For a config that a run saved, perhaps with an earlier release and in another place."""
+    folder = Path(cfg.filename).parent
+    for node in dicts_in(cfg._cfg_dict):
+        index = Path(str(node.get('ann_file')))
+        if index.parent.parts[-2:] == (Path(cfg.work_dir).name or index.parent.parent.name, INDEX_FOLDER):
+            moved = folder / INDEX_FOLDER / index.name
+            node['ann_file'] = str(moved.absolute() if moved.is_file() else index)
+    if is_the_folder:
+        cfg.work_dir = str(folder)
+    for backbone in backbones_in(cfg.get('model')):
+        if 'dilations' in backbone:  # it has run, so they are NAT's and no ResNet's
+            backbone.setdefault('output_stride', 32)
 
 
 def config_text(cfg: Config) -> str:
@@ -96,6 +120,15 @@ def preprocessor_of(cfg: Config) -> dict:
 def takes_rgb(preprocessor: dict) -> bool:
     """Whether the model sees RGB. The toolboxes load images as BGR."""
     return bool(preprocessor.get('bgr_to_rgb') or preprocessor.get('to_rgb'))
+
+
+def normalisation_of(cfg: Config) -> tuple[Sequence[float], Sequence[float], str]:
+    """The mean and the deviation by which the model's input is normalised, and the order of its channels."""
+    preprocessor, loader = preprocessor_of(cfg), pipeline_of(cfg.test_dataloader)[0]
+    if 'mean' in loader:
+        return loader['mean'], loader['std'], 'as in the files'
+    order = 'RGB' if takes_rgb(preprocessor) else 'BGR'
+    return preprocessor.get('mean') or [0.0], preprocessor.get('std') or [1.0], order
 
 
 def loads_labels(step: dict) -> bool:

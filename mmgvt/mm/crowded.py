@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
-import numpy as np
-from mmengine.evaluator import BaseMetric
-from mmengine.registry import METRICS
-
+from .coco_metric import COCO_CAP
 from .config import dicts_in
 
-COCO_CAP = 100  # detections of one class in one image, beyond which COCO's mAP does not look
 _HEADROOM = 1.5  # detections for each object
 _PROPOSALS, _CANDIDATES = 2, 4  # for each detection: after the RPN's NMS, and before any
 
@@ -37,24 +32,3 @@ def raise_caps(model: dict, objects: int) -> dict[str, int]:
     if model.get('num_queries', objects) < objects:  # the DETRs
         raised['queries'] = model['num_queries'] = detections
     return raised
-
-
-@METRICS.register_module(name='CrowdedCocoMetric')
-def crowded_coco_metric(most: int, **settings: Any) -> BaseMetric:
-    """mmdet's CocoMetric, with every AP counting up to `most` detections. pycocotools fixes its mAP at 100."""
-    from mmdet.evaluation import CocoMetric
-
-    class CrowdedCocoMetric(CocoMetric):
-        def compute_metrics(self, results: list) -> dict[str, float]:
-            kinds, scores = self.metrics, {}  # type: ignore[has-type]
-            for kind in kinds:
-                self.metrics = [kind]
-                scores.update(found := super().compute_metrics(results))
-                if by_class := [value for key, value in found.items() if key.endswith('_precision')]:
-                    scores[f'{kind}_mAP'] = round(float(np.nanmean(by_class)), 3)
-            self.metrics = kinds
-            return scores
-
-    return CrowdedCocoMetric(
-        **{**settings, 'classwise': True, 'proposal_nums': (COCO_CAP, (COCO_CAP + most) // 2, most)}
-    )

@@ -57,12 +57,11 @@ class LoadNormalizedImage:
     def __call__(self, results: Results) -> Results:
         pixels = read_pixels(Path(results['img_path']), len(self.mean), results.get('window'))
         size = pixels.shape[:2]
-        return {
-            **results,
-            'img': (pixels.astype(np.float32) - self.mean) / self.std,
-            'img_shape': size,
-            'ori_shape': size,
-        }
+        return {**results, 'img': self.normalise(pixels), 'img_shape': size, 'ori_shape': size}
+
+    def normalise(self, pixels: np.ndarray) -> np.ndarray:
+        """(H, W, C) to the same, in float32."""
+        return (pixels.astype(np.float32) - self.mean) / self.std
 
 
 @TRANSFORMS.register_module()
@@ -73,5 +72,7 @@ class LoadLabelMap:
         self.labels, self.is_smoothed = list(labels), is_smoothed
 
     def __call__(self, results: Results) -> Results:
+        if 'seg_map_path' not in results:  # mmseg's inferencer leaves out only its own loader
+            return results
         classes = read_classes(Path(results['seg_map_path']), self.labels, self.is_smoothed)
         return {**results, 'gt_seg_map': classes, 'seg_fields': ['gt_seg_map']}

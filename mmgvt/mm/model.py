@@ -10,9 +10,11 @@ from mmengine.model import BaseModel, BaseTTAModel, is_model_wrapper, revert_syn
 from mmengine.registry import MODELS, init_default_scope
 
 from ..network import GVT, stamp
+from ..weights.layouts import to_our_layout
 from ..weights.layouts.base import rename
-from ..weights.load import require_match
-from ..weights.read import Checkpoint, StateDict, read_checkpoint, state_dict_of
+from ..weights.load import require_match, unit_layer_scales
+from ..weights.read import Checkpoint, StateDict, dataset_meta_of, read_checkpoint, state_dict_of
+from .widths import check_widths
 
 WRAPPER_PREFIX = ((r'^module\.', ''),)  # removes what a distributed wrapper adds to each key
 
@@ -32,10 +34,14 @@ def model_state(checkpoint: Checkpoint, revise_keys: Sequence[tuple[str, str]] =
 
 def require_whole(model: BaseModel, state: StateDict, source: str) -> None:
     """For testing, predicting and resuming, where a tensor left out would give a wrong result."""
+    found = dict(state)
     for name, module in model.named_modules():
         if isinstance(module, GVT):
             stamp.compare(module.architecture, state._metadata.get(name, {}), source)
-    require_match(model.state_dict(), state, source)
+            own = {key[len(name) + 1 :]: found.pop(key) for key in list(found) if key.startswith(f'{name}.')}
+            own = {**unit_layer_scales(module, state._metadata.get(name, {})), **to_our_layout(own)[0]}
+            found.update({f'{name}.{key}': tensor for key, tensor in own.items()})
+    require_match(model.state_dict(), found, source)
 
 
 def build_model(cfg: Config, source: str | Path | None = None) -> BaseModel:
@@ -45,10 +51,11 @@ def build_model(cfg: Config, source: str | Path | None = None) -> BaseModel:
     if cfg.get('data_preprocessor'):
         settings.setdefault('data_preprocessor', cfg.data_preprocessor)
     model = revert_sync_batchnorm(MODELS.build(Config(dict(model=settings)).model))
+    check_widths(cfg.model, model)
     if source is not None:
         checkpoint = read_checkpoint(source)
         state = model_state(checkpoint)
         require_whole(model, state, str(source))
         model.load_state_dict(state, strict=False)
-        model.dataset_meta = checkpoint.get('meta', {}).get('dataset_meta') or {}
+        model.dataset_meta = dataset_meta_of(checkpoint)
     return model.eval()

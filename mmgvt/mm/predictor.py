@@ -1,38 +1,118 @@
-"""A trained model that takes image files."""
+"""`mmgvt.Predictor`."""
 
 from __future__ import annotations
 
+import os
+from contextlib import nullcontext
+from itertools import islice
 from pathlib import Path
+from typing import Any, Iterable, Iterator, Union
 
+import numpy as np
 import torch
-from mmengine.config import Config
-from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
-from mmengine.structures import BaseDataElement
+from PIL import Image, ImageOps
 
+from .. import arguments
+from ..data.drawing import SCORE_THRESHOLD
 from ..data.examining import describe
+from ..data.images import is_deep, read_pixels
 from ..errors import InputError
-from .config import loads_labels, pipeline_of
-from .model import build_model
-from .tasks import toolbox_task_of
-from .tasks.toolbox import read_as_checked
+from ..results import Result
+from ..runs import checkpoint_for
+from .config import ConfigSource, Overrides, load_config
+from .engine.amp import evaluation_dtype
+from .engine.guards import keep_boxes_in_float32
+from .inference import Inference
+
+ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
+_MODES = {1: 'L', 3: 'RGB', 4: 'RGBA'}
 
 
 class Predictor:
-    """Runs the config's test pipeline and model on one image at a time."""
+    """A trained detector, segmentor or classifier.
 
-    def __init__(self, cfg: Config, checkpoint: str | Path, device: str | None = None) -> None:
-        self.task, self.model = toolbox_task_of(cfg), build_model(cfg, checkpoint).to(device or get_device())
-        self.meta = self.model.dataset_meta or cfg.test_dataloader.dataset.get('metainfo') or {}
-        if not self.meta.get('classes'):
-            raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
-        steps = pipeline_of(cfg.test_dataloader)
-        read_as_checked(steps)
-        self._pipeline = Compose([step for step in steps if not loads_labels(step)])
+    Args:
+        config: A run's work folder, or a config.
+        checkpoint: By default, the work folder's best.
+        device: By default, a GPU if there is one.
+        score_thr: Detections under it are left out.
+        amp: Computes in half precision, which the fused GPU kernels need.
+        batch_size: How many images of one size go through the model at once.
+        cfg_options: Overrides of the config, by dotted key.
 
-    @torch.no_grad()
-    def __call__(self, path: Path) -> BaseDataElement:
-        """The toolbox's own data sample."""
-        describe(path)  # which refuses a damaged file
-        with self.task.in_little_memory(self.model):
-            return self.model.test_step(pseudo_collate([self._pipeline(dict(img_path=str(path), img_id=0))]))[0]
+    Example:
+        >>> result = Predictor('work_dirs/run')('photo.jpg')
+        >>> result.names, result.boxes
+        >>> result.draw().save('found.jpg')
+    """
+
+    def __init__(
+        self,
+        config: ConfigSource,
+        checkpoint: str | Path | None = None,
+        *,
+        device: str | torch.device | None = None,
+        score_thr: float = SCORE_THRESHOLD,
+        amp: bool = False,
+        batch_size: int = 1,
+        cfg_options: Overrides = None,
+    ) -> None:
+        if not 0 <= score_thr <= 1:
+            raise InputError(f'score_thr must be from 0 to 1, got {score_thr}')
+        self.score_thr, self.batch_size = score_thr, arguments.integer('batch_size', batch_size)
+        cfg, self.device = load_config(config, cfg_options), torch.device(device or get_device())
+        self._inference = Inference(cfg, checkpoint_for(config, checkpoint))
+        self.task, self.classes = self._inference.task, list(self._inference.meta['classes'])
+        self.model = self._inference.model.to(self.device)
+        self._half = (evaluation_dtype(cfg) if self.device.type == 'cuda' else torch.bfloat16) if amp else None
+        if amp:
+            keep_boxes_in_float32(self.model)
+
+    def __call__(self, images: ImageSource | Iterable[ImageSource]) -> Any:
+        """One result for a path, a PIL image or an (H, W, 3) RGB array; a list for several, or for a 4-D array.
+
+        By the model's task, each is a `DetectionResult`, a `SegmentationResult` or a `ClassificationResult`.
+        """
+        if isinstance(images, (str, os.PathLike, Image.Image)) or (isinstance(images, np.ndarray) and images.ndim < 4):
+            return next(self.stream([images]))
+        return list(self.stream(images))
+
+    def stream(self, images: Iterable[ImageSource]) -> Iterator[Result]:
+        """The results one by one, for more images than fit in memory."""
+        waiting = (self._read(image) for image in images)
+        while batch := list(islice(waiting, self.batch_size)):
+            with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
+                samples = self._inference([pixels for _, pixels in batch])
+            for (source, _), sample in zip(batch, samples):
+                yield self.task.result(source, sample, self._inference.meta, self.score_thr)
+
+    def _read(self, image: ImageSource) -> tuple[Path | np.ndarray, np.ndarray]:
+        """What the result is to keep of the image, and its pixels."""
+        channels = self._inference.channels
+        if isinstance(image, (str, os.PathLike)):
+            path = Path(image).expanduser().absolute()
+            try:
+                describe(path)  # which refuses a damaged file
+                return path, self._checked(read_pixels(path, channels))
+            except (OSError, ValueError) as error:
+                raise InputError(f'Cannot read {image}: {error}') from error
+        if isinstance(image, Image.Image):
+            image = ImageOps.exif_transpose(image)
+            image = np.asarray(image if is_deep(image) else image.convert(_MODES.get(channels, image.mode)))
+        if not isinstance(image, np.ndarray):
+            raise InputError(f'An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}')
+        pixels = self._checked(np.array(image))  # a copy, since a camera fills the same array again
+        return pixels, pixels
+
+    def _checked(self, pixels: np.ndarray) -> np.ndarray:
+        channels, given = self._inference.channels, pixels.shape
+        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+        if self._inference.normaliser is None:
+            if pixels.dtype != np.uint8:
+                raise InputError(f'The model takes uint8 pixels from 0 to 255, and the image has {pixels.dtype}')
+            pixels = pixels.repeat(3, 2) if pixels.shape[2:] == (1,) else pixels
+            pixels = pixels[..., :3] if pixels.shape[2:] == (4,) else pixels
+        if pixels.shape[2:] != (channels,) or not pixels.size:
+            raise InputError(f'The model takes images of shape (height, width, {channels}), got {given}')
+        return pixels

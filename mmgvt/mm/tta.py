@@ -99,6 +99,8 @@ def enable_tta(cfg: Config) -> None:
         if 'pipeline' in node:
             node['pipeline'] = pipeline
     cfg.test_dataloader.pop('collate_fn', None)
+    # They would not find their keys in the wrapper. A checkpoint's `state_dict` holds the averaged weights already.
+    cfg.custom_hooks = [hook for hook in cfg.get('custom_hooks') or () if not type_name(hook).endswith('EMAHook')]
 
 
 def _flip_pipeline(plain: list, meta_keys: tuple[str, ...] | None) -> list:

@@ -42,7 +42,7 @@ class Architecture:
         structure = _structure(arch, block or DEFAULT_BLOCK)
         given = _with_the_presets_own(arch, structure, {'block': block, **settings})
         block = given.pop('block', DEFAULT_BLOCK)
-        grouping = _take_grouping(given)
+        grouping, layer_scale = _take_grouping(given), given.pop('layer_scale', structure.get('layer_scale'))
         width = arguments.integer('embed_dims', structure['embed_dims'], 2, MAX_WIDTH)
         depths = arguments.integers('depths', structure['depths'], STAGES, MAX_DEPTH)
         heads = arguments.integers('num_heads', structure['num_heads'], STAGES)
@@ -54,7 +54,7 @@ class Architecture:
             depths=depths,
             num_heads=heads,
             mlp_ratio=arguments.number('mlp_ratio', ratio, _SMALLEST_MLP_RATIO, MAX_MLP_RATIO),
-            layer_scale=_layer_scales(structure.get('layer_scale')),
+            layer_scale=_layer_scales(layer_scale),
             stem=arguments.one_of('stem', structure.get('stem', 'conv'), STEMS),
             block=block,
             grouping=grouping,

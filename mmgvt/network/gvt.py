@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,21 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .. import arguments, fusion, layers
 from ..blocks import BLOCKS
-from ..blocks.nat import NATBlock
+from ..blocks.caformer import StarReLU
+from ..blocks.nat import NATBlock, NeighborhoodMixer
+from ..blocks.swin import WindowMixer
 from ..layers.stems import STEMS, OutputNorm
 from ..ops import backends
-from . import presets, stamp
+from . import phases, presets, stamp
 from .architecture import STAGES, Arch, Architecture
 from .stage import Stage
 
 MAX_IN_CHANNELS = 4096
 INITS = ('unit-gain', 'small')
+SMALL_MAPS = ('fit', 'pad')
+_FIRST_DILATED_STAGE = {32: 4, 16: 3, 8: 2}  # by output stride
+_RESNETS_DILATIONS = {(1, 1, 1, 2): 16, (1, 1, 2, 4): 8}  # with the output stride that each stands for
+_NEVER_DECAYED = re.compile(r'norm|relative_position_bias_table|gate\.bias|shortcut_scale')
 
 
 class GVT(layers.HasBackend, nn.Module):
@@ -31,14 +37,17 @@ class GVT(layers.HasBackend, nn.Module):
         backend: 'auto', 'torch', 'cpu', 'triton' or 'natten'.
         in_channels: The images' channels.
         out_indices: The stages to return. Later stages are not built.
+        output_stride: 32, or 16 or 8 to dilate the last stages. The weights are the same.
         drop_path_rate: The last block's. It rises evenly from 0 in the first.
         frozen_stages: -1 freezes nothing, 0 the stem, n the stem and the first n stages.
         norm_eval: Keeps batch norms in evaluation mode.
         with_cp: Recomputes each block in the backward pass, to save memory.
         init: How the blocks' linear layers are drawn: 'unit-gain' (deviation 1 / sqrt(inputs)) or 'small' (0.02).
             The default is 'unit-gain', but the ungrouped originals keep their authors' 'small'.
-        settings: The fields of `mmgvt.blocks.Grouping`, such as `groups`, and the base block's own `Options`, such as
-            `kernel_size`.
+        small_maps: For a map that is smaller than a neighbourhood or a window: 'fit' these to it, or 'pad' it as the
+            detectors and segmentors of NAT's and Swin's authors do. By default as in the checkpoint, or else 'fit'.
+        settings: The fields of `mmgvt.blocks.Grouping`, such as `groups`; the base block's own `Options`, such as
+            `kernel_size`; and `layer_scale`, in place of the preset's.
 
     Example:
         >>> maps = GVT('mini', groups=2)(torch.randn(1, 3, 64, 64))
@@ -56,11 +65,13 @@ class GVT(layers.HasBackend, nn.Module):
         backend: str = 'auto',
         in_channels: int = 3,
         out_indices: int | Sequence[int] = (0, 1, 2, 3),
+        output_stride: int | None = None,
         drop_path_rate: float = 0.2,
         frozen_stages: int = -1,
         norm_eval: bool = False,
         with_cp: bool = False,
         init: str | None = None,
+        small_maps: str | None = None,
         **settings: object,
     ) -> None:
         super().__init__()
@@ -69,6 +80,7 @@ class GVT(layers.HasBackend, nn.Module):
         self.in_channels = arguments.integer('in_channels', in_channels, 1, MAX_IN_CHANNELS)
         self.out_indices = _stage_indices(out_indices)
         self.out_channels = [plan.channels(stage) for stage in self.out_indices]
+        self.output_stride = _output_stride(output_stride, settings.get('dilations'))
         self.frozen_stages = arguments.integer('frozen_stages', frozen_stages, -1, STAGES)
         self.norm_eval = arguments.flag('norm_eval', norm_eval)
         arguments.number('drop_path_rate', drop_path_rate, 0, 1)
@@ -86,6 +98,8 @@ class GVT(layers.HasBackend, nn.Module):
             self.add_module(f'norm{index}', OutputNorm(channels))
         if init == 'unit-gain':
             layers.draw_at_unit_gain(self.stages)
+        self._chosen_small_maps = small_maps and arguments.one_of('small_maps', small_maps, SMALL_MAPS)
+        self.adopt_small_maps('fit')
         self._register_state_dict_hook(_write_stamp)
         self.set_backend(backend)
         self.train()
@@ -94,12 +108,18 @@ class GVT(layers.HasBackend, nn.Module):
         """One contiguous map for each of `out_indices`."""
         if not torch.jit.is_tracing() and (images.dim() != 4 or images.shape[1] != self.in_channels):
             raise ValueError(f'Expected (B, in_channels={self.in_channels}, H, W) images, got {tuple(images.shape)}')
-        x, maps = self.tokenize(images), []
+        maps = enumerate(self.stage_outputs(images))
+        return tuple(getattr(self, f'norm{index}')(x) for index, x in maps if index in self.out_indices)
+
+    def stage_outputs(self, images: Tensor) -> Iterator[Tensor]:
+        """Each stage's NHWC map in turn, before its output norm."""
+        x, dilated_sizes = self.tokenize(images), []
         for index, stage in enumerate(self.stages):
+            if index >= _FIRST_DILATED_STAGE[self.output_stride]:
+                dilated_sizes.append(x.shape[1:3])
+                x = phases.shifted_copies(x)
             x = stage(x)
-            if index in self.out_indices:
-                maps.append(getattr(self, f'norm{index}')(x))
-        return tuple(maps)
+            yield phases.interleaved(x, dilated_sizes)
 
     def tokenize(self, images: Tensor) -> Tensor:
         """The stem: from NCHW images to NHWC tokens at stride 4."""
@@ -134,6 +154,24 @@ class GVT(layers.HasBackend, nn.Module):
                     module.eval()
         return self
 
+    def adopt_small_maps(self, rule: str) -> None:
+        """Takes the `small_maps` that some weights were trained with, unless the constructor was given its own."""
+        self.small_maps = self._chosen_small_maps or rule
+        for module in self.modules():
+            if isinstance(module, (NeighborhoodMixer, WindowMixer)):
+                module.pads_small_maps = self.small_maps == 'pad'
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: stamp.Metadata, *rest: Any) -> None:
+        if rule := stamp.small_maps_of(metadata):
+            self.adopt_small_maps(rule)
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def no_weight_decay(self) -> set[str]:
+        """The names of the norms, bias tables, gates' biases, shortcuts' scales and StarReLU's scalars."""
+        activations = tuple(f'{name}.' for name, module in self.named_modules() if isinstance(module, StarReLU))
+        names = (name for name, _ in self.named_parameters())
+        return {name for name in names if _NEVER_DECAYED.search(name) or name.startswith(activations)}
+
     def get_layer_depth(self, param_name: str, prefix: str = '') -> tuple[int, int]:
         """(depth, number of depths) for layer-wise lr decay: the stem is 0, and output norms and heads come last."""
         depths = self.architecture.depths
@@ -147,7 +185,19 @@ class GVT(layers.HasBackend, nn.Module):
 
 
 def _write_stamp(network: GVT, state: object, prefix: str, metadata: dict[str, object]) -> None:
-    stamp.write(network.architecture, network.donor, metadata)
+    stamp.write(network.architecture, network.donor, network.small_maps, metadata)
+
+
+def _output_stride(given: int | None, dilations: object) -> int:
+    if given is not None:
+        return arguments.one_of('output_stride', given, _FIRST_DILATED_STAGE)
+    for resnets, stride in _RESNETS_DILATIONS.items():
+        if dilations in (resnets, list(resnets)):
+            raise ValueError(
+                f"dilations={resnets} is how a ResNet gets a stride of {stride}, but here it would only dilate NAT's "
+                f'neighbourhoods. Give output_stride={stride} in its place, or keep them and add output_stride=32.'
+            )
+    return 32
 
 
 def _default_init(arch: Arch) -> str:

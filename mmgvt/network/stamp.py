@@ -22,14 +22,29 @@ def _settings(architecture: Architecture) -> dict[str, object]:
     return json.loads(json.dumps(architecture.to_dict(), default=repr))
 
 
-def write(architecture: Architecture, donor: str | None, metadata: dict[str, object]) -> None:
+def write(architecture: Architecture, donor: str | None, small_maps: str, metadata: dict[str, object]) -> None:
     """Stamps a GVT's own entry in a state dict's `_metadata`."""
-    metadata['mmgvt'] = {'format': FORMAT, 'architecture': _settings(architecture), 'donor': donor}
+    metadata['mmgvt'] = {
+        'format': FORMAT,
+        'architecture': _settings(architecture),
+        'donor': donor,
+        'small_maps': small_maps,
+    }
 
 
 def donor_of(metadata: Metadata) -> str | None:
     """The pretrained model that the weights were made from, if they were."""
     return metadata.get('mmgvt', {}).get('donor')
+
+
+def small_maps_of(metadata: Metadata) -> str | None:
+    """How the weights were trained to treat small maps. None if they carry no stamp."""
+    return metadata['mmgvt'].get('small_maps', 'fit') if 'mmgvt' in metadata else None
+
+
+def lacks_layer_scale(metadata: Metadata, stage: int) -> bool:
+    """Whether the weights are known to have had none in that stage."""
+    return 'mmgvt' in metadata and metadata['mmgvt']['architecture']['layer_scale'][stage] is None
 
 
 def compare(architecture: Architecture, metadata: Metadata, source: str) -> list[str]:

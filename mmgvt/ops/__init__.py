@@ -6,7 +6,7 @@ from .dense import dense_attention
 from .linear import grouped_linear
 from .neighborhood import neighborhood_attention, packed_neighborhood_attention
 from .norm import layer_norm_to_nchw
-from .padding import crop, pad_to_multiple
+from .padding import crop, pad_to_at_least, pad_to_multiple
 from .pooling import pool_to_grid
 from .reference.attention import attention
 
@@ -20,6 +20,7 @@ __all__ = [
     'layer_norm_to_nchw',
     'neighborhood_attention',
     'packed_neighborhood_attention',
+    'pad_to_at_least',
     'pad_to_multiple',
     'pool_to_grid',
     'star_relu',

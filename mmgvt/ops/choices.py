@@ -22,13 +22,15 @@ _record: ContextVar[list[Choice] | None] = ContextVar('choices', default=None)
 
 @contextmanager
 def recording() -> Iterator[list[Choice]]:
-    """Yields a list, which receives every choice that this thread makes in the block."""
+    """Yields a list, which receives every choice that this thread makes in the block. So does any outer one."""
     choices: list[Choice] = []
-    token = _record.set(choices)
+    outer, token = _record.get(), _record.set(choices)
     try:
         yield choices
     finally:
         _record.reset(token)
+        if outer is not None:
+            outer += choices
 
 
 def note(subject: str, path: str, refusals: Mapping[str, str]) -> None:

@@ -134,11 +134,14 @@ class GVTDistiller(BaseModel):
             standardise.fix(read_out.mean, read_out.variance)
         self.train(was_training)
 
-    def classify(self, pixels: Tensor, maps: Sequence[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """The logits of the teacher's classifier, from the student's last map and from the teacher's own."""
-        ours, theirs = (maps or self.backbone(self.normalise(pixels)))[-1], self.teacher(pixels)[-1]
-        imitated = self._standardisers()[-1].undo(self.projections[-1](ours.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
-        return self.teacher.classify(pixels, imitated), self.teacher.classify(pixels, theirs)
+    def classify(self, pixels: Tensor, last: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        """The logits of the teacher's classifier, from the student's last map and from the teacher's own.
+
+        `last` is the last of `_pairs`, if it has been computed.
+        """
+        last = last or self._pairs(pixels, self.backbone(self.normalise(pixels)))[-1]
+        ours, theirs = (self._standardisers()[-1].undo(x).permute(0, 3, 1, 2) for x in last)
+        return self.teacher.classify(pixels, ours), self.teacher.classify(pixels, theirs)
 
     def _apply(self, function: Callable[[Tensor], Tensor], *args: bool, **kwargs: bool) -> GVTDistiller:
         self.teacher._apply(function, *args, **kwargs)
@@ -180,7 +183,7 @@ class GVTDistiller(BaseModel):
         cosines = torch.stack([agreement(*pair) for pair in pairs], 1)
         scores: list[dict[str, object]] = [dict(losses=a, cosines=b) for a, b in zip(losses.tolist(), cosines.tolist())]
         if labels is not None and self.teacher.classes == IMAGENET_CLASSES and (labels != NO_LABEL).any():
-            guesses = torch.stack(self.classify(inputs, maps), 1).argmax(2)
+            guesses = torch.stack(self.classify(inputs, pairs[-1]), 1).argmax(2)
             for score, guess, label in zip(scores, guesses, labels):
                 score.update({} if label == NO_LABEL else dict(right=(guess == label).tolist()))
         return scores

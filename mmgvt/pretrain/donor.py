@@ -105,7 +105,7 @@ class Donor(nn.Module):
         settings = _settings_of(state, source)
         self.source, self.identity = source, f'{settings["block"]} with weights {checksum(whole)}'
         self.normalise = normaliser or Normaliser()
-        self.network = GVT(in_channels=in_channels, **settings)
+        self.network = GVT(in_channels=in_channels, small_maps='fit', **settings)
         self.network.load_state_dict(fit(self.network, state, {}, source)[0])
         if sliding and settings.get('window_size', 0) % 2:  # a neighbourhood's side is odd
             self.network = _with_sliding_windows(self.network, settings, in_channels)

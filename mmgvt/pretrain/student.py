@@ -47,8 +47,9 @@ class Student(NamedTuple):
         from ..mm.config import preprocessor_of, takes_rgb
 
         preprocessor = preprocessor_of(cfg)
+        undilated = dict(output_stride=32) if 'output_stride' in backbone else {}  # as the donor's maps are
         return Student(
-            backbone={key: value for key, value in backbone.items() if key not in _OF_THE_TASK},
+            backbone={key: value for key, value in {**backbone, **undilated}.items() if key not in _OF_THE_TASK},
             mean=preprocessor.get('mean') or [0.0],
             std=preprocessor.get('std') or [1.0],
             bgr=not takes_rgb(preprocessor),

@@ -65,18 +65,26 @@ def _adapt_stem(weight: Tensor, like: Tensor) -> Tensor | None:
     return torch.einsum('oiyx,in->onyx', weight.float(), (pairs / pairs.sum(1, keepdim=True)).to(weight.device))
 
 
+def unit_layer_scales(network: GVT, metadata: stamp.Metadata) -> dict[str, Tensor]:
+    """For the layer scales that the network has and its weights never had: ones, which keep their function."""
+    scales = {key: re.fullmatch(r'stages\.(\d)\.blocks\.\d+\.gamma[12]', key) for key, _ in network.named_parameters()}
+    lacking = [key for key, found in scales.items() if found and stamp.lacks_layer_scale(metadata, int(found[1]))]
+    return {key: torch.ones_like(network.get_parameter(key)) for key in lacking}
+
+
 def fit(
     network: GVT, state: Mapping[str, Tensor], metadata: stamp.Metadata, source: str
 ) -> tuple[dict[str, Tensor], str]:
     """A whole state dict for `network`, and one line that says where it came from and what was adapted.
 
-    The network takes over the record of the weights' donor.
+    The network takes over the record of the weights' donor, and their way with small maps.
     """
     notes = stamp.compare(network.architecture, metadata, source)
-    wanted, found = network.state_dict(), {}
+    wanted, found = network.state_dict(), unit_layer_scales(network, metadata)
     state, layout = to_our_layout(state)
     if layout:
         notes.append(f'converted from the key layout of {layout}')
+    is_of_a_dense_task = layout is not None and any(re.match(r'norm[0-2]\.', key) for key in state)
     for key, tensor in state.items():
         stage, norm = re.match(r'stages\.([0-3])\.', key), re.match(r'norm([0-3])\.', key)
         unused = int(stage[1]) >= len(network.stages) if stage else norm and int(norm[1]) not in network.out_indices
@@ -100,6 +108,9 @@ def fit(
     require_match({key: value for key, value in wanted.items() if key.split('.')[0] not in new}, found, source)
     if new:
         notes.append(f'new output norms: {", ".join(new)}')
+    if rule := 'pad' if is_of_a_dense_task else 'fit' if layout else stamp.small_maps_of(metadata):
+        network.adopt_small_maps(rule)
+        notes += ["small maps are padded, as in the checkpoint's own toolbox"] * (rule == network.small_maps == 'pad')
     if donor := stamp.donor_of(metadata):
         network.donor = donor
         notes.append(f'made from {donor}, whose licence may apply')

@@ -1,4 +1,4 @@
-"""From a path, a URL or `hf-hub:OWNER/NAME` to a local file."""
+"""From a path, a work folder, a URL or `hf-hub:OWNER/NAME` to a local file."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from ..errors import CheckpointError, DownloadError
+from ..runs import checkpoint_in
 
 
 def locate(source: str | os.PathLike) -> Path:
@@ -24,6 +25,8 @@ def locate(source: str | os.PathLike) -> Path:
     if '://' in name:
         raise CheckpointError(f'{name}: give a path, an http(s) URL or hf-hub:OWNER/NAME')
     path = Path(name).expanduser()
+    if path.is_dir():
+        return checkpoint_in(path)
     if not path.is_file():
         raise CheckpointError(f'There is no checkpoint file at {name}')
     return path
@@ -32,9 +35,14 @@ def locate(source: str | os.PathLike) -> Path:
 def _from_hub(repository: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils import HFValidationError
     except ImportError as error:
         raise DownloadError('hf-hub: sources need `pip install huggingface_hub safetensors`.') from error
-    return Path(hf_hub_download(repository, 'model.safetensors'))
+    name, _, revision = repository.partition('@')
+    try:
+        return Path(hf_hub_download(name, 'model.safetensors', revision=revision or None))
+    except HFValidationError as error:
+        raise CheckpointError(f'hf-hub:{repository} is not OWNER/NAME or OWNER/NAME@REVISION: {error}') from error
 
 
 def _from_url(url: str) -> Path:

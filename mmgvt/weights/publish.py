@@ -11,7 +11,11 @@ from torch import nn
 
 from ..errors import CheckpointError
 from ..files import output
-from .read import StateDict, read_checkpoint, require_safetensors, state_dict_of
+from ..runs import checkpoint_for
+from .layouts import BLOCK_KEY
+from .read import StateDict, dataset_meta_of, read_checkpoint, require_safetensors, state_dict_of
+
+_OF_THE_CLASSES = ('classes', 'palette', 'labels', 'reduce_zero_label', 'category_ids')
 
 
 def publish(source: str | Path, out: str | Path | None = None) -> Path:
@@ -19,15 +23,17 @@ def publish(source: str | Path, out: str | Path | None = None) -> Path:
 
     The config, paths, logs and optimiser state are left behind.
     """
+    source = checkpoint_for(None, source)
     target = Path(out or Path(source).with_suffix('.safetensors'))
     if target.exists():  # even one of ours, which may be the only copy of other weights
         raise CheckpointError(f'{target} exists already')
     checkpoint = read_checkpoint(source)
     state = state_dict_of(checkpoint)
-    if not any('mmgvt' in entry for entry in state._metadata.values()):
-        raise CheckpointError(f'{source} does not record a GVT architecture, so it was not saved from a GVT')
-    dataset = checkpoint.get('meta', {}).get('dataset_meta') or {}
-    meta = {'dataset_meta': {key: dataset[key] for key in ('classes', 'palette', 'labels') if key in dataset}}
+    if not any(map(BLOCK_KEY.match, state)):
+        raise CheckpointError(f'{source} has no blocks of a GVT, a Swin or a NAT')
+    meta = {
+        'dataset_meta': {key: value for key, value in dataset_meta_of(checkpoint).items() if key in _OF_THE_CLASSES}
+    }
     _save_safetensors(state, meta, target)
     return target
 

@@ -23,6 +23,7 @@ from .locate import locate
 _WRAPPERS = ('state_dict', 'model', 'module', 'model_state_dict', 'state_dict_ema', 'model_ema', 'net')
 _ZIP_START, _PICKLE_START = b'PK\x03\x04', b'\x80'
 _ALWAYS_PLAUSIBLE, _MOST_EXPANSION = 1 << 28, 32  # bytes, and times the file's size
+_READ_SIZE = 1 << 20
 _DEEPEST_TENSOR = 4  # dicts within dicts
 _HEADER_LENGTH_BYTES = 8  # a safetensors file starts with these, and then with a JSON object
 
@@ -85,8 +86,18 @@ def _is_torch_data(path: Path, start: bytes) -> bool:
         with zipfile.ZipFile(path) as archive:
             names = {name.partition('/')[2].lower() for name in archive.namelist()}
             _require_plausible(sum(entry.file_size for entry in archive.infolist()), path)
+            _require_intact(archive)
         return 'data.pkl' in names and 'constants.pkl' not in names
     return start.startswith(_PICKLE_START) and not tarfile.is_tarfile(path)
+
+
+def _require_intact(archive: zipfile.ZipFile) -> None:
+    """torch.load ignores the checksums, which reading a member to its end verifies. torch can be told to write 0."""
+    for entry in archive.infolist():
+        if entry.CRC:
+            with archive.open(entry) as member:
+                while member.read(_READ_SIZE):
+                    pass
 
 
 def require_safetensors() -> ModuleType:
@@ -108,6 +119,13 @@ def _read_safetensors(path: Path) -> Checkpoint:
         raise EOFError(error) from error
     state._metadata = header.get('modules', {})
     return {'state_dict': state, 'meta': header.get('meta', {})}
+
+
+def dataset_meta_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the trainer recorded of the classes. The toolboxes' older releases wrote its keys in capitals."""
+    meta = checkpoint.get('meta') or {}
+    older = {key.lower(): meta[key] for key in ('CLASSES', 'PALETTE') if meta.get(key) is not None}
+    return {**older, **{key.lower(): value for key, value in (meta.get('dataset_meta') or {}).items()}}
 
 
 def state_dict_of(checkpoint: Mapping[str, Any]) -> StateDict:

@@ -26,7 +26,7 @@ class Inert(dict):
 
 
 def _getattr(owner: object, name: str) -> None:
-    if owner is not Inert:  # mmengine's log buffers hold their own methods
+    if owner is not Inert:  # mmengine's log buffers and one-cycle schedulers hold their own methods
         raise ForeignObject(f'getattr(..., {name!r})')
 
 
@@ -55,6 +55,7 @@ _ALLOWED: dict[str, object] = {
     'yacs.config.CfgNode': Inert,
     'mmengine.config.config.ConfigDict': Inert,
     'mmengine.logging.history_buffer.HistoryBuffer': Inert,
+    'mmengine.optim.scheduler.param_scheduler.OneCycleParamScheduler': Inert,
     **{str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)},
 }
 

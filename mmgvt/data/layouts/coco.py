@@ -160,9 +160,13 @@ def _read(inventory: Inventory[AnnotatedImage], folder: Folder, options: ReadOpt
             if (image, file.split) in seen:
                 inventory.problem('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
             elif image in pictures and has_size(image, pictures[image], size, file.path, inventory):
-                records[key] = objects.image(image, pictures[image].size, moved.get(image, file.split))
+                records[key] = record = objects.image(image, pictures[image].size, moved.get(image, file.split))
+                record.own_id = key
             seen.add((image, file.split))
-        _add_objects(file, records, _labels(file, names[file.path], inventory), learned, objects)
+        labels = _labels(file, names[file.path], inventory)
+        own_ids = {inventory.classes[label]: key for key, label in labels.items() if label is not None}
+        inventory.category_ids.setdefault(file.split, own_ids)
+        _add_objects(file, records, labels, learned, objects)
     objects.finish()
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Sequence
 
-import numpy as np
 from mmengine.fileio import BaseStorageBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from ...errors import InputError
-from ...weights import state_dict_of
+from ...runs import STOPPED
+from .run_folder import RunFolder
 
 
 class DivergedError(InputError):
@@ -51,16 +51,6 @@ class _LateRemoval:
                 self._backend.remove(path)
 
 
-def _plain(value: object) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) is list or type(value) is tuple:  # and no subclass, such as a named tuple
-        return type(value)(map(_plain, value))
-    return value
-
-
 @HOOKS.register_module()
 class SafeCheckpointHook(CheckpointHook):
     """mmengine's hook removes an old checkpoint before it writes the new one. This one does so after."""
@@ -75,21 +65,12 @@ class SafeCheckpointHook(CheckpointHook):
         super().before_train(runner)
         self.file_backend: _LateRemoval = _LateRemoval(self.file_backend, self.out_dir)
 
-    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        """Leaves only tensors and plain data, so that torch's `weights_only` accepts the file."""
-        for name, tensor in state_dict_of(checkpoint).items():
-            if not tensor.isfinite().all():
-                raise DivergedError(runner, f'{name} is no longer finite')
-        info = _plain(checkpoint['message_hub']['runtime_info'])
-        checkpoint['message_hub'] = dict(log_scalars={}, runtime_info=info, resumed_keys=dict.fromkeys(info, True))
-        checkpoint['meta'] = _plain(checkpoint['meta'])
-        if 'param_schedulers' in checkpoint:
-            checkpoint['param_schedulers'] = _plain(checkpoint['param_schedulers'])
-
     def _save_checkpoint(self, runner: Runner) -> None:
         super()._save_checkpoint(runner)
         self.last_good = self.last_ckpt
         self.file_backend.commit(keep=[self.last_ckpt])
+        if runner.rank == 0:
+            (RunFolder.of(runner.cfg, runner.work_dir).local_path / STOPPED).unlink(missing_ok=True)
 
     def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
         super()._save_best_checkpoint(runner, metrics)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import time
 from datetime import timedelta
 from itertools import count
 from typing import Callable, TypeVar
@@ -19,6 +21,7 @@ from ...errors import InputError
 Result = TypeVar('Result')
 
 _PATIENCE = timedelta(days=7)
+_SECONDS_TO_LET_GO = 0.5
 _meetings = count()
 
 
@@ -32,6 +35,17 @@ def start_distributed(launcher: str, env_cfg: dict) -> None:
         torch.distributed.init_process_group('gloo')
     else:
         init_dist(launcher, **env_cfg.get('dist_cfg', {}))
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    """gloo's threads need the interpreter to let go of their last tensors, and abort if it has begun to shut down.
+
+    Destroying the group does not wait for them while a wrapped model still refers to it.
+    """
+    if is_distributed() and torch.distributed.get_backend() == 'gloo':
+        time.sleep(_SECONDS_TO_LET_GO)
+        torch.distributed.destroy_process_group()
 
 
 def wait_for_all_ranks() -> None:

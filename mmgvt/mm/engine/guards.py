@@ -31,7 +31,7 @@ def _cast_output(module: nn.Module, inputs: object, output: Nested) -> Nested:
     return _in_float32(output)
 
 
-def _keep_boxes_in_float32(model: nn.Module) -> None:
+def keep_boxes_in_float32(model: nn.Module) -> None:
     """Under autocast. mmcv's NMS and RoIAlign lack bfloat16, and half precision moves a box by whole pixels."""
     for module in model.modules():
         if hasattr(module, 'roi_layers'):
@@ -75,6 +75,6 @@ class GuardModulesHook(Hook):
     def before_run(self, runner: Runner) -> None:
         """Training, validation and testing each begin with this."""
         if not self.added:
-            _keep_boxes_in_float32(runner.model)
+            keep_boxes_in_float32(runner.model)
             _allow_batch_of_one(runner.model)
             self.added = True

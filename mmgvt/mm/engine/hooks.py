@@ -4,29 +4,50 @@ from __future__ import annotations
 
 import copy
 import math
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Sequence
 
+import torch
 from mmengine.dist import broadcast, master_only
 from mmengine.hooks import Hook
 from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from ... import files
+from ...data.names import folded
+from ...errors import InputError
+from ...network import GVT
 from ..config import config_text
 from ..model import unwrap
 from ..tasks import task_of
 from .checkpoints import DivergedError
 
+_FRAMES_SHOWN = 3
+
+
+def _require_the_same_order(saved: Sequence[str], listed: Sequence[str], runner: Runner) -> None:
+    """A class may have been renamed. One that has moved would be trained or scored as another."""
+    before, now = ([folded(str(name)) for name in names] for names in (saved, listed))
+    for place, (old, new) in enumerate(zip(before, now)):
+        if old != new and (old in now or new in before):
+            raise InputError(
+                f'Class {place} is {saved[place]!r} in {runner.loaded_from}, but {listed[place]!r} in the data. '
+                '`mmgvt test --data DIR` matches classes by name. To resume, give the work folder as the config and '
+                'leave out --data.'
+            )
+
 
 class CheckDataHook(Hook):
-    """Refuses a config whose classes do not fit its data."""
+    """Refuses a config or a checkpoint whose classes do not fit its data."""
 
     priority = 'HIGHEST'
 
     def _check(self, runner: Runner, loader: DataLoader, for_training: bool = False) -> None:
         if hasattr(loader.dataset, 'metainfo'):
+            _require_the_same_order(runner.loaded_classes, loader.dataset.metainfo.get('classes') or (), runner)
             task_of(runner.cfg).check_dataset(runner.cfg.get('model'), loader.dataset, for_training)
 
     def before_train(self, runner: Runner) -> None:
@@ -50,12 +71,41 @@ class CheckBatchHook(Hook):
     def before_train(self, runner: Runner) -> None:
         """Says nothing if the rate is being scaled."""
         scaling = runner.auto_scale_lr or {}
-        batch = runner.world_size * runner.cfg.get('train_dataloader', {}).get('batch_size', 1)
-        if not scaling.get('enable') and scaling.get('base_batch_size', batch) != batch:
+        batch = runner.recipe.batch * runner.recipe.accumulated
+        if not scaling.get('enable') and scaling.get('base_batch_size', batch) not in (batch, runner.recipe.batch):
             runner.logger.warning(
                 f'The learning rate was set for a total batch of {scaling["base_batch_size"]}, and this run has '
                 f'{batch}. --auto-scale-lr scales it.'
             )
+
+
+class TryValidationHook(Hook):
+    """Validates one image before the first step, so that a model which cannot be scored is not trained first."""
+
+    priority = 'LOW'  # after the quick checks, and before any inheriting
+
+    def before_train(self, runner: Runner) -> None:
+        """The model, the metrics and the random state are left as they were."""
+        if runner.val_loop is None or isinstance(runner.val_dataloader.dataset, IterableDataset):
+            return
+        model, loader, evaluator = unwrap(runner.model), runner.val_dataloader, runner.val_loop.evaluator
+        with ExitStack() as changes, torch.no_grad(), torch.random.fork_rng([]):
+            changes.enter_context(task_of(runner.cfg).in_little_memory(model))
+            changes.callback(model.train, model.training)
+            for network in model.modules():
+                if isinstance(network, GVT) and next(network.parameters()).is_cuda:  # its kernels are yet to be checked
+                    changes.callback(network.set_backend, network.backend)
+                    network.set_backend('torch')
+            try:
+                batch = loader.collate_fn([loader.dataset[0]])
+                evaluator.process(data_samples=model.eval().val_step(batch)[:1], data_batch=batch)
+            except (InputError, torch.cuda.OutOfMemoryError):
+                raise
+            except Exception as error:
+                trace = ''.join(traceback.format_tb(error.__traceback__)[-_FRAMES_SHOWN:])
+                raise InputError(f'Validation would fail, so nothing was trained: {error!r}, in\n{trace}') from error
+        for metric in evaluator.metrics:
+            metric.results.clear()
 
 
 class LittleMemoryHook(Hook):
@@ -85,7 +135,7 @@ class SaveConfigHook(Hook):
     def before_train(self, runner: Runner) -> None:
         """If the user has a file of the config's name there, ours takes another."""
         cfg = copy.deepcopy(runner.cfg)
-        cfg.launcher = 'none'
+        cfg.launcher, cfg.work_dir = 'none', runner.cfg.get('work_dir') or runner.work_dir
         if cfg.get('resume'):
             cfg.resume, cfg.load_from = False, None
         text = config_text(cfg)

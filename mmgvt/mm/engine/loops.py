@@ -1,4 +1,4 @@
-"""Iteration-based training that resumes by index, reading none of the data that it skips."""
+"""Training that resumes by index, reading none of the data that it skips."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from itertools import count, islice
 from typing import Iterator
 
 from mmengine.registry import DATA_SAMPLERS, LOOPS
-from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
-from torch.utils.data import BatchSampler, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 
 @DATA_SAMPLERS.register_module()
@@ -69,3 +69,26 @@ class ResumingIterLoop(IterBasedTrainLoop):
         runner.call_hook('after_train_epoch')
         runner.call_hook('after_train')
         return runner.model
+
+
+@LOOPS.register_module()
+class ResumingEpochLoop(EpochBasedTrainLoop):
+    """mmengine's loop, which can also continue an epoch that a signal stopped."""
+
+    _epoch: int
+
+    def run_epoch(self) -> None:
+        """The batches that this epoch still lacks."""
+        loader, done = self.dataloader, self.iter - self.epoch * len(self.dataloader)
+        if not 0 < done <= len(loader) or isinstance(loader.dataset, IterableDataset):
+            return super().run_epoch()
+        self.runner.call_hook('before_train_epoch')  # which shuffles
+        self.runner.model.train()
+        settings = {
+            name: getattr(loader, name) for name in ('num_workers', 'collate_fn', 'pin_memory', 'worker_init_fn')
+        }
+        rest = DataLoader(loader.dataset, batch_sampler=list(loader.batch_sampler)[done:], **settings)
+        for index, batch in enumerate(rest, done):
+            self.run_iter(index, batch)
+        self.runner.call_hook('after_train_epoch')
+        self._epoch += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable, Sequence, Sized
 
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -30,6 +30,11 @@ def label_map_names(images: Sequence[Path]) -> list[Path]:
     return [path.with_suffix('.png') if uses[path.with_suffix('')] == 1 else Path(f'{path}.png') for path in paths]
 
 
+def own_share(runner: Runner, dataset: Sized) -> int:
+    """How many of this rank's samples are its own. Samplers repeat the first ones to give all ranks equally many."""
+    return len(range(runner.rank, len(dataset), runner.world_size))
+
+
 class SavePerImageHook(Hook):
     """Writes one file below `folder` for each tested image."""
 
@@ -45,8 +50,7 @@ class SavePerImageHook(Hook):
         images = list(dict.fromkeys(Path(os.path.abspath(image)) for image in listed))
         self._targets = {image: self.folder / name for image, name in zip(images, self.naming(images))}
         files.require_writable(self._targets.values())
-        # Samplers repeat the first images to give all ranks equal shares. Only one rank may write each.
-        self._remaining = len(range(runner.rank, len(dataset), runner.world_size))
+        self._remaining = own_share(runner, dataset)  # only one rank may write each
 
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: Sequence[BaseDataElement] = ()

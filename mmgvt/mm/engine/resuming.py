@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from pathlib import Path
-from typing import Mapping, Sequence, TypeVar, cast
+from typing import Mapping, NamedTuple, Sequence, TypeVar, cast
 
 from mmengine.dist import all_gather_object, broadcast_object_list, get_rank
+from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 
 from ...errors import CheckpointError, InputError
@@ -19,6 +21,27 @@ from .run_folder import Saved
 NO_TRAINING_STATE = '{} holds no training state to resume. Start from it with load_from.'
 
 Scheduler = TypeVar('Scheduler')  # or its state
+
+
+class Recipe(NamedTuple):
+    """What a run cannot change midway, since its optimiser's saved state would silently win."""
+
+    batch: int  # of all ranks, in one iteration
+    accumulated: int  # iterations in a step
+    rates: list[float]  # the distinct peak learning rates
+
+    def __str__(self) -> str:
+        accumulated = f' accumulated {self.accumulated} times' * (self.accumulated > 1)
+        return f'a total batch of {self.batch}{accumulated}, and a learning rate of up to {max(self.rates):g}'
+
+
+def recipe_of(runner: Runner) -> Recipe:
+    """Before any scheduler has changed the rates."""
+    loader, wrapper = runner._train_dataloader, runner.optim_wrapper
+    wrappers = list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    batch = loader.get('batch_size') if isinstance(loader, dict) else loader.batch_size
+    rates = {float(f'{float(group["lr"]):.6g}') for each in wrappers for group in each.optimizer.param_groups}
+    return Recipe(runner.world_size * (batch or 1), getattr(wrappers[0], '_accumulative_counts', 1), sorted(rates))
 
 
 def _in_a_row(schedulers: Mapping[str, Sequence[Scheduler]] | Sequence[Scheduler] | None) -> list[Scheduler]:
@@ -60,10 +83,28 @@ def agreed_between_ranks(own: Saved | None) -> Saved | None:
         return Saved(str(sent[0]), read_checkpoint(copy.name))
 
 
+def _require_the_same_optimiser(runner: Runner, saved: Saved) -> None:
+    recipe, groups = saved.checkpoint['meta'].get('recipe'), saved.checkpoint['optimizer'].get('param_groups', [])
+    if recipe and Recipe(**recipe) != runner.recipe:
+        raise InputError(
+            f'{saved.path} was trained with {Recipe(**recipe)}. This run has {runner.recipe}. Resume with the same, '
+            'by --batch-size on another number of GPUs, or start a new run from its weights with '
+            '--cfg-options load_from=...'
+        )
+    own = runner.optim_wrapper.optimizer.param_groups if groups else []
+    if [len(group['params']) for group in groups] != [len(group['params']) for group in own]:
+        raise InputError(f'{saved.path} trained other parameters. Resume with the config that its work folder has.')
+    before, now = (max((group.get('initial_lr', 0) for group in each), default=0) for each in (groups, own))
+    if not recipe and not math.isclose(before, now):  # an earlier release did not record the batch
+        runner.logger.warning(f'The run goes on with its own peak learning rate of {before:g}, and not with {now:g}')
+
+
 def require_resumable(runner: Runner, saved: Saved, optimizer: bool, schedule: bool) -> None:
     """Raises unless `restore` can continue the saved run in this one."""
     if optimizer and 'optimizer' not in saved.checkpoint:
         raise CheckpointError(NO_TRAINING_STATE.format(saved.path))
+    if optimizer:
+        _require_the_same_optimiser(runner, saved)
     planned = [_timing(vars(scheduler)) for scheduler in _in_a_row(runner.param_schedulers)]
     if schedule and planned != [_timing(state) for state in _in_a_row(saved.checkpoint.get('param_schedulers'))]:
         raise InputError(
@@ -83,7 +124,10 @@ def restore(runner: Runner, saved: Saved, optimizer: bool, schedule: bool) -> No
         wrapper.load_state_dict(with_own_implementation(state, wrapper.optimizer) if 'param_groups' in state else state)
     if schedule:
         for scheduler, state in zip(_in_a_row(runner.param_schedulers), _in_a_row(checkpoint.get('param_schedulers'))):
-            scheduler.load_state_dict(state)
+            # An earlier release saved a one-cycle scheduler's function too, which is read as None.
+            scheduler.load_state_dict(
+                {key: x for key, x in state.items() if not callable(getattr(scheduler, key, None))}
+            )
     for hook in runner.hooks:
         if isinstance(hook, SafeCheckpointHook):
             hook.last_good = saved.path

@@ -14,6 +14,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from ...errors import CheckpointError, DamagedCheckpointError, InputError
+from ...runs import BEST, PERIODIC, numbered_checkpoints
 from ...weights.read import Checkpoint, read_checkpoint
 
 
@@ -37,10 +38,9 @@ class RunFolder:
         hook = hook or {}
         self.path = Path(hook['out_dir'], Path(work_dir).name) if hook.get('out_dir') else Path(work_dir)
         template = hook.get('filename_tmpl')
-        self._name = (
-            r'(\d+)'.join(map(re.escape, re.split('{.*}', template))) if template else r'(?:epoch|iter)_(\d+)\.pth'
-        )
+        self._name = r'(\d+)'.join(map(re.escape, re.split('{.*}', template))) if template else PERIODIC
         self._work_dir = Path(work_dir)
+        self.local_path = self._work_dir if '://' in str(hook.get('out_dir')) else self.path
 
     @staticmethod
     def of(cfg: Config, work_dir: str | None = None) -> RunFolder:
@@ -49,14 +49,11 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        steps = {path: re.fullmatch(self._name, path.name) for path in self.path.glob('*')}
-        return [
-            path for _, path in sorted(((int(step[1]), path) for path, step in steps.items() if step), reverse=True)
-        ]
+        return numbered_checkpoints(self.local_path, self._name)
 
     def require_free(self, resume: bool, source: str | None) -> None:
         """Refuses any run that would write over checkpoints, be they another run's or later ones of its own."""
-        earlier = [*self.checkpoints(), *self.path.glob('best_*.pth')]
+        earlier = [*self.checkpoints(), *self.path.glob('best_*.pth'), *self._work_dir.glob(BEST)]
         if earlier and not (resume and (source is None or Path(source).resolve().parent == self.path.resolve())):
             raise InputError(
                 f'{self.path} holds checkpoints of an earlier run, such as {earlier[0].name}. '

@@ -6,13 +6,15 @@ import copy
 import shutil
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator, Sequence, Union
+from typing import Any, Callable, Iterator, Sequence, Union
 
 import torch
 from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.evaluator import Evaluator
+from mmengine.logging import MMLogger
 from mmengine.optim import BaseOptimWrapper, OptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import BaseLoop, Runner
@@ -23,13 +25,17 @@ from torch.utils.data import DataLoader
 
 from ...errors import CheckpointError, InputError
 from ...files import atomic
-from ...weights.read import Checkpoint, read_checkpoint
+from ...weights.read import Checkpoint, dataset_meta_of, read_checkpoint
+from .. import coco_metric
 from ..backbone import RANDOM_START, GVTBackbone
-from ..config import backbones_in, type_name
+from ..config import backbones_in, dicts_in, type_name
 from ..model import WRAPPER_PREFIX, model_state, require_whole, unwrap
 from ..tasks import task_of
+from ..widths import check_widths
 from . import resuming
 from .amp import in_evaluation_dtype
+from .best import KeepBestHook
+from .decay import exempt_from_decay, with_our_layer_decay
 from .distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
 from .guards import GuardModulesHook
 from .hooks import (
@@ -40,11 +46,16 @@ from .hooks import (
     SaveConfigHook,
     ShareBuffersHook,
     StopOnNaNHook,
+    TryValidationHook,
 )
 from .kernels import AgreeOnKernelsHook
-from .loops import ResumingIterLoop
+from .loops import ResumingEpochLoop, ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
+from .plain import PlainCheckpointHook
+from .reporting import ReportHook
 from .run_folder import RunFolder, Saved
+from .stopping import StopHook, start_worker
+from .terminal import IntroduceHook, keep_details_off_the_terminal
 
 MapLocation = Union[str, torch.device, Callable]
 _LOG_FOLDER = '%Y%m%d_%H%M%S'  # as mmengine names it
@@ -70,7 +81,12 @@ class GVTRunner(Runner):
     def __init__(self, *args: object, **kwargs: object) -> None:
         self._start = NoteStartHook()
         self._new_log_dir: Path | None = None
-        self._training = self._lr_scaled = False
+        self.is_training = self._lr_scaled = False
+        self.at_the_end = ExitStack()  # of training, however it ends
+        self.facts: dict[str, str] = {}  # for the terminal and the report
+        self.recipe: resuming.Recipe | None = None
+        self.loaded_from: str | None = None
+        self.loaded_classes: Sequence[str] = ()  # of a checkpoint that is resumed or evaluated
         self._resume_point: Saved | None = None  # read before the loaders are built, and kept until it is loaded
         self._loaded_keys: list[str] = []
         self._partly_loaded: CheckpointError | None = None
@@ -101,6 +117,19 @@ class GVTRunner(Runner):
         log_dir = Path(self.work_dir, self.timestamp)
         self._new_log_dir = None if log_dir.exists() else log_dir
 
+    def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
+        """The config and other details go to the log file alone."""
+        logger = super().build_logger(*args, **kwargs)
+        keep_details_off_the_terminal(self, logger)
+        return logger
+
+    def build_model(self, model: nn.Module | dict) -> nn.Module:
+        """Refuses a neck or a head that expects other channels."""
+        built = super().build_model(model)
+        if isinstance(model, dict):
+            check_widths(model, built)
+        return built
+
     def _log_env(self, env_cfg: dict) -> None:
         """The warning of a random start is the log's first line, where no hook could put it."""
         cfg = self.cfg
@@ -125,36 +154,37 @@ class GVTRunner(Runner):
         if type_name(chosen['checkpoint']) == 'CheckpointHook':
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
-        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), LittleMemoryHook(), AgreeOnKernelsHook()
-        for hook in (
-            GuardModulesHook(),
-            *checks,
-            dict(type='InheritHook'),
-            ShareBuffersHook(),
-            SaveConfigHook(),
-            self._start,
-        ):
+        best = KeepBestHook()
+        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), TryValidationHook(), AgreeOnKernelsHook(), best
+        helpers = LittleMemoryHook(), dict(type='InheritHook'), ShareBuffersHook()
+        last = SaveConfigHook(), PlainCheckpointHook(), IntroduceHook(), ReportHook(best), StopHook(), self._start
+        for hook in (GuardModulesHook(), *checks, *helpers, *last):  # those of one priority run in this order
             self.register_hook(hook)
 
     @staticmethod
     def build_dataloader(
         dataloader: DataLoader | dict, seed: int | None = None, diff_rank_seed: bool = False
     ) -> DataLoader:
-        """As mmengine's, but `num_workers=0` needs no change to `persistent_workers`."""
+        """As mmengine's, but `num_workers=0` needs no change to `persistent_workers`, and workers outlast a signal."""
         if isinstance(dataloader, dict) and not dataloader.get('num_workers'):
             dataloader = {**dataloader, 'persistent_workers': False}
-        return Runner.build_dataloader(dataloader, seed, diff_rank_seed)
+        built = Runner.build_dataloader(dataloader, seed, diff_rank_seed)
+        if built is not dataloader:
+            built.worker_init_fn = partial(start_worker, built.worker_init_fn)
+        return built
 
     def _check_before_building(self, loop: BaseLoop | dict, dataloader: DataLoader | dict) -> None:
         if isinstance(loop, dict) and isinstance(dataloader, dict) and self.rank == 0:
             task_of(self.cfg).check_dataset_config(dataloader['dataset'])
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        """Checks the dataset's settings first. A loop over iterations becomes one that resumes by index."""
+        """Checks the dataset's settings first. mmengine's own loops become ones that resume by index."""
         self._check_before_building(loop, self._train_dataloader)
         from_settings = isinstance(loop, dict) and isinstance(self._train_dataloader, dict)
+        options = {key: loop[key] for key in loop.keys() - {'type', 'by_epoch', '_scope_'}} if from_settings else {}
+        if from_settings and (type_name(loop) == 'EpochBasedTrainLoop' or loop.get('by_epoch')):
+            return ResumingEpochLoop(self, self._train_dataloader, **options)
         if from_settings and (type_name(loop) == 'IterBasedTrainLoop' or loop.get('by_epoch') is False):
-            options = {key: value for key, value in loop.items() if key not in ('type', 'by_epoch')}
             start = self._resume_point.checkpoint['meta']['iter'] if self._resume_point else 0
             return ResumingIterLoop(self, copy.deepcopy(self._train_dataloader), start, **options)
         return super().build_train_loop(loop)
@@ -171,6 +201,10 @@ class GVTRunner(Runner):
 
     def build_evaluator(self, evaluator: Evaluator | dict | list) -> Evaluator:
         """Nodes gather their results over the network. mmengine's default needs a shared disk."""
+        if not isinstance(evaluator, Evaluator):
+            evaluator = copy.deepcopy(evaluator)
+            for node in dicts_in(evaluator):
+                node.update(dict(type=coco_metric.NAME) if type_name(node) == 'CocoMetric' else {})
         built = super().build_evaluator(evaluator)
         for metric in built.metrics if self._spans_nodes else ():
             if getattr(metric, 'collect_dir', None) is None:
@@ -178,11 +212,17 @@ class GVTRunner(Runner):
         return built
 
     def build_optim_wrapper(self, optim_wrapper: BaseOptimWrapper | dict) -> BaseOptimWrapper:
-        """As mmengine's, but a step takes a few launches."""
+        """As mmengine's, but a step takes a few launches, and the backbone has its say in the decay."""
         if not isinstance(optim_wrapper, dict):
             return super().build_optim_wrapper(optim_wrapper)
-        built = super().build_optim_wrapper(with_fused_optimizer(optim_wrapper, self.model))
+        built = super().build_optim_wrapper(
+            with_fused_optimizer(with_our_layer_decay(optim_wrapper, self.model), self.model)
+        )
         if isinstance(built, OptimWrapper) and 'optimizer' in optim_wrapper:
+            saved = self._resume_point.checkpoint.get('optimizer', {}) if self._resume_point else {}
+            # A run that an earlier release began keeps its groups.
+            may_add_groups = len(saved.get('param_groups', ())) != len(built.optimizer.param_groups)
+            exempt_from_decay(built.optimizer, self.model, may_add_groups)
             merge_groups_in_each_step(built.optimizer)
         return built
 
@@ -190,7 +230,7 @@ class GVTRunner(Runner):
         """Only once, though `resume` and then `train` both ask."""
         if not self._lr_scaled:
             super().scale_lr(optim_wrapper, auto_scale_lr)
-            self._lr_scaled = True
+            self._lr_scaled, self.recipe = True, resuming.recipe_of(self)
 
     def _init_model_weights(self) -> None:
         """Weights that were loaded before `train` are kept. mmengine would initialise them again."""
@@ -208,20 +248,26 @@ class GVTRunner(Runner):
         """Whether the model's weights come from a checkpoint."""
         return self._has_loaded
 
+    @property
+    def has_started(self) -> bool:
+        """Whether the run has passed every check."""
+        return self._start.started
+
     def reseed(self) -> None:
         """Starts the run's random numbers afresh, from its own seed."""
         self.set_randomness(**{**self._randomness_cfg, 'seed': self.seed})
 
     def train(self) -> nn.Module:
         """Holds the work folder's lock throughout."""
-        self._training = True
+        self.is_training = True
         folder = RunFolder.of(self.cfg, self.work_dir)
         with folder.lock() if self.rank == 0 else nullcontext():
             folder.require_free(self._resume, self._load_from)
             if self._resume and not self._has_loaded:
                 self._find_resume_point(folder)
             try:
-                return super().train()
+                with self.at_the_end:
+                    return super().train()
             except torch.cuda.OutOfMemoryError as error:
                 raise InputError(f'{OUT_OF_MEMORY} torch said: {error}') from error
 
@@ -258,13 +304,13 @@ class GVTRunner(Runner):
     def load_or_resume(self) -> None:
         """Training may start with new heads. Evaluation needs every tensor."""
         if not self._has_loaded and self._load_from:
-            if self._training and self._resume:
+            if self.is_training and self._resume:
                 self.resume(self._load_from)
             else:
-                self.load_checkpoint(self._load_from, strict=not self._training)
-        if not self._training and not self._has_loaded:
+                self.load_checkpoint(self._load_from, strict=not self.is_training)
+        if not self.is_training and not self._has_loaded:
             raise InputError('There is no checkpoint to evaluate: set load_from')
-        if not self._training and self._partly_loaded:
+        if not self.is_training and self._partly_loaded:
             raise self._partly_loaded
 
     def resume(
@@ -282,11 +328,12 @@ class GVTRunner(Runner):
             self._prepare_to_resume(Saved(filename, read_checkpoint(filename)))
         saved, loop = self._resume_point, self.train_loop
         assert saved is not None
-        self._resume_point = None
         self.optim_wrapper = self.build_optim_wrapper(self.optim_wrapper)
+        self._resume_point = None
         self.scale_lr(self.optim_wrapper, self.auto_scale_lr)
         if self.param_schedulers is not None:
             self.param_schedulers = self.build_param_scheduler(self.param_schedulers)
+        require_whole(unwrap(self.model), model_state(saved.checkpoint), saved.path)  # the plainer message comes first
         resuming.require_resumable(self, saved, resume_optimizer, resume_param_scheduler)
         self._load_weights(saved, strict=True, revise_keys=WRAPPER_PREFIX)
         resuming.restore(self, saved, resume_optimizer, resume_param_scheduler)
@@ -322,7 +369,8 @@ class GVTRunner(Runner):
         load_state_dict(model, state, logger=self.logger)
         wanted = model.state_dict()
         self._loaded_keys = [key for key in wanted if key in state and state[key].shape == wanted[key].shape]
-        self._has_loaded, self._partly_loaded = True, misfit
+        self._has_loaded, self._partly_loaded, self.loaded_from = True, misfit, saved.path
+        self.loaded_classes = dataset_meta_of(saved.checkpoint).get('classes') or () if strict else ()
         self._skip_pretrained_weights()
         self.logger.info(f'Loaded {saved.path} ({len(state)} tensors)')
 

@@ -12,7 +12,7 @@ from .distillation import Distillation
 from .segmentation import Segmentation
 from .toolbox import ToolboxTask
 
-__all__ = ['TASKS', 'Task', 'ToolboxTask', 'task_of', 'toolbox_task_of']
+__all__ = ['TASKS', 'Detection', 'Task', 'ToolboxTask', 'task_of', 'toolbox_task_of']
 
 TASKS: tuple[Task, ...] = (Distillation(), Detection(), Segmentation(), Classification())
 

@@ -12,6 +12,7 @@ from mmengine.model import BaseModel
 
 from ...data import Inventory
 from ...errors import InputError
+from ...report.page import Score
 from ..config import TOOLBOXES
 
 NEEDS_A_TOOLBOX = f'This needs a config whose default_scope is one of {", ".join(TOOLBOXES)}'
@@ -23,6 +24,7 @@ class Task:
 
     name = ''  # as in a data layout's `task`
     expects_pretrained = True
+    scores: tuple[Score, ...] = ()  # the first that is measured chooses the best checkpoint
 
     def matches(self, cfg: Config) -> bool:
         """Whether the config is of this task."""

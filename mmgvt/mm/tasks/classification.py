@@ -9,18 +9,20 @@ import numpy as np
 from mmengine.structures import BaseDataElement
 
 from ...data import Inventory
-from ...data.drawing import Caption
 from ...data.layouts.base import CLASSIFICATION
 from ...data.records import ClassifiedImage
+from ...report.page import Score
+from ...report.tallies import Confusion
+from ...results import ClassificationResult, Result
+from ...results.classification import TOP_CLASSES
 from .toolbox import DatasetMeta, ToolboxTask
-
-TOP_CLASSES = 5
 
 
 class Classification(ToolboxTask):
     """One class for each image."""
 
     name, scope = CLASSIFICATION, 'mmpretrain'
+    scores = (Score('accuracy/top1', 'top-1'), Score('accuracy/top5', 'top-5'))
     cost_size = (224, 224)
     tta_model = 'AverageClsScoreTTA'
     results_dump = 'DumpResults'
@@ -40,14 +42,29 @@ class Classification(ToolboxTask):
         """Top-1 accuracy, and top-5 if there are more than five classes."""
         return dict(type='Accuracy', topk=(1, TOP_CLASSES) if len(inventory.classes) > TOP_CLASSES else (1,))
 
-    def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
+    def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
         """The likeliest classes, with their scores."""
-        names = meta['classes']
-        scores, labels = (values.tolist() for values in sample.pred_score.topk(min(TOP_CLASSES, len(names))))
-        return dict(classes=[dict(name=names[label], score=score) for label, score in zip(labels, scores)])
+        scores, labels = sample.pred_score.float().cpu().topk(min(TOP_CLASSES, len(meta['classes'])))
+        return _result(image, sample, meta, labels.numpy(), scores.numpy())
 
-    def paint(
-        self, pixels: np.ndarray, sample: BaseDataElement, colours: np.ndarray, threshold: float
-    ) -> list[Caption]:
-        """The likeliest class goes in the corner."""
-        return [Caption([0, 0, 0, 0], int(sample.pred_label), float(sample.pred_score.max()))]
+    def new_tally(self) -> Confusion:
+        """Of images."""
+        return Confusion('Images', 'score of the true class')
+
+    def judge(self, tally: Confusion, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
+        """By the score of the true class. Images with several labels are left out."""
+        if not isinstance(record.get('gt_label'), (int, np.integer)) or 'pred_score' not in sample:
+            return None
+        tally.add({(int(record['gt_label']), int(sample.pred_score.argmax())): 1})
+        return float(sample.pred_score[record['gt_label']])
+
+    def labelled(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
+        """The image's class."""
+        return _result(image, sample, meta, np.array([record['gt_label']]), np.array([np.nan]))
+
+
+def _result(
+    image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, labels: np.ndarray, scores: np.ndarray
+) -> ClassificationResult:
+    height, width = sample.ori_shape[:2]
+    return ClassificationResult(image, width, height, meta['classes'], labels, scores)

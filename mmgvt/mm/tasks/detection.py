@@ -3,65 +3,108 @@
 from __future__ import annotations
 
 import json
+from itertools import count
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
+import torch
 from mmengine.config import Config
-from mmengine.structures import BaseDataElement, InstanceData
-from torch import nn
+from mmengine.structures import BaseDataElement
+from torch import Tensor
 
-from ...data import Inventory, run_lengths
-from ...data.drawing import Caption, tint
+from ...data import Inventory
 from ...data.inventory import SPLITS
 from ...data.layouts.base import DETECTION
-from ...data.records import AnnotatedImage
+from ...data.names import TRAIN
+from ...data.records import AnnotatedImage, RunLengths
 from ...errors import InputError
+from ...report.page import Score
+from ...report.tallies import Matches
+from ...results import DetectionResult, Result
+from .. import coco_metric
 from ..config import dicts_in, type_name
-from ..crowded import COCO_CAP, cap_for_image, raise_caps
+from ..crowded import cap_for_image, raise_caps
 from ..tiles import fit_tiles
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _CLASSES_SHOWN = 8
+_COCOS_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_MASK_PARTS = ('mask_head', 'mask_roi_extractor')
 
 
-def _confident(sample: BaseDataElement, threshold: float) -> InstanceData:
-    return sample.pred_instances[sample.pred_instances.scores >= threshold].cpu().numpy()
+def _own_or_counted(ids: Sequence[object], kinds: tuple[type, ...]) -> Sequence[Any]:
+    """The user's ids, if they are distinct and all of one of `kinds`. Or else 1, 2, ..."""
+    is_usable = len(set(ids)) == len(ids) and any(all(type(each) is kind for each in ids) for kind in kinds)
+    return ids if is_usable else range(1, len(ids) + 1)
 
 
-def _tint_mask(pixels: np.ndarray, mask: np.ndarray | dict, colour: np.ndarray) -> None:
-    """A detector with tiles gives its masks in RLE."""
-    if isinstance(mask, dict):
-        runs = run_lengths.runs_of(mask['counts'].decode(), pixels[..., 0].size)
-        ends = runs.cumsum()
-        places = np.concatenate([np.arange(0), *map(np.arange, ends[:-1:2], ends[1::2])])
-        mask = np.divmod(places, len(pixels))[::-1]  # type: ignore[assignment]
-    tint(pixels, mask, colour)  # type: ignore[arg-type]
+def _category_ids(inventory: Inventory, split: str) -> Sequence[int]:
+    """Those of the split's own file. A class that the file does not list comes after them."""
+    own = inventory.category_ids.get(split) or inventory.category_ids.get(TRAIN, {})
+    spare = count(1 + max((each for each in own.values() if isinstance(each, int)), default=0))
+    return _own_or_counted([next(spare) if own.get(name) is None else own[name] for name in inventory.classes], (int,))
+
+
+def _result(image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, *objects: Any) -> DetectionResult:
+    from mmdet.datasets import CocoDataset
+
+    classes = meta['classes']
+    usual = _COCOS_IDS if tuple(classes) == CocoDataset.METAINFO['classes'] else range(1, len(classes) + 1)
+    height, width = sample.ori_shape[:2]
+    boxes, scores, class_ids, masks = objects
+    return DetectionResult(
+        image, width, height, classes, boxes, scores, class_ids, masks, meta.get('category_ids', usual)
+    )
+
+
+def _encoded(mask: Tensor | dict) -> RunLengths:
+    """A detector with tiles gives its masks in RLE already."""
+    from pycocotools import mask as rle
+
+    encoded = mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask.cpu().numpy(), np.uint8))
+    counts = encoded['counts']
+    return RunLengths(size=list(encoded['size']), counts=counts if isinstance(counts, str) else counts.decode())
+
+
+def _with_sides(rows: Sequence[Sequence[float]]) -> np.ndarray:
+    """(N, 6), with each row's first four turned from two corners to x, y, width and height."""
+    array = np.array(rows, np.float64).reshape(-1, 6)
+    array[:, 2:4] -= array[:, :2]
+    return array
 
 
 class Detection(ToolboxTask):
     """A box, and perhaps a mask, for each object."""
 
     name, scope = DETECTION, 'mmdet'
+    scores = (
+        Score('coco/bbox_mAP', 'box AP', 100),
+        Score('coco/segm_mAP', 'mask AP', 100),
+        Score('coco/bbox_mAP_50', 'box AP50', 100),
+        Score('coco/segm_mAP_50', 'mask AP50', 100),
+        Score('pascal_voc/mAP', 'VOC mAP', 100),
+    )
     cost_size = (800, 1280)
     tta_model = 'MaskTTAModel'
     tta_meta_keys = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'flip', 'flip_direction')
     results_dump = 'DumpDetResults'
 
     def split_index(self, inventory: Inventory[AnnotatedImage], split: str) -> dict:
-        """A COCO file that mmdet and pycocotools read without surprises: ids count from 1, in order."""
+        """A COCO file that mmdet and pycocotools read without surprises, with the user's own ids if there are any."""
         images: list[dict] = []
         annotations: list[dict] = []
-        for number, record in enumerate(inventory.splits[split], 1):
+        records, category_ids = inventory.splits[split], _category_ids(inventory, split)
+        for image_id, record in zip(_own_or_counted([record.own_id for record in records], (int, str)), records):
             width, height = record.size
-            images.append(dict(id=number, file_name=inventory.relative(record.image), width=width, height=height))
+            images.append(dict(id=image_id, file_name=inventory.relative(record.image), width=width, height=height))
             for instance in record.instances:
-                ids = dict(id=len(annotations) + 1, image_id=number, category_id=instance.label + 1)
+                ids = dict(id=len(annotations) + 1, image_id=image_id, category_id=category_ids[instance.label])
                 shape = dict(bbox=list(instance.box), area=instance.area, iscrowd=int(instance.crowd))
                 outline = list(map(list, instance.mask)) if isinstance(instance.mask, list) else instance.mask
                 mask = {} if outline is None else dict(segmentation=outline)
                 annotations.append({**ids, **shape, **mask})
-        categories = [dict(id=number, name=name) for number, name in enumerate(inventory.classes, 1)]
+        categories = [dict(id=number, name=name) for number, name in zip(category_ids, inventory.classes)]
         return dict(info={}, images=images, annotations=annotations, categories=categories)
 
     def dataset_settings(self, inventory: Inventory) -> dict[str, object]:
@@ -70,8 +113,10 @@ class Detection(ToolboxTask):
 
     def fit_labels(self, cfg: Config, inventory: Inventory, steps: Sequence[dict]) -> None:
         """Data without masks trains boxes alone."""
+        if any('Panoptic' in type_name(step) for step in steps):
+            raise InputError('--data reads objects, and this config is for panoptic labels. Take an instance config.')
         if not inventory.has_masks and cfg.model.get('roi_head', {}).get('mask_head'):
-            cfg.model.roi_head.update(mask_head=None, mask_roi_extractor=None)
+            cfg.model.roi_head.update(dict.fromkeys(_MASK_PARTS))
             inventory.note('The objects have no masks, so the model is built without its mask head.')
         masks = any(step.get('with_mask') for step in steps) and inventory.has_masks
         for step in steps:
@@ -85,15 +130,25 @@ class Detection(ToolboxTask):
         if raised := raise_caps(cfg.model, seen):
             caps = ' and '.join(f'{count} {what}' for what, count in raised.items())
             inventory.note(f'The model sees up to {seen} objects at once, so it may now make {caps}.')
-        if most > COCO_CAP:
-            for evaluator in cfg.val_evaluator, cfg.test_evaluator:
-                evaluator.update(type='CrowdedCocoMetric', most=cap_for_image(most))
+        if most > coco_metric.COCO_CAP:
+            cfg.val_evaluator.most = cfg.test_evaluator.most = cap_for_image(most)
             inventory.note(f'An image has {most} objects, so mAP counts {cap_for_image(most)} detections, not 100.')
+        self.note_test_pipeline(cfg)
+
+    def fit_for_testing(self, cfg: Config, inventory: Inventory[AnnotatedImage], index: Path) -> None:
+        """The model keeps its mask head, and the metric counts at least as many detections as it did."""
+        roi_head, cap = cfg.model.get('roi_head', {}), max(node.get('most', 0) for node in dicts_in(cfg.test_evaluator))
+        masking = {part: roi_head[part] for part in _MASK_PARTS if part in roi_head}
+        super().fit_for_testing(cfg, inventory, index)
+        roi_head.update(masking)
+        most = max(len(record.instances) for record in inventory.splits[TRAIN])
+        if cap or most > coco_metric.COCO_CAP:
+            cfg.test_evaluator.most = max(cap, cap_for_image(most))
 
     def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """COCO's AP, per class too."""
         metric = ['bbox', 'segm'] if any(step.get('with_mask') for step in steps) else ['bbox']
-        return dict(type='CocoMetric', ann_file=str(val_index), metric=metric, classwise=True)
+        return dict(type=coco_metric.NAME, ann_file=str(val_index), metric=metric, classwise=True)
 
     def check_dataset_config(self, dataset: dict) -> None:
         """mmdet numbers classes in the order of the file, but names them in the order of the config."""
@@ -115,34 +170,34 @@ class Detection(ToolboxTask):
                     f'{len(listed)}, {listed[:_CLASSES_SHOWN]}. Their names and order must agree. {REMEDY}'
                 )
 
-    def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
-        """Each object's class, score and box, and its mask in COCO's RLE."""
-        from pycocotools import mask as rle
+    def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
+        """The objects, the surest first."""
+        found = sample.pred_instances
+        scores, order = found.scores.float().cpu().sort(descending=True, stable=True)
+        kept = order[scores >= threshold].tolist()
+        masks = [_encoded(found.masks[index]) for index in kept] if 'masks' in found else None
+        boxes, labels = found.bboxes.float().cpu().numpy()[kept], found.labels.cpu().numpy()[kept]
+        return _result(image, sample, meta, boxes, scores[: len(kept)].numpy(), labels, masks)
 
-        found, objects = _confident(sample, threshold), []
-        for index, (label, score, box) in enumerate(zip(found.labels, found.scores.tolist(), found.bboxes.tolist())):
-            objects.append(dict(name=meta['classes'][label], score=score, box_xyxy=box))
-            if 'masks' in found:
-                mask = found.masks[index]
-                mask = mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask, np.uint8))
-                objects[-1]['mask'] = dict(size=mask['size'], counts=mask['counts'].decode())
-        return dict(objects=objects)
+    def new_tally(self) -> Matches:
+        """Of boxes."""
+        return Matches()
 
-    def paint(
-        self, pixels: np.ndarray, sample: BaseDataElement, colours: np.ndarray, threshold: float
-    ) -> list[Caption]:
-        """Tints each mask, and captions each box."""
-        found, captions = _confident(sample, threshold), []
-        for index in reversed(range(len(found))):  # the surest goes on top
-            label = found.labels[index]
-            if 'masks' in found:
-                _tint_mask(pixels, found.masks[index], colours[label])
-            captions.append(Caption(found.bboxes[index].tolist(), label, found.scores[index]))
-        return captions
+    def judge(self, tally: Matches, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
+        """By the F1 of its boxes."""
+        if 'pred_instances' not in sample or 'instances' not in record:
+            return None
+        found = sample.pred_instances
+        columns = (values.cpu().double() for values in (found.bboxes, found.labels, found.scores))
+        objects = [[*each['bbox'], each['bbox_label'], each.get('ignore_flag', 0)] for each in record['instances']]
+        return tally.add(_with_sides(torch.column_stack(list(columns)).tolist()), _with_sides(objects))
 
-    def exportable(self, model: nn.Module) -> nn.Module:
-        """A detector cannot be exported whole."""
-        raise InputError('A whole detector needs RoIAlign and NMS from mmcv. Export its backbone with --backbone.')
+    def labelled(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
+        """Without the crowds."""
+        objects = [each for each in record['instances'] if not each.get('ignore_flag')]
+        boxes, labels = (np.array([each[key] for each in objects]) for key in ('bbox', 'bbox_label'))
+        masks = [each.get('mask') or None for each in objects]
+        return _result(image, sample, meta, boxes.reshape(-1, 4), np.full(len(objects), np.nan), labels, masks)
 
     def blank_samples(self, size: tuple[int, int]) -> list[BaseDataElement]:
         """The heads need the image's size."""

@@ -10,6 +10,7 @@ from mmengine.config import Config
 from ...data import Inventory
 from ...data.inventory import SPLITS
 from ...data.layouts.base import DISTILLATION
+from ...report.page import Score
 from ..config import type_name
 from .base import LOADERS, Task
 
@@ -19,6 +20,7 @@ class Distillation(Task):
 
     name = DISTILLATION
     expects_pretrained = False
+    scores = (Score('held_out/agreement', 'agreement', 100), Score('held_out/top1', 'top-1'))
 
     def matches(self, cfg: Config) -> bool:
         """It is known by its model, since it has no scope."""

@@ -11,14 +11,17 @@ from mmengine.dataset import BaseDataset
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from PIL import Image
+from torch import Tensor
 
 from ...data import Inventory
-from ...data.drawing import Caption, tint
-from ...data.images import COLOUR, unpack
+from ...data.drawing import class_colours
 from ...data.layouts.base import SEGMENTATION
 from ...data.mask_values import IGNORED
 from ...data.records import MaskedImage
 from ...errors import InputError
+from ...report.page import Score
+from ...report.tallies import Confusion
+from ...results import Result, SegmentationResult
 from ..banded_argmax import labels_in_bands
 from ..config import replace_steps
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
@@ -30,6 +33,7 @@ class Segmentation(ToolboxTask):
     """One class for each pixel."""
 
     name, scope = SEGMENTATION, 'mmseg'
+    scores = (Score('mIoU', 'mIoU'), Score('mDice', 'mDice'), Score('aAcc', 'pixel accuracy'))
     cost_size = (512, 2048)
     tta_model = 'SegTTAModel'
     results_dump = None
@@ -67,24 +71,33 @@ class Segmentation(ToolboxTask):
         """mmseg would resize the logits of every class to the image, which takes 7 GB for 150 at 4000 x 3000."""
         return labels_in_bands(model)
 
-    def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
-        """The number of pixels of each class."""
-        counts = sample.pred_sem_seg.data.flatten().bincount().tolist()
-        return dict(pixels={meta['classes'][label]: count for label, count in enumerate(counts) if count})
+    def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
+        """Each pixel's class."""
+        return _as_result(image, sample.pred_sem_seg.data[0], meta)
 
-    def paint(
-        self, pixels: np.ndarray, sample: BaseDataElement, colours: np.ndarray, threshold: float
-    ) -> list[Caption]:
-        """Tints every pixel."""
-        tint(pixels, slice(None), colours[sample.pred_sem_seg.data[0].cpu().numpy()])
-        return []
+    def new_tally(self) -> Confusion:
+        """Of pixels."""
+        return Confusion('Pixels', 'mIoU')
 
-    def label_map(self, sample: BaseDataElement, meta: DatasetMeta) -> np.ndarray:
-        """With the values, or the colours, that the training masks used."""
-        first = int(bool(meta.get('reduce_zero_label')))
-        values = np.array(meta.get('labels') or range(first, first + len(meta['classes'])))
-        table = unpack(values) if values.max() >= COLOUR else values.astype(np.min_scalar_type(values.max()))
-        return table[sample.pred_sem_seg.data[0].cpu().numpy()]
+    def judge(self, tally: Confusion, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
+        """By the mean IoU of the classes in the labels or in the prediction."""
+        if 'gt_sem_seg' not in sample or 'pred_sem_seg' not in sample:
+            return None
+        found, count = sample.pred_sem_seg.data[0].long(), len(meta['classes'])
+        true = sample.gt_sem_seg.data[0].to(found)
+        counts = (true * count + found)[(true < count) & (true != IGNORED)].bincount().cpu().numpy()
+        return tally.add({divmod(pair, count): int(counts[pair]) for pair in np.flatnonzero(counts).tolist()})
+
+    def labelled(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
+        """The void is left as it is."""
+        return _as_result(image, sample.gt_sem_seg.data[0], meta)
+
+
+def _as_result(image: Path | np.ndarray, class_ids: Tensor, meta: DatasetMeta) -> SegmentationResult:
+    classes, first = meta['classes'], int(bool(meta.get('reduce_zero_label')))
+    values = meta.get('labels') or range(first, first + len(classes))
+    compact = class_ids.cpu().numpy().astype(np.min_scalar_type(max(len(classes), IGNORED)))
+    return SegmentationResult(image, compact.shape[1], len(compact), classes, compact, values, class_colours(meta))
 
 
 def _check_label_maps(dataset: BaseDataset) -> None:

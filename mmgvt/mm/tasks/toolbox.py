@@ -11,14 +11,14 @@ import numpy as np
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.structures import BaseDataElement
-from torch import nn
 
 from ...data import Inventory
-from ...data.drawing import SCORE_THRESHOLD, Caption, Picture, class_colours, palette, visible_pixels, with_captions
+from ...data.drawing import palette
 from ...data.inventory import SPLITS
 from ...errors import InputError
-from ..config import dicts_in, pipeline_of, type_name
-from ..exportable import Logits
+from ...report.tallies import Tally
+from ...results import Result
+from ..config import dicts_in, loads_labels, pipeline_of, type_name
 from ..loading import OUR_READER
 from ..pixels import take_other_pixels
 from .base import LOADERS, Task
@@ -27,7 +27,7 @@ DatasetMeta = Mapping[str, Any]  # a dataset's `metainfo`: 'classes', and perhap
 
 REMEDY = '`mmgvt train CONFIG --data DIR` sets all of this from the data.'
 _CLASS_HEADS = ('Shared2FCBBoxHead', 'ConvFCBBoxHead', 'FCNMaskHead', 'UPerHead', 'FCNHead', 'LinearClsHead')
-_STALE_KEYS = ('data_root', 'dataset_type', 'train_pipeline', 'test_pipeline')
+_STALE_KEYS = ('data_root', 'dataset_type', 'train_pipeline')
 
 
 class ToolboxTask(Task, ABC):
@@ -73,14 +73,24 @@ class ToolboxTask(Task, ABC):
             pipeline = copy.deepcopy(pipeline_of(cfg[loader]))  # the loaders may share their steps
             cfg[loader].dataset = dict(**self.dataset_settings(inventory), **files, pipeline=pipeline)
         for node in dicts_in([cfg.model, cfg.get('data_preprocessor')]):
-            if 'num_classes' in node and type_name(node) != 'RPNHead':
-                node['num_classes'] = len(inventory.classes)
+            if type_name(node) != 'RPNHead':
+                _set_classes(node, inventory)
         steps = list(dicts_in([*(cfg[loader].dataset.pipeline for loader in LOADERS), cfg.get('tta_pipeline')]))
         self.fit_labels(cfg, inventory, steps)
         cfg.val_evaluator, cfg.test_evaluator = (self.evaluator(inventory, steps, index['val']) for _ in range(2))
         if not inventory.is_rgb:
             take_other_pixels(cfg, inventory, steps)
         read_as_checked(steps)
+        self.note_test_pipeline(cfg)
+
+    def note_test_pipeline(self, cfg: Config) -> None:
+        """mmseg's `inference_model` looks for the steps under this name."""
+        steps = pipeline_of(cfg.test_dataloader)
+        cfg.test_pipeline = [copy.deepcopy(step) for step in steps if not loads_labels(step)]
+
+    def fit_for_testing(self, cfg: Config, inventory: Inventory, index: Path) -> None:
+        """As `fit_to_data`, for a trained model. The inventory has its classes, and `index` the images to score."""
+        self.fit_to_data(cfg, inventory, dict.fromkeys(SPLITS, index))
 
     def check_dataset(self, model: dict, dataset: BaseDataset, for_training: bool) -> None:
         """Each head must have the dataset's number of classes."""
@@ -94,41 +104,53 @@ class ToolboxTask(Task, ABC):
     # Predictions
 
     @abstractmethod
-    def summary(self, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> dict[str, object]:
-        """A prediction as plain data. Detections under `threshold` are left out."""
-
-    @abstractmethod
-    def paint(
-        self, pixels: np.ndarray, sample: BaseDataElement, colours: np.ndarray, threshold: float
-    ) -> list[Caption]:
-        """Tints (H, W, 3) `pixels` in place, and returns what is to be written on them."""
-
-    def label_map(self, sample: BaseDataElement, meta: DatasetMeta) -> np.ndarray:
-        """Each pixel's label, for a task that `has_label_maps`."""
-        raise InputError(f'{self.name} gives no label maps')
+    def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
+        """A toolbox's prediction as one of ours. Detections under `threshold` are left out."""
 
     @property
     def has_label_maps(self) -> bool:
         """Whether a prediction is a label for each pixel."""
         return self.results_dump is None
 
-    def draw(
-        self, image: Path, sample: BaseDataElement, meta: DatasetMeta, threshold: float = SCORE_THRESHOLD
-    ) -> Picture:
-        """The prediction over its image."""
-        pixels, colours = visible_pixels(image), class_colours(meta)
-        captions = self.paint(pixels, sample, colours, threshold)
-        return with_captions(pixels, captions, meta['classes'], colours)
+    # The report. `record` is what the dataset knows of the sample's image.
 
-    # Export and cost
+    @abstractmethod
+    def new_tally(self) -> Tally:
+        """An empty one."""
 
-    def exportable(self, model: nn.Module) -> nn.Module:
-        """The whole model as a function from normalised images to a tuple that holds its logits."""
-        return Logits(model)
+    @abstractmethod
+    def judge(self, tally: Any, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
+        """Adds a validated image to the tally. Returns how well it went, or None if that cannot be said."""
+
+    @abstractmethod
+    def labelled(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
+        """The image's labels, as the result of a perfect model."""
+
+    # Cost
 
     def blank_samples(self, size: tuple[int, int]) -> list[BaseDataElement] | None:
         """What the model needs beside an image of this size, with mode='tensor'."""
         return None
+
+
+def _set_classes(node: dict, inventory: Inventory) -> None:
+    """In one head's settings, and in the class weights of its losses."""
+    count = len(inventory.classes)
+    if 'num_things_classes' in node:  # the mask transformers
+        before = node['num_things_classes'] + node.get('num_stuff_classes', 0)
+        node.update(num_things_classes=count, num_stuff_classes=0)
+    elif 'num_classes' in node:
+        before, node['num_classes'] = node['num_classes'], count
+    else:
+        return
+    for loss in dicts_in(node) if before != count else ():
+        weights = loss.get('class_weight')
+        if isinstance(weights, (list, tuple)) and len(weights) in (before, before + 1):  # the last is for "no object"
+            if len(set(weights[:before])) > 1:
+                inventory.note(
+                    f"The config's class weights are for {before} classes, so all classes now weigh the same."
+                )
+            loss['class_weight'] = [sum(weights[:before]) / before] * count + list(weights[before:])
 
 
 def read_as_checked(steps: Sequence[dict]) -> None:

@@ -59,6 +59,17 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
     cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)
 
 
+def for_one_tile(cfg: Config) -> dict[str, int] | None:
+    """Turns a detector with tiles into the plain one that sees each tile. Returns their `window` and `overlap`."""
+    if type_name(cfg.model) != TILED:
+        return None
+    cfg.model.type, tiles = cfg.model.pop('detector'), cfg.model.pop('tiles')
+    replace_steps(
+        pipeline_of(cfg.test_dataloader), 'Resize', dict(type='Resize', scale=(tiles.size,) * 2, keep_ratio=True)
+    )
+    return dict(window=tiles.window, overlap=tiles.overlap)
+
+
 def _scaled(sizes: Any, factor: float) -> Any:
     if isinstance(sizes, (list, tuple)):
         return type(sizes)(_scaled(each, factor) for each in sizes)

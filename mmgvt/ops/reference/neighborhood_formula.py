@@ -27,8 +27,8 @@ def _axis(length: int, kernel: int, dilation: int, device: torch.device) -> tupl
     position = torch.arange(length, device=device)
     place = (position // span * dilation + position % dilation) * TILE + position // dilation % TILE
     return (
-        ((first + query * dilation) % length).flatten(),
-        ((first + key * dilation) % length).flatten(),
+        (first + query * dilation).clamp(max=length - 1).flatten(),
+        (first + key * dilation).clamp(max=length - 1).flatten(),
         torch.where(seen, offset, torch.full_like(offset, 2 * kernel - 1)),
         place,
     )

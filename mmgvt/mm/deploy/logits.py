@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from mmengine.model import BaseModel
 from torch import Tensor, nn
 
-from ..ops.pooling import averaging_matrix
+from ...ops.pooling import averaging_matrix
 
 
 class _MatrixPool(nn.Module):

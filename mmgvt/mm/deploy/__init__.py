@@ -1,0 +1,1 @@
+"""The toolboxes' models in the form in which they are exported."""

@@ -1,0 +1,49 @@
+"""Checking that a neck or a head expects the channels that the backbone gives."""
+
+from __future__ import annotations
+
+from typing import Iterator, Sequence
+
+from torch import nn
+
+from ..errors import InputError
+from ..network import GVT
+from .config import type_name
+
+_HEADS = ('decode_head', 'auxiliary_head', 'panoptic_head', 'head')
+_TAKE_EVERY_MAP = ('FPN', 'PAFPN', 'ChannelMapper', 'MultiLevelNeck')
+
+
+def _listed(value: object) -> list:
+    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
+
+
+def _expectations(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
+    """Each setting that names the backbone's widths, with its value and the right one."""
+    neck: dict = next(iter(_listed(model.get('neck'))), {})
+    if neck and type_name(neck) != 'GlobalAveragePooling':
+        given, unused = _listed(neck.get('in_channels')), neck.get('start_level', 0)
+        if type_name(neck) in _TAKE_EVERY_MAP and given[unused:] != widths[unused:]:
+            yield 'neck.in_channels', given, widths
+        return
+    heads = [(name, head) for name in _HEADS for head in _listed(model.get(name))]
+    for name, head in heads:
+        given, index = head.get('in_channels'), head.get('in_index')
+        if any(not -len(widths) <= each < len(widths) for each in _listed(index)):
+            yield f'{name}.in_index', index, f'at most {len(widths) - 1}'
+        elif isinstance(given, int) and not isinstance(index, (list, tuple)):
+            yield f'{name}.in_channels', given, widths[-1 if index is None else index]
+        elif isinstance(given, Sequence):
+            taken = [widths[each] for each in index] if isinstance(index, (list, tuple)) else widths
+            yield f'{name}.in_channels', list(given), taken
+        if head.get('c1_in_channels'):  # DeepLabV3+
+            yield f'{name}.c1_in_channels', head['c1_in_channels'], widths[0]
+
+
+def check_widths(settings: dict, model: nn.Module) -> None:
+    """`model` was built from `settings`. Its first step would fail with a bare error of shapes."""
+    backbone = getattr(model, 'backbone', None)
+    if isinstance(backbone, GVT):
+        found = _expectations(settings, list(backbone.out_channels))
+        if wrong := [f'model.{name} must be {right}, not {given}' for name, given, right in found if given != right]:
+            raise InputError(f'The backbone gives maps of {backbone.out_channels} channels, so {"; ".join(wrong)}.')

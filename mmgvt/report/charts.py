@@ -1,0 +1,42 @@
+"""Laying out a line chart, which the page draws in SVG so that class names stay text."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence, Tuple
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+WIDTH, HEIGHT = 300, 170  # of the plotted area
+Points = Sequence[Sequence[float]]
+Ticks = Sequence[Tuple[float, str]]
+
+
+class Chart(NamedTuple):
+    """Positions are in the plotted area, from its top left."""
+
+    title: str
+    x_title: str
+    x_ticks: Ticks
+    y_ticks: Ticks
+    lines: list[tuple[str, Points]]
+
+
+def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
+    """Round values from 0, and the length of one unit."""
+    values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(0, highest if highest > 0 else 1)
+    unit = length / values[-1]
+    return [(round(value * unit, 1), f'{value:,.0f}' if whole else f'{value:.4g}') for value in values], unit
+
+
+def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Chart | None:
+    """Both axes begin at 0. Points that are not finite are left out, and without any there is no chart."""
+    arrays = [(name, np.array(points, float).reshape(-1, 2)) for name, points in lines]
+    arrays = [(name, points[np.isfinite(points).all(1)]) for name, points in arrays]
+    arrays = [(name, points) for name, points in arrays if len(points)]
+    if not arrays:
+        return None
+    right, top = np.concatenate([points for _, points in arrays]).max(0)
+    (x_ticks, x_unit), (y_ticks, y_unit) = _ticks(right, WIDTH, whole=True), _ticks(top, HEIGHT, whole=False)
+    placed = [(name, (points * (x_unit, -y_unit) + (0, HEIGHT)).round(1).tolist()) for name, points in arrays]
+    return Chart(title, x_title, x_ticks, [(HEIGHT - place, text) for place, text in y_ticks], placed)

@@ -1,0 +1,70 @@
+"""A segmentor's result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Sequence
+
+import numpy as np
+
+from ..data.drawing import Picture, picture_of, with_regions
+from ..data.images import COLOUR, unpack
+from .base import Result
+
+
+@dataclass(eq=False)
+class SegmentationResult(Result):
+    """A class for each pixel.
+
+    Attributes:
+        class_ids: (H, W) places in `classes`.
+        values: For each of `classes`, its value in the training masks.
+        colours: (classes, 3), for drawing.
+    """
+
+    class_ids: np.ndarray
+    values: Sequence[int] = field(repr=False)
+    colours: np.ndarray = field(repr=False)
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """(H, W), in the training masks' own values; or (H, W, 3) if those were colours."""
+        values = np.array(self.values)
+        table = unpack(values) if values.max() >= COLOUR else values.astype(np.min_scalar_type(values.max()))
+        return table[self.class_ids]
+
+    @property
+    def names(self) -> list[str]:
+        """The classes that the image shows."""
+        return [self.classes[index] for index in np.unique(self.class_ids)]
+
+    def draw(self, width: int | None = None) -> Picture:
+        """Each class has its colour, and the larger ones their name."""
+        return with_regions(picture_of(self.image), self.class_ids, self.classes, self.colours, width)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The number of pixels of each class."""
+        counts = np.bincount(self.class_ids.ravel()).tolist()
+        pixels = {name: count for name, count in zip(self.classes, counts) if count}
+        return dict(width=self.width, height=self.height, pixels=pixels)
+
+    def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
+        """As for COCO's stuff: one mask for each class. Its id is its value in the masks, or for colours its place."""
+        from pycocotools import mask as rle
+
+        entries = []
+        for index in np.unique(self.class_ids).tolist():
+            mask = rle.encode(np.asfortranarray(self.class_ids == index, np.uint8))
+            category = self.values[index] if self.values[index] < COLOUR else index
+            segmentation = dict(size=mask['size'], counts=mask['counts'].decode())
+            entries.append(dict(image_id=image_id, category_id=category, segmentation=segmentation, score=1.0))
+        return entries
+
+    def to_supervision(self) -> Any:
+        """`supervision.Detections`, with one mask for each class."""
+        from supervision import Detections, mask_to_xyxy
+
+        shown = np.unique(self.class_ids).astype(int)
+        masks = self.class_ids == shown[:, None, None]
+        return Detections(mask_to_xyxy(masks), masks, class_id=shown, data=dict(class_name=np.array(self.names, str)))
