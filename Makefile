@@ -12,7 +12,7 @@ demo: env
 	$(RUN) mmgvt demo
 
 test: env
-	$(RUN) OMP_WAIT_POLICY=passive python -m pytest -q --durations 5 --dist worksteal --numprocesses auto --maxprocesses 4 $(TESTS)
+	$(RUN) OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= python -m pytest -q --durations 5 --dist worksteal --numprocesses auto --maxprocesses 4 $(TESTS)
 
 lint: env
 	$(RUN) ruff check .

@@ -1,5 +1,9 @@
 import functools
 import os
+import runpy
+
+os.environ['PYTHONPATH'] = os.path.dirname(__file__)  # for probes.py and sitecustomize.py
+runpy.run_path(os.path.join(os.environ['PYTHONPATH'], 'sitecustomize.py'))
 
 if 'PYTEST_XDIST_WORKER' in os.environ:
     os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once

@@ -31,7 +31,14 @@ def edit(folder, change, files=(TRAIN, VAL)):
 def result(folder):
     inventory = take_inventory(folder)
     assert inventory.problems == []
-    return list(Detection().index(inventory).values())
+    indices = list(Detection().index(inventory).values())
+    for index in indices:  # which keeps the user's ids
+        for key, field in ('categories', 'category_id'), ('images', 'image_id'):
+            places = {entry['id']: place for place, entry in enumerate(index[key], 1)}
+            for entries, name in (index[key], 'id'), (index['annotations'], field):
+                for entry in entries:
+                    entry[name] = places[entry[name]]
+    return indices
 
 
 def renumber(key, new):

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import timm
 import torch
-from helpers import BLOCKS, ROOT, SMALL, assert_close
+from helpers import BLOCKS, SMALL, assert_close
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.dataset import Compose
@@ -84,6 +84,7 @@ def test_a_mixed_precision_run_resumes_with_its_own_teacher_only(distill, tmp_pa
     assert weights(work / 'iter_8.pth')['standardisers.3.batches'] == 8
 
 
+@pytest.mark.one_stack
 def test_two_ranks_train_the_imagenet_recipe_and_end_equal(shapes, teacher, tmp_path):
     cfg = load_config('distill_gvt-nat-t_8xb128-125k_in1k', {option[:-2]: 0 for option in NO_WORKERS})
     cfg.model.backbone.update(arch=SMALL, with_cp=True)
@@ -93,7 +94,7 @@ def test_two_ranks_train_the_imagenet_recipe_and_end_equal(shapes, teacher, tmp_
     cfg.train_cfg.val_interval = cfg.default_hooks.checkpoint.interval = cfg.train_cfg.max_iters
     save_config(cfg, tmp_path / 'config.py')
     flags = '--data', shapes[0], '--batch-size', 1, '--iters', 5, '--work-dir', tmp_path / 'run'
-    printed = tool('dist_train.sh', tmp_path / 'config.py', 2, *flags, PYTHONPATH=str(ROOT / 'tests'))
+    printed = tool('dist_train.sh', tmp_path / 'config.py', 2, *flags)
     first, second = (weights(tmp_path / f'run/rank_{rank}.pth') for rank in (0, 1))
     assert all(torch.equal(first[key], second[key]) for key in first)
     assert first['backbone.stages.3.blocks.0.gate.weight'].any() and 'held_out/agreement' in printed

@@ -2,21 +2,24 @@
 
 import pytest
 import torch
-from helpers import ROOT, SMALL, assert_close, small
+from helpers import SMALL, assert_close, small
 from toolbox import metrics, mmgvt, small_config, tool, weights
 
 pytestmark = pytest.mark.integration
 
 
 @pytest.mark.parametrize(
-    ('kind', 'backbone'), [('cascade', dict(frozen_stages=1, with_cp=True)), ('segmentor', dict(block='stvit'))]
+    ('kind', 'backbone'),
+    [
+        ('cascade', dict(frozen_stages=1, with_cp=True)),
+        pytest.param('segmentor', dict(block='stvit'), marks=pytest.mark.one_stack),
+    ],
 )
 def test_ranks_end_equal_and_score_as_one_process(tmp_path, data, kind, backbone):
     settings = {f'model__backbone__{name}': value for name, value in backbone.items()}
     settings.update(custom_imports__imports=['mmgvt', 'probes'], custom_hooks=[dict(type='SaveEachRank')])
     config, work = small_config(kind, tmp_path, **settings), tmp_path / 'run'
-    probes = dict(PYTHONPATH=str(ROOT / 'tests'))
-    tool('dist_train.sh', config, 2, *data[kind], '--iters', 3, '--work-dir', work, **probes)
+    tool('dist_train.sh', config, 2, *data[kind], '--iters', 3, '--work-dir', work)
     first, second, saved = (weights(work / name) for name in ('rank_0.pth', 'rank_1.pth', 'iter_3.pth'))
     assert all(torch.equal(first[key], second[key]) and torch.equal(first[key], saved[key]) for key in saved)
     assert saved['backbone.stages.3.blocks.0.gate.weight'].any()
@@ -24,7 +27,7 @@ def test_ranks_end_equal_and_score_as_one_process(tmp_path, data, kind, backbone
 
     model = work / config.name, work / 'iter_3.pth'
     outs = [tmp_path / f'{count}{".pkl" if kind == "cascade" else ""}' for count in (1, 2)]
-    tool('dist_test.sh', *model, 2, '--work-dir', tmp_path / 'two', '--out', outs[1], **probes)
+    tool('dist_test.sh', *model, 2, '--work-dir', tmp_path / 'two', '--out', outs[1])
     assert mmgvt('test', *model, '--work-dir', tmp_path / 'one', '--out', outs[0]) == 0
     assert metrics(tmp_path / 'two') == metrics(tmp_path / 'one')
     if kind == 'cascade':  # three steps leave every AP near 0, so compare the detections too
@@ -50,5 +53,6 @@ def _rank(rank, store):
         assert_close(*([p.grad for p in network.parameters() if p.requires_grad] for network in networks))
 
 
+@pytest.mark.one_stack
 def test_every_frozen_stage_and_with_cp_give_the_one_process_gradients(tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / 'store',), nprocs=2)

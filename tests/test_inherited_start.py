@@ -13,6 +13,7 @@ from toolbox import mmgvt, scalars, small_config, tool, weights
 from mmgvt import GVT
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
+from mmgvt.mm.loading import ListedDataset
 from mmgvt.pretrain import brief, crops, starting
 from mmgvt.pretrain.distiller import GVTDistiller
 from mmgvt.pretrain.fitting import walk
@@ -64,6 +65,7 @@ def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_p
     assert 'donor.pth' in weights(work / 'iter_1.pth')._metadata['backbone']['mmgvt']['donor']
 
     first = (work / 'iter_1.pth').rename(tmp_path / 'first.pth')
+    (work / 'best.pth').unlink()
     assert mmgvt(*command) == 0 and 'Distilling' not in capsys.readouterr().out
     assert all(map(torch.equal, weights(first).values(), weights(work / 'iter_1.pth').values()))
     shutil.rmtree(work / 'inherited')
@@ -76,7 +78,10 @@ def test_the_student_is_taught_on_what_the_model_will_see(donor, data, tmp_path,
     caffe = dict(model__data_preprocessor=dict(mean=[10, 20, 30], std=[1, 2, 4], bgr_to_rgb=False))
     config, seen = heir('segmentor', tmp_path, donor, steps=0, **caffe), []
     blue = torch.tensor([200, 100, 50], dtype=torch.uint8).view(3, 1, 1).expand(3, 64, 64)
-    monkeypatch.setattr('mmgvt.mm.loading.ListedDataset.__getitem__', lambda *_: dict(inputs=blue))
+    own = ListedDataset.__getitem__
+    monkeypatch.setattr(
+        ListedDataset, '__getitem__', lambda data, i: own(data, i) if data.test_mode else dict(inputs=blue)
+    )
 
     def stop(model, draw):
         pixels = draw(1)
@@ -95,17 +100,18 @@ def test_grey_images_inherit_too(donor, data, tmp_path):
     assert weights(made)['stem.conv1.weight'].shape[1] == 1 and scalars(tmp_path / 'run', 'loss')[1] > 0
 
 
+@pytest.mark.one_stack
 def test_two_ranks_start_from_the_same_weights(donor, data, tmp_path):
     probes = dict(custom_imports=dict(imports=['mmgvt', 'probes']), custom_hooks=[dict(type='SaveEachRank')])
     flags = *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
     config = heir('segmentor', tmp_path, donor, steps=2, **probes)
-    printed = tool('dist_train.sh', config, 2, *flags, PYTHONPATH=str(ROOT / 'tests'))
+    printed = tool('dist_train.sh', config, 2, *flags)
     first, second = (weights(tmp_path / f'run/rank_{rank}.pth') for rank in (0, 1))
     assert 'on 16 crops' in printed and all(torch.equal(first[key], second[key]) for key in first)
 
 
 def test_offline_is_an_error_that_names_both_ways_on(data, tmp_path, monkeypatch, capsys):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError('no route')
 
     monkeypatch.setattr('huggingface_hub.hf_hub_download', offline)

@@ -52,7 +52,8 @@ def test_a_crowded_image_raises_the_caps_and_a_perfect_detector_scores_one(tmp_p
     metric.dataset_meta = dict(classes=['speck'])
     boxes = torch.tensor([[x, y, x + w, y + h] for _, (x, y, w, h) in things]).float()
     found = dict(bboxes=boxes, scores=torch.rand(144), labels=torch.zeros(144).long())
-    metric.process({}, [dict(pred_instances=found, img_id=1, ori_shape=(124, 124))])
+    (image,) = json.loads((tmp_path / 'run/data/val.json').read_text())['images']
+    metric.process({}, [dict(pred_instances=found, img_id=image['id'], ori_shape=(124, 124))])
     assert metric.evaluate(1)['coco/bbox_mAP'] == 1
 
 

@@ -7,7 +7,6 @@ import os
 import shutil
 
 import torch
-from helpers import ROOT
 from toolbox import metrics, small_config, tool, weights
 
 SRUN = """#!/usr/bin/env bash
@@ -31,7 +30,7 @@ def test_they_train_on_own_data_and_resume(tmp_path, data):
     probes = dict(custom_imports__imports=['mmgvt', 'probes'], custom_hooks=[dict(type='SaveEachRank')])
     config = small_config('segmentor', tmp_path, default_hooks__checkpoint__interval=80000, **probes)
     cluster = dict(cwd=tmp_path, GPUS='2', GPUS_PER_NODE='1', PATH=f'{tmp_path}:{os.environ["PATH"]}')
-    cluster.update(PYTHONPATH=str(ROOT / 'tests'), OMP_NUM_THREADS='1')
+    cluster.update(OMP_NUM_THREADS='1')
     train = 'slurm_train.sh', 'a partition', 'job', config, 'run', *data['segmentor'], '--iters', 4
 
     printed = tool(*train, **cluster)

@@ -33,7 +33,11 @@ def root(tmp_path):
 def test_it_scores_and_predicts_as_it_did(root, kind, saved, last):
     model, wanted = (root / kind / f'{kind}.py', root / kind / saved), json.loads((root / f'{kind}.json').read_text())
     assert mmgvt('test', *model) == 0
-    assert metrics(root / kind) == pytest.approx(wanted['metrics'], abs=0.02)
+    scores = metrics(root / kind)
+    scores.update(
+        {key.replace('_segm_precision', '_precision'): value for key, value in scores.items() if '_segm_' in key}
+    )
+    assert {key: scores[key] for key in wanted['metrics']} == pytest.approx(wanted['metrics'], abs=0.02)
     assert mmgvt('predict', *model, root / 'coco/val2017', '--out', root / 'out', '--score-thr', 0) == 0
     found, wanted = json.loads((root / 'out/validation_0001.jpg.json').read_text()), wanted['prediction']
     if kind == 'segmentor':

@@ -75,9 +75,14 @@ def test_nats_detectors_pad_a_small_map(backend):
     fitting, padding = (small(small_maps=rule, backend=backend, **UNGROUPED) for rule in ('fit', 'pad'))
     padding.load_state_dict(fitting.state_dict())
     block, x = fitting.stages[1].blocks[0], torch.randn(2, 4, 9, 64)
-    mixed = x + block.local_mixer(torch.nn.functional.pad(block.norm1(x[None]), (0, 0, 0, 0, 0, 3)))[0, :, :4]
+    mixed = (
+        x
+        + block.local_mixer(torch.nn.functional.pad(block.norm1(x[:, :, :, None]), (0, 0, 0, 0, 0, 0, 0, 3)))[
+            :, :4, :, 0
+        ]
+    )
     padding.stages[1].downsample = torch.nn.Identity()
-    assert_close(padding.stages[1](x), mixed + block.ffn(block.norm2(mixed[None]))[0])
+    assert_close(padding.stages[1](x), mixed + block.ffn_branch(mixed))
     fitting = small(**UNGROUPED)
     fitting.load_state_dict(padding.state_dict(), strict=False)
     assert fitting.small_maps == 'pad'

@@ -9,7 +9,6 @@ import sys
 import probes
 import pytest
 import torch
-from helpers import ROOT
 from toolbox import mmgvt, scalars, weights
 
 from mmgvt.weights import read_checkpoint
@@ -24,8 +23,8 @@ def saved(folder):
     return sorted(path.name for path in folder.glob('iter_*.pth'))
 
 
-def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure, monkeypatch):
-    monkeypatch.setenv('PYTHONPATH', str(ROOT / 'tests'))
+@pytest.mark.one_stack
+def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure):
     doomed = configure(custom_hooks=[dict(type='KillDuringSave', step=6)])
     killed = subprocess.run([sys.executable, '-m', 'mmgvt', 'train', doomed], capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr

@@ -43,9 +43,10 @@ def test_a_signal_saves_its_step(tmp_path, configure, monkeypatch, epochs, step,
     assert [row[0] for row in json.loads((tmp_path / 'run/history.json').read_text())['steps']] == list(range(1, 9))
 
 
+@pytest.mark.one_stack
 def test_sigterm_to_every_process_of_two_ranks(tmp_path, configure):
     config = configure(kind='classifier', workers=1, train_cfg=dict(max_iters=100_000, val_interval=3))
-    environment = dict(os.environ, PYTHON=sys.executable, PORT=free_port(), PYTHONPATH=str(ROOT / 'tests'))
+    environment = dict(os.environ, PYTHON=sys.executable, PORT=free_port())
     command = [ROOT / 'tools/dist_train.sh', config, '2']
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         text = next(line for line in run.stdout if 'Iter(train)' in line)

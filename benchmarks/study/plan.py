@@ -25,7 +25,7 @@ RATES = (5e-4, 1e-3, 2e-3)
 # it trains for at least as long as the other takes to prepare and to train.
 STARTS = ('small', 'random', 'inherited', 'distilled', 'donor')
 STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=600, coco=300)
-RANDOM_STEPS = dict(timed=1100, coco=700)
+RANDOM_STEPS = dict(timed=1650, coco=700)
 WEIGHTS = dict(camvid=('camvid', 128, 8, 440), imagenette=('imagenette160', 224, 4, 240))  # images, size, batch, steps
 RANDOM_RATE = 0.5  # of the head's, for a random backbone that has time. A pretrained one takes a fifth.
 _NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
