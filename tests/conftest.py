@@ -2,8 +2,6 @@ import functools
 import os
 import runpy
 
-os.environ['PYTHONPATH'] = os.path.dirname(__file__)  # for probes.py and sitecustomize.py
-runpy.run_path(os.path.join(os.environ['PYTHONPATH'], 'sitecustomize.py'))
 
 if 'PYTEST_XDIST_WORKER' in os.environ:
     os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once
@@ -11,6 +9,9 @@ if 'PYTEST_XDIST_WORKER' in os.environ:
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+os.environ['PYTHONPATH'] = os.path.dirname(__file__)  # for probes.py and sitecustomize.py
+runpy.run_path(os.path.join(os.environ['PYTHONPATH'], 'sitecustomize.py'))
 
 if not torch.cuda.is_available():
     os.environ.setdefault('TRITON_INTERPRET', '1')  # before Triton is imported
