@@ -2,7 +2,6 @@ import functools
 import os
 import runpy
 
-
 if 'PYTEST_XDIST_WORKER' in os.environ:
     os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once
 
