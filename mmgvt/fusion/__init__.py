@@ -4,6 +4,7 @@
 `Mode`, and either runs or says why it will not. `plan` asks the fusions in turn, and falls back on the modules.
 """
 
-from .plan import run_blocks, run_stem
+from .plan import run_blocks
+from .resamplers import run_downsampler, run_stem
 
-__all__ = ['run_blocks', 'run_stem']
+__all__ = ['run_blocks', 'run_downsampler', 'run_stem']

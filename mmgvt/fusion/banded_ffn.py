@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from torch import Tensor
 
+from ..blocks import DropPathMasks
+from ..layers import add_branch
 from ..ops.mode import Mode
-from .base import FFNBranchFusion
+from .base import Fusion
 from .parts import Block, FFNHalf, opaque_reason
 
 HIDDEN_VALUES = 1 << 21  # in one band
@@ -19,7 +23,7 @@ def eager_cpu_inference_refusal(mode: Mode) -> str | None:
     return mode.inference_refusal() or ('the model is being compiled' if mode.compiling else None)
 
 
-class BandedFFN(FFNBranchFusion):
+class BandedFFN(Fusion):
     """Serves inference on a CPU, in any precision, and needs no kernels."""
 
     name = 'FFN in bands'
@@ -33,6 +37,15 @@ class BandedFFN(FFNBranchFusion):
         if block.ffn.reach is None:
             return f'it is not known how far the FFN looks: {opaque_reason(block.ffn.norm, block.ffn.ffn)}'
         return None
+
+    def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
+        """The block's own `forward`, with `branch` in place of its norm and FFN."""
+        for block, mask in zip(blocks, masks):
+            x = block.mixer.plain(x, mask.mixer)
+            x = add_branch(x, self.branch(block.ffn, x), block.ffn.shortcut_scale, block.ffn.layer_scale, mask.ffn)
+            if block.gate is not None:
+                x = block.gate.plain(x)
+        return x
 
     def branch(self, half: FFNHalf, x: Tensor) -> Tensor:
         """Each band is computed with a halo of the rows that it looks at."""

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Sequence
+from contextlib import nullcontext
+from typing import ContextManager, Sequence
 
+import torch
 from torch import Tensor
 
 from ..blocks import DropPathMasks
-from ..layers import add_branch
+from ..ops import backends, choices
 from ..ops.mode import Mode
-from .parts import Block, FFNHalf
+from .parts import Block
+
+MODULES = 'modules'  # the path of what no fusion takes
+REFERENCE = "backend='torch' is the plain reference"
+
+
+def autocast_if_it_pays(backend: str, x: Tensor) -> ContextManager[object]:
+    """Switches autocast off where the modules between the CPU kernels would only emulate half precision."""
+    refusal = backends.autocast_refusal(Mode.of(backend, x))
+    if refusal is None:
+        return nullcontext()
+    choices.note('precision', 'float32', {'autocast': refusal})
+    return torch.autocast('cpu', enabled=False)
 
 
 def alike_runs(forms: Sequence[object]) -> list[tuple[int, int]]:
@@ -35,20 +49,3 @@ class Fusion(ABC):
     @abstractmethod
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
         """Computes consecutive blocks that it has accepted, each with its own drop-path masks."""
-
-
-class FFNBranchFusion(Fusion):
-    """A fusion of the norm and the FFN alone. The block's own modules compute the rest."""
-
-    @abstractmethod
-    def branch(self, half: FFNHalf, x: Tensor) -> Tensor:
-        """ffn(norm(x))."""
-
-    def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """The block's own `forward`, with `branch` in place of its norm and FFN."""
-        for block, mask in zip(blocks, masks):
-            x = block.mixer.plain(x, mask.mixer)
-            x = add_branch(x, self.branch(block.ffn, x), block.ffn.shortcut_scale, block.ffn.layer_scale, mask.ffn)
-            if block.gate is not None:
-                x = block.gate.plain(x)
-        return x

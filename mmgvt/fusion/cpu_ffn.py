@@ -1,53 +1,57 @@
-"""The norm and the FFN in one CPU kernel, forward and backward. The hidden layer is never stored."""
+"""The FFN's half of a block in one CPU kernel, forward and backward. The hidden layer is never stored."""
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from torch import Tensor
 
+from ..blocks import DropPathMasks
+from ..layers import add_branch
 from ..ops import backends
-from ..ops.cpu.feed_forward import norm_ffn
-from ..ops.cpu.interface import FeedForwardTensors
+from ..ops.cpu.feed_forward import ffn_half
 from ..ops.mode import Mode
-from .base import FFNBranchFusion
+from .base import Fusion
+from .cpu_parts import ffn_of, mask_of
 from .parts import Block, FeedForward, FFNHalf, Norm, opaque_reason
 
 
 def ffn_refusal(half: FFNHalf) -> str | None:
-    """Why `ffn_kernel_inputs` cannot take this half."""
+    """Why the kernels have no backward pass for this half."""
     if not (isinstance(half.norm, Norm) and isinstance(half.ffn, FeedForward)):
         return opaque_reason(half.norm, half.ffn)
     if half.ffn.star_relu is not None:
         return 'ffn.act is a StarReLU'
     if half.norm.bias is None or half.ffn.fc1.bias is None or half.ffn.fc2.bias is None:
         return 'norm2 or the FFN lacks a bias'
-    return None
+    return 'the FFN scales its shortcut' if half.shortcut_scale is not None else None
 
 
-def ffn_kernel_inputs(half: FFNHalf) -> tuple[FeedForwardTensors, float]:
-    """The parameters of the norm and the FFN, and the norm's eps."""
-    norm, ffn = half.norm, half.ffn
-    assert isinstance(norm, Norm) and isinstance(ffn, FeedForward)
-    assert norm.bias is not None and ffn.fc1.bias is not None and ffn.fc2.bias is not None
-    tensors = FeedForwardTensors(norm.weight, norm.bias, ffn.fc1.weight, ffn.fc1.bias, ffn.fc2.weight, ffn.fc2.bias)
-    return tensors, norm.eps
+def _ffn_half(half: FFNHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
+    assert isinstance(half.norm, Norm)
+    if not backends.is_plain_weight(half.norm.weight, x.shape[3:], x) or (mask is not None and len(mask) != len(x)):
+        return add_branch(x, half.plain_branch(x), None, half.layer_scale, mask)  # an opaque mixer has changed the map
+    norm, fc1, _, fc2 = ffn_of(half)
+    return ffn_half(x, mask_of(mask), norm.weight, norm.bias, *fc1, *fc2, norm.eps, backends.cpu_precision(mode))
 
 
-class CpuFFN(FFNBranchFusion):
-    """Serves training and inference in float32, around any mixer."""
+class CpuFFN(Fusion):
+    """Serves training and inference, around any mixer."""
 
     name = 'cpu fused FFN'
 
     def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs the CPU kernels and float32."""
+        """It needs the CPU kernels and a float32 map."""
         return backends.cpu_layer_refusal(mode)
 
     def block_refusal(self, block: Block, mode: Mode) -> str | None:
         """It needs the plain norm and FFN, with their biases."""
         return ffn_refusal(block.ffn)
 
-    def branch(self, half: FFNHalf, x: Tensor) -> Tensor:
-        """One differentiable operator."""
-        tensors, eps = ffn_kernel_inputs(half)
-        if x.shape[3] != tensors.norm_weight.shape[0] or x.dtype != tensors.norm_weight.dtype:
-            return half.plain_branch(x)  # an opaque mixer has changed the map
-        return norm_ffn(x, *tensors, eps)
+    def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
+        """The block's own modules compute the rest."""
+        for block, mask in zip(blocks, masks):
+            x = _ffn_half(block.ffn, block.mixer.plain(x, mask.mixer), mask.ffn, mode)
+            if block.gate is not None:
+                x = block.gate.plain(x)
+        return x

@@ -16,10 +16,11 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Opaque(NamedTuple):
-    """A slot that only its own module can compute."""
+    """A slot that is none of a plain transformer's. Only its module can compute it, unless its `layers` are known."""
 
     plain: Layer
     reason: str
+    layers: Depthwise | FixedNorm | SeparableMixer | ConvFeedForward | None = None
 
 
 class Linear(NamedTuple):
@@ -95,6 +96,40 @@ class FeedForward(NamedTuple):
     plain: Layer
 
 
+class Depthwise(NamedTuple):
+    """A depthwise convolution of stride 1 with an odd side, padded with zeros to keep the map's size."""
+
+    weight: Tensor  # (channels, 1, side, side)
+    bias: Tensor | None
+
+
+class FixedNorm(NamedTuple):
+    """A batch norm in evaluation mode."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    variance: Tensor
+    eps: float
+
+
+class SeparableMixer(NamedTuple):
+    """proj(conv(star_relu(expand(x))))."""
+
+    expand: Linear
+    star_relu: StarReLU
+    conv: Depthwise
+    proj: Linear
+
+
+class ConvFeedForward(NamedTuple):
+    """h = GELU(fc1(x)); then fc2(h + conv(h))."""
+
+    fc1: Linear
+    conv: Depthwise
+    fc2: Linear
+
+
 class Gate(NamedTuple):
     """x * sigmoid(weight @ mean(x) + bias + GATE_OFFSET)."""
 
@@ -142,18 +177,20 @@ class Block(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """A dense 3x3 convolution of stride 2, with one pixel of zero padding."""
+    """A dense convolution with a square kernel, padded with zeros."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
+    stride: int
+    padding: int
 
 
-class ConvStem(NamedTuple):
-    """norm(second(first(images))), with the norm on channels-last maps."""
+class Resampler(NamedTuple):
+    """A tokenizer or a downsampler: one convolution or two in a row, then a norm over all the channels."""
 
-    first: Convolution
-    second: Convolution
-    norm: Layer
+    convolutions: tuple[Convolution, ...]
+    norm: Norm | Opaque
+    multiple: int = 1  # the input is first padded to one, at the bottom and right
 
 
 def opaque_reason(*parts: object) -> str | None:
@@ -164,8 +201,21 @@ def opaque_reason(*parts: object) -> str | None:
     return None
 
 
+def _slots(block: Block) -> tuple[object, ...]:
+    mixer, ffn = block.mixer, block.ffn
+    return mixer.position, mixer.norm, mixer.local_mixer, mixer.global_mixer, ffn.norm, ffn.ffn, block.gate
+
+
 def first_opaque_reason(block: Block) -> str | None:
     """`opaque_reason` of all the slots of a block."""
-    mixer, ffn = block.mixer, block.ffn
-    slots = mixer.position, mixer.norm, mixer.local_mixer, mixer.global_mixer, ffn.norm, ffn.ffn, block.gate
-    return opaque_reason(*slots)
+    return opaque_reason(*_slots(block))
+
+
+def unknown_reason(*parts: object) -> str | None:
+    """As `opaque_reason`, but a slot whose layers are known does not count."""
+    return opaque_reason(*[part for part in parts if isinstance(part, Opaque) and part.layers is None])
+
+
+def runs_unknown_code(block: Block) -> bool:
+    """Whether computing the block may have any effect at all."""
+    return unknown_reason(*_slots(block)) is not None

@@ -8,19 +8,18 @@ from torch import Tensor, nn
 
 from ..ops import backends, choices
 from ..ops.mode import Mode
-from . import merged_stem
 from .banded_ffn import BandedFFN
-from .base import Fusion
+from .base import MODULES, REFERENCE, Fusion, autocast_if_it_pays
 from .cpu_blocks import CpuBlocks
 from .cpu_ffn import CpuFFN
-from .describe import describe_block, describe_stem
-from .parts import Block, ConvStem, Opaque, first_opaque_reason
+from .cpu_halves import CpuHalves
+from .describe import describe_block
+from .parts import Block, Opaque, runs_unknown_code
 from .triton_blocks import TritonBlocks
 from .triton_halves import TritonHalves
 
-FUSIONS: tuple[Fusion, ...] = (CpuBlocks(), CpuFFN(), TritonBlocks(), TritonHalves(), BandedFFN())  # fastest first
-MODULES = 'modules'
-_REFERENCE = "backend='torch' is the plain reference"
+# The fastest come first.
+FUSIONS: tuple[Fusion, ...] = (CpuBlocks(), CpuHalves(), CpuFFN(), TritonBlocks(), TritonHalves(), BandedFFN())
 
 
 class _Verdict(NamedTuple):
@@ -49,10 +48,15 @@ def run_blocks(modules: Sequence[nn.Module], x: Tensor, backend: str, first_inde
 
     Code that we do not know may change anything, so after it has run the mode and the blocks are looked at afresh.
     """
+    with autocast_if_it_pays(backend, x):
+        return _run_blocks(modules, x, backend, first_index)
+
+
+def _run_blocks(modules: Sequence[nn.Module], x: Tensor, backend: str, first_index: int) -> Tensor:
     start = 0
     while start < len(modules):
         mode = backends.checked_mode(backend, x)
-        mode_refusals = [_REFERENCE if backend == 'torch' else fusion.mode_refusal(mode) for fusion in FUSIONS]
+        mode_refusals = [REFERENCE if backend == 'torch' else fusion.mode_refusal(mode) for fusion in FUSIONS]
         verdict = _ask(modules[start], x, mode, mode_refusals)
         fusion, blocks = verdict.fusion, [] if verdict.block is None else [verdict.block]
         choices.note(f'block {first_index + start}', MODULES if fusion is None else fusion.name, verdict.refusals)
@@ -60,7 +64,7 @@ def run_blocks(modules: Sequence[nn.Module], x: Tensor, backend: str, first_inde
             x, start = modules[start](x), start + 1
             continue
         for index in range(start + 1, len(modules)):
-            if first_opaque_reason(blocks[-1]):
+            if runs_unknown_code(blocks[-1]):
                 break
             verdict = _ask(modules[index], x, mode, mode_refusals)
             if verdict.fusion is not fusion or verdict.block is None:
@@ -69,14 +73,3 @@ def run_blocks(modules: Sequence[nn.Module], x: Tensor, backend: str, first_inde
             blocks.append(verdict.block)
         x, start = fusion.run(blocks, [block.draw_masks(x) for block in blocks], x, mode), start + len(blocks)
     return x
-
-
-def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
-    """Computes the tokenizer."""
-    refusal = _REFERENCE if backend == 'torch' else merged_stem.refusal(backends.checked_mode(backend, images), images)
-    described = Opaque(stem, refusal) if refusal else describe_stem(stem, images)
-    if isinstance(described, ConvStem):
-        choices.note('tokenizer', merged_stem.NAME, {})
-        return merged_stem.run(described, images)
-    choices.note('tokenizer', MODULES, {merged_stem.NAME: described.reason})
-    return stem(images)

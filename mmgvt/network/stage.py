@@ -49,7 +49,7 @@ class Stage(HasBackend, nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """The blocks run through the first fusion that accepts them, or else as modules."""
-        x = self.downsample(x)
+        x = fusion.run_downsampler(self.downsample, x, self.backend)
         # torch.func cannot differentiate through a checkpoint.
         if not (self.with_cp and self.training and torch.is_grad_enabled()) or is_transformed():
             return fusion.run_blocks(list(self.blocks), x, self.backend)

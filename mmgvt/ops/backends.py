@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import natten
-from .cpu import library
+from .cpu import interface, library
 from .mode import Mode
 from .triton import verdict
 
@@ -81,9 +81,21 @@ def checked_mode(backend: str, x: Tensor) -> Mode:
 
 
 def cpu_layer_refusal(mode: Mode) -> str | None:
-    """As `refusal`, for the CPU kernels of whole layers. They leave reduced precision to torch."""
-    reduced = mode.dtype != torch.float32 or mode.compute_dtype != torch.float32
-    return refusal('cpu', mode) or (f'it computes in float32, not {mode.compute_dtype}' if reduced else None)
+    """As `refusal`, for the CPU kernels of whole layers. They take float32 tensors, under autocast too."""
+    return refusal('cpu', mode) or (None if mode.dtype == torch.float32 else f'the input is in {mode.dtype}')
+
+
+def cpu_precision(mode: Mode) -> int:
+    """What the CPU kernels round the factors of their linear layers to."""
+    is_worth_it = mode.compute_dtype == torch.bfloat16 and library.bfloat16_level() == library.FAST_BFLOAT16
+    return interface.BFLOAT16 if is_worth_it else interface.FLOAT32
+
+
+def autocast_refusal(mode: Mode) -> str | None:
+    """Why a call that the CPU kernels serve is better off in float32 throughout, though autocast is on."""
+    if mode.compute_dtype == mode.dtype or cpu_layer_refusal(mode) or cpu_precision(mode) == interface.BFLOAT16:
+        return None
+    return f'on this processor the kernels are no faster in {mode.compute_dtype}'
 
 
 def triton_layer_refusal(mode: Mode) -> str | None:

@@ -31,7 +31,7 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, 
     if not mode.exporting and (x.shape[-2:] != (groups, weight.shape[1]) or weight.shape[0] % groups):
         raise ValueError(f'An input of {tuple(x.shape)} does not fit {groups} groups with weight {tuple(weight.shape)}')
     if choose('linear layers', {'cpu': _cpu_refusal(mode, x, weight, bias)}) == 'cpu':
-        return cpu.linear(x, weight, bias)
+        return cpu.linear(x, weight, bias, backends.cpu_precision(mode))
     if mode.device == 'cpu' and not mode.empty:
         return reference.by_convolution(x, weight, bias, groups)
     if groups == 1:

@@ -43,3 +43,12 @@ def pool_to_grid(x: Tensor, grid: int | None) -> Tensor:
         rows, columns = min(height, grid), min(width, grid)
     x = (averaging_matrix(height, rows, x) @ x.flatten(2)).reshape(batch, rows, width, groups * channels)
     return (averaging_matrix(width, columns, x) @ x).reshape(batch, rows, columns, groups, channels)
+
+
+def spread_from_grid(cells: Tensor, height: int, width: int) -> Tensor:
+    """The transpose of `pool_to_grid`, which takes its gradient back to a map of this size."""
+    batch, rows, columns, groups, channels = cells.shape
+    if (rows, columns) == (height, width):
+        return cells
+    x = (averaging_matrix(width, columns, cells).t() @ cells.flatten(3)).flatten(2)
+    return (averaging_matrix(height, rows, cells).t() @ x).reshape(batch, height, width, groups, channels)

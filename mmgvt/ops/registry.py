@@ -21,22 +21,23 @@ class Derivative(NamedTuple):
 
 
 class KeepingDerivative(NamedTuple):
-    """As `Derivative`, for an operator that returns a list: its output, then what its backward pass needs.
+    """As `Derivative`, for an operator that returns a list: its outputs, then what its backward pass needs."""
 
-    It has no derivatives of higher order.
-    """
+    backward: Callable[..., Gradients]  # from each output's gradient or None, that list, and the needed arguments
+    unneeded: int = 0  # how many of the first arguments are not, and so are not kept
+    outputs: int = 1
+    formula: Callable[..., Sequence[Tensor]] | None = None  # without one, it has no derivatives of higher order
 
-    backward: Callable[..., Gradients]  # from the output's gradient, that list, and the arguments that are needed
-    unneeded: int  # how many of the first arguments are not, and so are not kept
 
-
-def formula_gradients(formula: Callable[..., Tensor], arguments: Sequence[object], grad: Tensor) -> Gradients:
-    """Each argument's gradient through `formula`, in a form that can itself be differentiated."""
+def formula_gradients(formula: Operator, arguments: Sequence[object], *grads: Tensor | None) -> Gradients:
+    """Each argument's gradient through `formula`, from each output's, in a form that can itself be differentiated."""
     # Fresh views, or an argument that derives from another would be counted in both.
     views = [x.view_as(x) if isinstance(x, Tensor) else x for x in arguments]
     wanted = {place: x for place, x in enumerate(views) if isinstance(x, Tensor) and x.requires_grad}
-    out = formula(*views)
-    found = dict(zip(wanted, torch.autograd.grad(out, list(wanted.values()), grad.to(out.dtype), create_graph=True)))
+    results = formula(*views)
+    pairs = zip([results] if isinstance(results, Tensor) else results, grads)
+    outputs, weights = zip(*((out, grad.to(out.dtype)) for out, grad in pairs if grad is not None))
+    found = dict(zip(wanted, torch.autograd.grad(outputs, list(wanted.values()), weights, create_graph=True)))
     return [found.get(place) for place in range(len(arguments))]
 
 
@@ -66,20 +67,23 @@ class _Keeping(torch.autograd.Function):
             results = operator(*arguments)
         count = sum(x is None or isinstance(x, Tensor) for x in arguments)
         ctx.save_for_backward(*results, *arguments[derivative.unneeded : count])
-        ctx.mark_non_differentiable(*results[1:])
+        ctx.mark_non_differentiable(*results[derivative.outputs :])
         ctx.set_materialize_grads(False)
         ctx.derivative, ctx.settings, ctx.results = derivative, arguments[count:], len(results)
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("The GPU kernels have no second derivative: call set_backend('torch') for that")
-        if grad is None:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        derivative, saved = ctx.derivative, ctx.saved_tensors
+        grads, arguments = grads[: derivative.outputs], (*saved[ctx.results :], *ctx.settings)
+        if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        saved = ctx.saved_tensors
-        grads = ctx.derivative.backward(grad, saved[: ctx.results], *saved[ctx.results :], *ctx.settings)
-        return (None, None, *grads, *(None for _ in ctx.settings))
+        if not torch.is_grad_enabled():
+            found = derivative.backward(*grads, saved[: ctx.results], *arguments)
+            return (None, None, *found, *(None for _ in ctx.settings))
+        if derivative.formula is None:
+            raise RuntimeError("The GPU kernels have no second derivative: call set_backend('torch') for that")
+        return (None, None, *formula_gradients(derivative.formula, arguments, *grads))
 
 
 def _needs_gradient(argument: object) -> bool:

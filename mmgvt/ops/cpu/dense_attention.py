@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..registry import define
 from . import kernels
-from .kernels import rows
+from .interface import Attended, Extent
+from .maps import as_rows, empty
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, routes: Tensor | None) -> Tensor:
@@ -14,8 +15,9 @@ def _run(q: Tensor, k: Tensor, v: Tensor, routes: Tensor | None) -> Tensor:
         raise ValueError(f'q, k and v must be (items, tokens, groups, heads, d), got {q.shape, k.shape, v.shape}')
     if routes is not None and (len(routes) != len(q) or routes.min() < 0 or routes.max() >= len(k)):
         raise ValueError(f'routes must name, for each of the {len(q)} items, others among them')
-    out = kernels.empty(*q.shape)
-    kernels.dense_attention(q=rows(q), k=rows(k), v=rows(v), routes=routes, out=out)
+    (items, tokens, groups, heads, d), out = q.shape, empty(*q.shape)
+    maps = Attended(*(as_rows(x, groups, heads * d) for x in (q, k, v, out)))
+    kernels.dense_attention(Extent(items, 1, tokens), maps=maps, heads=heads, keys=k.shape[1], routes=routes)
     return out
 
 

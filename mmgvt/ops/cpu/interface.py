@@ -1,20 +1,24 @@
-"""The C interface of the kernels: a mirror of csrc/runtime.h, and of each exported function's arguments."""
+"""The C interface of the kernels: a mirror of each struct in csrc, and of each exported function's arguments."""
 
 from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_double, c_int64, c_void_p
-from typing import NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
-VERSION = 2  # kInterfaceVersion
+VERSION = 3  # kInterfaceVersion
 OUT_OF_MEMORY, WRONG_ELEMENT_TYPE = 1, 2  # Status
+FLOAT32, BFLOAT16 = 0, 1  # Precision
 ROW_ALIGNMENT = 16  # kRowAlignment
 STRIP_TOKENS = 64  # kStripTokens
-_MAX_AXES = 6  # kMaxAxes
+WINOGRAD_PANEL = 64  # kPanel
+_MAX_AXES = 5  # kMaxAxes
 _ELEMENT_TYPES = {torch.float32: 0, torch.int32: 1}  # ElementType
+
+MaybeTensor = Optional[Tensor]
 
 
 class CTensor(ctypes.Structure):
@@ -23,56 +27,156 @@ class CTensor(ctypes.Structure):
     _fields_ = [('data', c_void_p), ('type', c_int64), ('size', c_int64 * _MAX_AXES), ('stride', c_int64 * _MAX_AXES)]
 
     @classmethod
-    def of(cls, tensor: Tensor | None) -> CTensor:
-        """A view of `tensor`, or an absent one."""
-        if tensor is None:
-            return cls()
+    def of(cls, tensor: Tensor) -> CTensor:
+        """A view of `tensor`."""
         if tensor.dtype not in _ELEMENT_TYPES or not tensor.is_cpu:
             raise TypeError(f'The CPU kernels cannot take {tensor.dtype} on {tensor.device}')
-        if tensor.numel() == 0 or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
-            raise ValueError(f'The CPU kernels need contiguous rows, not {tensor.shape} with strides {tensor.stride()}')
-        return cls(tensor.data_ptr(), _ELEMENT_TYPES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+        size, stride = tuple(tensor.shape), tensor.stride()
+        if 0 in size or (stride[-1] != 1 and size[-1] > 1):
+            raise ValueError(f'The CPU kernels need contiguous rows, not {size} with strides {stride}')
+        return cls(tensor.data_ptr(), _ELEMENT_TYPES[tensor.dtype], size, stride)
 
 
-class FeedForwardTensors(NamedTuple):
-    """The stacked parameters of norm, fc1 and fc2, or their gradients."""
+class Extent(NamedTuple):
+    """The size of a map."""
 
-    norm_weight: Tensor
-    norm_bias: Tensor
-    weight1: Tensor
-    bias1: Tensor
-    weight2: Tensor
-    bias2: Tensor
+    images: int
+    height: int
+    width: int
 
+    @property
+    def tokens(self) -> int:
+        """Of all images."""
+        return self.images * self.height * self.width
 
-class CFeedForwardGrads(ctypes.Structure):
-    """`FeedForwardGrads` in C++."""
-
-    _fields_ = [(name, CTensor) for name in FeedForwardTensors._fields]
-
-
-class CFeedForward(ctypes.Structure):
-    """`FeedForward` in C++."""
-
-    _fields_ = [*CFeedForwardGrads._fields_, ('eps', c_double)]
+    @property
+    def strips(self) -> int:
+        """How many hold the tokens."""
+        return (self.tokens + STRIP_TOKENS - 1) // STRIP_TOKENS
 
 
-MaybeTensor = Optional[Tensor]
-_TENSOR, _FFN, _FFN_GRADS = POINTER(CTensor), POINTER(CFeedForward), POINTER(CFeedForwardGrads)
+class Norm(NamedTuple):
+    """A LayerNorm in each group, or if it `is_fixed` only its weight and bias. Without a weight it is left out."""
+
+    weight: MaybeTensor = None
+    bias: MaybeTensor = None
+    eps: float = 0.0
+    is_fixed: bool = False
+
+
+class Linear(NamedTuple):
+    """A layer's contiguous parameters, which stack the groups. Without a weight it is left out."""
+
+    weight: MaybeTensor = None
+    bias: MaybeTensor = None
+
+
+class Activation(NamedTuple):
+    """StarReLU's scalars, or GELU, or nothing."""
+
+    scale: MaybeTensor = None
+    bias: MaybeTensor = None
+    is_gelu: bool = False
+
+
+GELU = Activation(is_gelu=True)
+
+
+class FeedForward(NamedTuple):
+    """fc2(activation(fc1(norm(x))))."""
+
+    norm: Norm = Norm()
+    fc1: Linear = Linear()
+    activation: Activation = GELU
+    fc2: Linear = Linear()
+
+
+class Attended(NamedTuple):
+    """The maps that go into an attention and the one that comes out, or their gradients."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: MaybeTensor = None
+
+
+class Neighborhoods(NamedTuple):
+    """The settings of neighbourhood attention."""
+
+    table: MaybeTensor
+    kernel: int
+    dilation: int
+
+
+class Windows(NamedTuple):
+    """The settings of window attention, or the gradients of their tensors."""
+
+    table: Tensor
+    padding: MaybeTensor
+    side: int
+    shift: int
+
+
+class Patches(NamedTuple):
+    """The settings of a convolution."""
+
+    side: int
+    stride: int
+    padding: int
+
+
+STRUCTS: dict[type, Any] = {}  # from each of the tuples above to its C type
+
+
+def _mirror(kind: Any, *fields: type) -> Any:
+    members = [(name, STRUCTS.get(field, field)) for name, field in zip(kind._fields, fields)]
+    STRUCTS[kind] = type(kind.__name__, (ctypes.Structure,), dict(_fields_=members))
+    return POINTER(STRUCTS[kind])
+
+
+_ABSENT, _TENSOR, _INT = CTensor(), POINTER(CTensor), c_int64
+_EXTENT = _mirror(Extent, _INT, _INT, _INT)
+_NORM = _mirror(Norm, CTensor, CTensor, c_double, _INT)
+_LINEAR = _mirror(Linear, CTensor, CTensor)
+_ACTIVATION = _mirror(Activation, CTensor, CTensor, _INT)
+_FFN = _mirror(FeedForward, Norm, Linear, Activation, Linear)
+_ATTENDED = _mirror(Attended, CTensor, CTensor, CTensor, CTensor)
+_NEIGHBORHOODS = _mirror(Neighborhoods, CTensor, _INT, _INT)
+_WINDOWS = _mirror(Windows, CTensor, CTensor, _INT, _INT)
+_PATCHES = _mirror(Patches, _INT, _INT, _INT)
+
+
+def to_c(value: Any) -> object:
+    """A tensor, None for an absent one, one of the tuples above, or a number."""
+    if value is None:
+        return _ABSENT
+    if isinstance(value, Tensor):
+        return CTensor.of(value)
+    return STRUCTS[type(value)](*map(to_c, value)) if isinstance(value, tuple) else value
+
 
 # Each kernel's last argument is the number of threads, and its result is a Status.
 KERNEL_ARGUMENTS: dict[str, list[type]] = {
-    'dense_attention': [*[_TENSOR] * 5, c_int64],
-    'feed_forward': [_TENSOR, _FFN, _TENSOR, c_int64],
-    'feed_forward_backward': [_TENSOR, _TENSOR, _FFN, _TENSOR, _FFN_GRADS, c_int64],
-    'linear_weight_grads': [*[_TENSOR] * 4, c_int64],
-    'neighborhood_backward': [*[_TENSOR] * 9, c_int64, c_int64, c_int64],
-    'neighborhood_forward': [*[_TENSOR] * 5, c_int64, c_int64, c_int64],
-    'norm_linear': [*[_TENSOR] * 4, c_double, *[_TENSOR] * 4, c_int64],
-    'output_norm': [*[_TENSOR] * 3, c_double, _TENSOR, c_int64],
-    'projection_ffn': [*[_TENSOR] * 6, _FFN, *[_TENSOR] * 4, c_int64],
+    'convolution': [_EXTENT, _TENSOR, _PATCHES, _LINEAR, _NORM, _TENSOR, _INT, _INT],
+    'convolution_weight_grad': [_EXTENT, _TENSOR, _TENSOR, _PATCHES, _TENSOR, _INT, _INT],
+    'dense_attention': [_EXTENT, _ATTENDED, _INT, _INT, _TENSOR, _INT],
+    'dense_attention_backward': [_EXTENT, _ATTENDED, _ATTENDED, *[_INT] * 4],
+    'depthwise': [_EXTENT, _TENSOR, _TENSOR, _LINEAR, _TENSOR, _INT],
+    'ffn_backward': [_EXTENT, *[_TENSOR] * 3, _FFN, _TENSOR, _TENSOR, _FFN, _INT, _INT],
+    'neighborhood_attention': [_EXTENT, _ATTENDED, _INT, _NEIGHBORHOODS, _INT],
+    'neighborhood_attention_backward': [_EXTENT, _ATTENDED, _ATTENDED, _INT, _NEIGHBORHOODS, _TENSOR, _INT],
+    'norm_linear': [_EXTENT, _TENSOR, _TENSOR, _NORM, _TENSOR, _LINEAR, _ACTIVATION, _TENSOR, _INT, _INT],
+    'norm_linear_backward': [_EXTENT, *[_TENSOR] * 5, _NORM, _LINEAR, *[_TENSOR] * 4, _NORM, _LINEAR, *[_INT] * 3],
+    'output_norm': [_EXTENT, _TENSOR, _NORM, _TENSOR, _INT],
+    'projection_ffn': [_EXTENT, *[_TENSOR] * 3, _LINEAR, *[_TENSOR] * 3, _FFN, *[_TENSOR] * 5, _INT, _INT],
+    'roi_align': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
+    'window_attention': [_EXTENT, _ATTENDED, _INT, _WINDOWS, _INT],
+    'window_attention_backward': [_EXTENT, _ATTENDED, _ATTENDED, _INT, _WINDOWS, _WINDOWS, _INT],
+    'winograd': [*[_TENSOR] * 3, _INT, _TENSOR, _INT],
+    'winograd_weights': [*[_TENSOR] * 3, _INT],
 }
 RUNTIME_ARGUMENTS: dict[str, list[type]] = {
+    'bfloat16_level': [],
     'instruction_level': [],
     'interface_version': [],
     'prefer_huge_pages': [c_void_p, c_int64],

@@ -1,134 +1,247 @@
-"""One function for each C++ kernel. Each writes into tensors that it is given, and csrc has the details.
+"""One function for each C++ kernel, whose source has the details. Each writes its maps into tensors that it is given.
 
-Activations are float32 (tokens, groups, parts, d), where a group's channels are its parts in a row. Parameters stack
-their groups. The kernels trust every shape: their callers check them.
+Maps are in either layout of `maps.py`. The kernels trust every shape: their callers check them.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import library
-from .interface import ROW_ALIGNMENT, CFeedForward, CFeedForwardGrads, CTensor, FeedForwardTensors, MaybeTensor
+from .interface import (
+    FLOAT32,
+    GELU,
+    ROW_ALIGNMENT,
+    Activation,
+    Attended,
+    Extent,
+    FeedForward,
+    Linear,
+    MaybeTensor,
+    Neighborhoods,
+    Norm,
+    Patches,
+    Windows,
+)
+from .maps import empty, groups_of
 
 _MOST_PARTIAL_SUMS = 32  # over all groups
 _TOKENS_PER_CHANNEL = 8  # a share with fewer would spend more on its partial sum than on its tokens
+_NO_NORM, _NO_LINEAR, _NO_ACTIVATION, _NO_FFN = Norm(), Linear(), Activation(), FeedForward()
 
 
-def empty(*size: int) -> Tensor:
-    """An uninitialised float32 tensor for a kernel to fill."""
-    return library.current().empty(*size)
+class Call(NamedTuple):
+    """The size of the map, and what the linear layers' factors are rounded to."""
+
+    extent: Extent
+    precision: int = FLOAT32
 
 
-def rows(x: Tensor) -> Tensor:
-    """`x` in float32 with a contiguous last axis, copied only if it must be."""
-    return x.float() if x.stride(-1) == 1 else x.contiguous().float()
+def _run(kernel: str, *arguments: object) -> None:
+    library.current().call(kernel, *arguments)
 
 
-def contiguous(x: MaybeTensor) -> MaybeTensor:
-    """`x.contiguous()`, for a parameter that may be absent."""
-    return None if x is None else x.contiguous()
-
-
-def aligned(width: int) -> int:
-    """The length of a row of a weight's partial gradient."""
-    return width + -width % ROW_ALIGNMENT
-
-
-def shares(tokens: int, groups: int, width: int) -> int:
+def _shares(extent: Extent, groups: int, width: int) -> int:
     """Into how many partial sums a weight's gradient is split. Threads must not decide it: they would change sums."""
-    return max(1, min(tokens // (_TOKENS_PER_CHANNEL * width), _MOST_PARTIAL_SUMS // groups))
+    count = max(1, min(extent.tokens // (_TOKENS_PER_CHANNEL * width), _MOST_PARTIAL_SUMS // groups))
+    return min(count + count * groups % 2, extent.strips)  # an odd number of work items would leave a thread idle
 
 
-def _feed_forward(ffn: FeedForwardTensors, eps: float) -> CFeedForward:
-    return CFeedForward(*map(CTensor.of, ffn), eps)
+def _partial_matrix(shares: int, groups: int, rows: int, columns: int) -> Tensor:
+    return empty(shares, groups, rows, columns + -columns % ROW_ALIGNMENT)
+
+
+def _partial_vector(shares: int, groups: int, parameter: MaybeTensor, size: int) -> MaybeTensor:
+    return None if parameter is None else empty(shares, groups, size)
+
+
+def _total(partial: Tensor) -> Tensor:
+    return partial.sum(0) if len(partial) > 1 else partial[0]
+
+
+def _total_vector(partial: MaybeTensor) -> MaybeTensor:
+    return None if partial is None else _total(partial).flatten()
+
+
+def _total_layer(partial: Linear, width: int, is_transposed: bool = False) -> Linear:
+    if partial.weight is None:
+        return partial
+    weight = _total(partial.weight)[..., :width]
+    return Linear((weight.mT if is_transposed else weight).contiguous().flatten(0, 1), _total_vector(partial.bias))
+
+
+def _sums(extent: Extent, totals: MaybeTensor) -> MaybeTensor:
+    return None if totals is None else empty(extent.strips + extent.images, *totals.shape[1:])
 
 
 def norm_linear(
+    call: Call,
     *,
     x: Tensor,
     gate: MaybeTensor = None,
-    norm_weight: MaybeTensor = None,
-    norm_bias: MaybeTensor = None,
-    eps: float = 0.0,
+    norm: Norm = _NO_NORM,
     normed: MaybeTensor = None,
-    weight: Tensor,
-    bias: MaybeTensor,
-    out: Tensor,
+    linear: Linear = _NO_LINEAR,
+    activation: Activation = _NO_ACTIVATION,
+    out: MaybeTensor = None,
 ) -> None:
-    """out = linear(norm(gate * x)). `normed`, if given, receives the norm's output."""
-    library.current().call('norm_linear', x, gate, norm_weight, norm_bias, eps, normed, weight, bias, out)
+    """normed = norm(gate * x); out = activation(linear(normed))."""
+    _run('norm_linear', call.extent, x, gate, norm, normed, linear, activation, out, call.precision)
+
+
+def norm_linear_backward(
+    call: Call,
+    *,
+    dshortcut: MaybeTensor = None,
+    dnormed: MaybeTensor = None,
+    dout: MaybeTensor = None,
+    x: Tensor,
+    gate: MaybeTensor = None,
+    norm: Norm = _NO_NORM,
+    linear: Linear = _NO_LINEAR,
+    mask: MaybeTensor = None,
+    dx: Tensor,
+    dgate: MaybeTensor = None,
+) -> tuple[Norm, Linear]:
+    """Of shortcut = gate * x; normed = norm(shortcut); out = mask * linear(normed). Returns the layers' gradients."""
+    groups, width = groups_of(x), x.shape[2]
+    shares, dlinear = _shares(call.extent, groups, width), Linear()
+    dweight, dbias = (_partial_vector(shares, groups, parameter, width) for parameter in (norm.weight, norm.bias))
+    if dout is not None:
+        rows = dout.shape[2]
+        dlinear = Linear(
+            _partial_matrix(shares, groups, rows, width), _partial_vector(shares, groups, linear.bias, rows)
+        )
+    given = dshortcut, dnormed, dout, x, gate, norm, linear, mask
+    wanted = dx, _sums(call.extent, dgate), dgate, Norm(dweight, dbias), dlinear
+    _run('norm_linear_backward', call.extent, *given, *wanted, shares, call.precision)
+    return Norm(_total_vector(dweight), _total_vector(dbias)), _total_layer(dlinear, width)
 
 
 def projection_ffn(
+    call: Call,
     *,
     x: Tensor,
-    gate: MaybeTensor,
-    mixed: Tensor,
-    weight: Tensor,
-    bias: MaybeTensor,
-    gamma1: MaybeTensor,
-    ffn: FeedForwardTensors,
-    eps: float,
-    gamma2: MaybeTensor,
+    gate: MaybeTensor = None,
+    mixed: MaybeTensor = None,
+    projection: Linear = _NO_LINEAR,
+    scale1: MaybeTensor = None,
+    mask1: MaybeTensor = None,
+    y: MaybeTensor = None,
+    ffn: FeedForward = _NO_FFN,
+    scale2: MaybeTensor = None,
+    mask2: MaybeTensor = None,
     out: Tensor,
-    sums: Tensor,
-    mean: Tensor,
+    mean: MaybeTensor = None,
 ) -> None:
-    """y = gate * x + gamma1 * linear(mixed); out = y + gamma2 * ffn(norm(y)); mean += each image's mean of out."""
-    mixer_half, ffn_half = (x, gate, mixed, weight, bias, gamma1), (_feed_forward(ffn, eps), gamma2)
-    library.current().call('projection_ffn', *mixer_half, *ffn_half, out, sums, mean)
+    """y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(y); and each image's mean."""
+    mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (ffn, scale2, mask2, out)
+    _run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
 
 
-def feed_forward(*, x: Tensor, ffn: FeedForwardTensors, eps: float, out: Tensor) -> None:
-    """out = fc2(GELU(fc1(norm(x))))."""
-    library.current().call('feed_forward', x, _feed_forward(ffn, eps), out)
+def ffn_backward(
+    call: Call, *, grad: Tensor, shift: MaybeTensor = None, y: Tensor, ffn: FeedForward, mask: MaybeTensor, dy: Tensor
+) -> FeedForward:
+    """Of y + mask * ffn(y), whose gradient is grad + shift. Returns the layers' gradients."""
+    assert ffn.fc2.weight is not None
+    groups, width, hidden = groups_of(y), y.shape[2], ffn.fc2.weight.shape[1]
+    shares = _shares(call.extent, groups, width)
+    dweight, dbias = (_partial_vector(shares, groups, parameter, width) for parameter in ffn.norm[:2])
+    dfc1, dfc2 = (
+        Linear(_partial_matrix(shares, groups, hidden, width), _partial_vector(shares, groups, layer.bias, outputs))
+        for layer, outputs in ((ffn.fc1, hidden), (ffn.fc2, width))
+    )
+    partial = FeedForward(Norm(dweight, dbias), dfc1, GELU, dfc2)
+    _run('ffn_backward', call.extent, grad, shift, y, ffn, mask, dy, partial, call.precision)
+    dnorm = Norm(_total_vector(dweight), _total_vector(dbias))
+    return FeedForward(dnorm, _total_layer(dfc1, width), GELU, _total_layer(dfc2, width, is_transposed=True))
 
 
-def feed_forward_backward(
-    *, grad: Tensor, x: Tensor, ffn: FeedForwardTensors, eps: float, dx: Tensor, partial_grads: FeedForwardTensors
-) -> None:
-    """Fills `dx`, and adds each share of the tokens to its own part of `partial_grads`."""
-    grads = CFeedForwardGrads(*map(CTensor.of, partial_grads))
-    library.current().call('feed_forward_backward', grad, x, _feed_forward(ffn, eps), dx, grads)
+def output_norm(extent: Extent, *, x: Tensor, norm: Norm, out: Tensor) -> None:
+    """From (tokens, 1, channels) to (images, channels, height * width)."""
+    _run('output_norm', extent, x, norm, out)
 
 
-def linear_weight_grads(*, grad: Tensor, x: Tensor, dweight: Tensor, dbias: Tensor) -> None:
-    """Adds each share of the tokens to its own part of `dweight` and `dbias`."""
-    library.current().call('linear_weight_grads', grad, x, dweight, dbias)
+def depthwise(extent: Extent, *, x: Tensor, gate: MaybeTensor = None, layer: Linear, out: Tensor) -> None:
+    """out = convolution(gate * x), with a (groups * channels, side, side) weight."""
+    _run('depthwise', extent, x, gate, layer, out)
 
 
-def output_norm(*, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
-    """LayerNorm from (images * tokens, 1, 1, channels) to (images, channels, tokens)."""
-    library.current().call('output_norm', x, weight, bias, eps, out)
+def dense_attention(extent: Extent, *, maps: Attended, heads: int, keys: int, routes: MaybeTensor = None) -> None:
+    """Each image has `keys` keys. `maps.out` may be `maps.q`, as in each kind of attention."""
+    _run('dense_attention', extent, maps, heads, keys, None if routes is None else routes.to(torch.int32).contiguous())
 
 
-def dense_attention(*, q: Tensor, k: Tensor, v: Tensor, routes: MaybeTensor = None, out: Tensor) -> None:
-    """On (items, tokens, groups, heads, d). `out` may be `q`."""
-    indices = None if routes is None else routes.to(torch.int32).contiguous()
-    library.current().call('dense_attention', q, k, v, indices, out)
+def dense_attention_backward(extent: Extent, *, maps: Attended, dout: Tensor, dq: Tensor, heads: int) -> Tensor:
+    """The keys and values are rows. Returns their gradients, side by side in each group."""
+    cells, groups, channels = maps.k.shape
+    tokens, keys = extent.height * extent.width, cells // extent.images
+    shares = max(1, min(tokens // (_TOKENS_PER_CHANNEL * keys), _MOST_PARTIAL_SUMS // (extent.images * groups * heads)))
+    partial = empty(shares, cells, groups, 2 * channels)
+    dk, dv = partial.flatten(0, 1).chunk(2, 2)
+    _run('dense_attention_backward', extent, maps, Attended(dq, dk, dv, dout), heads, keys, shares)
+    return _total(partial)
 
 
-def neighborhood_forward(
-    *, q: Tensor, k: Tensor, v: Tensor, bias: MaybeTensor, out: Tensor, kernel: int, dilation: int
-) -> None:
-    """On (B, H, W, groups, heads, d). `out` may be `q`."""
-    library.current().call('neighborhood_forward', q, k, v, bias, out, kernel, dilation)
+def neighborhood_attention(extent: Extent, *, maps: Attended, heads: int, settings: Neighborhoods) -> None:
+    """`heads` counts those of one group."""
+    _run('neighborhood_attention', extent, maps, heads, settings)
 
 
-def neighborhood_backward(
-    *,
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bias: MaybeTensor,
-    dqkv: Tensor,
-    dbias: Tensor,
-    kernel: int,
-    dilation: int,
-) -> None:
-    """Adds to `dqkv`, (B, H, W, groups, 3, heads, d), and to `dbias`, which has a table for each image."""
-    dq, dk, dv = dqkv.unbind(4)
-    library.current().call('neighborhood_backward', grad, q, k, v, bias, dq, dk, dv, dbias, kernel, dilation)
+def neighborhood_attention_backward(
+    extent: Extent, *, maps: Attended, grads: Attended, heads: int, settings: Neighborhoods
+) -> Tensor:
+    """Fills the gradients of q, k and v from that of `out`, and returns the table's."""
+    side = 2 * settings.kernel - 1
+    dtable = empty(extent.images, groups_of(maps.q) * heads, side, side)
+    for summed in grads.k, grads.v, dtable:
+        summed.zero_()
+    _run('neighborhood_attention_backward', extent, maps, grads, heads, settings, dtable)
+    return _total(dtable)
+
+
+def window_attention(extent: Extent, *, maps: Attended, heads: int, settings: Windows) -> None:
+    """`heads` counts those of one group."""
+    _run('window_attention', extent, maps, heads, settings)
+
+
+def window_attention_backward(
+    extent: Extent, *, maps: Attended, grads: Attended, heads: int, settings: Windows
+) -> tuple[Tensor, Tensor]:
+    """Fills the gradients of q, k and v from that of `out`, and returns those of the table and of the padding."""
+    dtable = empty(extent.images, *settings.table.shape).zero_()
+    dpadding = empty(extent.images, groups_of(maps.q), 3, maps.q.shape[2]).zero_()
+    partial = settings._replace(table=dtable, padding=dpadding)
+    _run('window_attention_backward', extent, maps, grads, heads, settings, partial)
+    return _total(dtable), _total(dpadding)
+
+
+def convolution(call: Call, *, x: Tensor, patches: Patches, layer: Linear, norm: Norm, out: Tensor) -> None:
+    """out = norm(convolution(x)), from a contiguous (images, height, width, channels) map to rows."""
+    _run('convolution', call.extent, x, patches, layer, norm, out, call.precision)
+
+
+def convolution_weight_grad(call: Call, *, grad: Tensor, x: Tensor, patches: Patches) -> Tensor:
+    """Returns the gradient of the (outputs, inputs, side, side) weight."""
+    side, inputs, outputs = patches.side, x.shape[3], grad.shape[2]
+    partial = _partial_matrix(_shares(call.extent, side, side * inputs + outputs), side, outputs, side * inputs)
+    _run('convolution_weight_grad', call.extent, grad, x, patches, partial, call.precision)
+    return _total(partial)[..., : side * inputs].unflatten(2, (side, inputs)).permute(1, 3, 0, 2).contiguous()
+
+
+def winograd_weights(*, weight: Tensor, scale: MaybeTensor, out: Tensor) -> None:
+    """From (outputs, inputs, 9) to (panels, 36, inputs, 64)."""
+    _run('winograd_weights', weight, scale, out)
+
+
+def winograd(*, x: Tensor, weights: Tensor, bias: MaybeTensor, rectifies: bool, out: Tensor) -> None:
+    """A 3x3 convolution of (images, height, width, channels) maps."""
+    _run('winograd', x, weights, bias, rectifies, out)
+
+
+def roi_align(*, x: Tensor, boxes: Tensor, samples: int, out: Tensor) -> None:
+    """From an (images, height, width, channels) map to contiguous (boxes, height, width, channels)."""
+    _run('roi_align', x, boxes, samples, out)

@@ -12,6 +12,7 @@ from torch import Tensor
 from . import interface
 
 INSTRUCTION_SETS = ('portable', 'avx2', 'avx512')  # in the order of `instruction_level`
+NO_BFLOAT16, SLOW_BFLOAT16, FAST_BFLOAT16 = range(3)  # `bfloat16_level`
 
 
 class UnusableBuildError(RuntimeError):
@@ -31,16 +32,16 @@ class Library:
             raise UnusableBuildError(f'{path.name} was built for another version of mmgvt: reinstall mmgvt')
         for name, types in {**interface.KERNEL_ARGUMENTS, **interface.RUNTIME_ARGUMENTS}.items():
             getattr(self._dll, name).argtypes = types
+        self.bfloat16_level = self._dll.bfloat16_level()
         self._dll.use_thread_pool(getattr(ctypes.CDLL(torch._C.__file__), 'GOMP_parallel', None))
 
     def instruction_level(self) -> int:
         """The widest of INSTRUCTION_SETS that this processor has. Only the portable build is safe to ask."""
         return self._dll.instruction_level()
 
-    def call(self, kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
+    def call(self, kernel: str, *arguments: object) -> None:
         """Runs a kernel on torch's threads."""
-        converted = [interface.CTensor.of(x) if x is None or isinstance(x, Tensor) else x for x in arguments]
-        status = getattr(self._dll, kernel)(*converted, torch.get_num_threads())
+        status = getattr(self._dll, kernel)(*map(interface.to_c, arguments), torch.get_num_threads())
         if status == interface.OUT_OF_MEMORY:
             raise MemoryError(f'The CPU kernel {kernel} ran out of memory')
         if status == interface.WRONG_ELEMENT_TYPE:
@@ -80,3 +81,8 @@ def current() -> Library:
     if _current is None:
         raise UnusableBuildError(MISSING)
     return _current
+
+
+def bfloat16_level() -> int:
+    """NO_BFLOAT16, SLOW_BFLOAT16 or FAST_BFLOAT16."""
+    return NO_BFLOAT16 if _current is None else _current.bfloat16_level

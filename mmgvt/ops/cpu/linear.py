@@ -5,50 +5,49 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..reference.linear import by_batched_product
-from ..registry import Derivative, Gradients, define
+from ..registry import Derivative, define
 from . import kernels
+from .interface import Extent, Linear, MaybeTensor
+from .kernels import Call
+from .maps import as_rows, contiguous, empty
 
-_PART = 16  # the kernel writes its output part by part, and parts of this size keep its buffer in the L1 cache
+_ARGUMENTS = 'Tensor x, Tensor weight, Tensor? bias, int precision'
 
 
-def _tokens(x: Tensor) -> Tensor:
-    return kernels.rows(x).reshape(-1, x.shape[-2], 1, x.shape[-1])
+def _rows(x: Tensor) -> Tensor:
+    return as_rows(x, *x.shape[-2:])
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = kernels.empty(*x.shape[:-1], len(weight) // x.shape[-2])
-    parts = _tokens(out).squeeze(2).unflatten(2, (-1, _PART)) if out.shape[-1] % _PART == 0 else _tokens(out)
-    kernels.norm_linear(x=_tokens(x), weight=weight.contiguous(), bias=kernels.contiguous(bias), out=parts)
+def _call(x: Tensor, precision: int) -> Call:
+    return Call(Extent(1, 1, x.shape[:-2].numel()), precision)
+
+
+def _run(x: Tensor, weight: Tensor, bias: MaybeTensor, precision: int) -> Tensor:
+    out, layer = empty(*x.shape[:-1], len(weight) // x.shape[-2]), Linear(weight.contiguous(), contiguous(bias))
+    kernels.norm_linear(_call(x, precision), x=_rows(x), linear=layer, out=_rows(out))
     return out
 
 
-def _run_weight_grads(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    grad, x = _tokens(grad), _tokens(x)
-    tokens, groups, _, width = x.shape
-    dweight = x.new_zeros(kernels.shares(tokens, groups, width), groups, grad.shape[3], kernels.aligned(width))
-    dbias = x.new_zeros(dweight.shape[:3])
-    kernels.linear_weight_grads(grad=grad, x=x, dweight=dweight, dbias=dbias)
-    return dweight.sum(0)[..., :width].flatten(0, 1).contiguous(), dbias.sum(0).flatten()
+def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: MaybeTensor, precision: int) -> list[Tensor]:
+    dx, layer = empty(*x.shape), Linear(weight.contiguous(), contiguous(bias))
+    _, dlayer = kernels.norm_linear_backward(
+        _call(x, precision), dout=_rows(grad), x=_rows(x), linear=layer, dx=_rows(dx)
+    )
+    return [dx, *(each for each in dlayer if each is not None)]
 
 
-def _allocate_weight_grads(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    rows = grad.shape[-2] * grad.shape[-1]
-    return x.new_empty(rows, x.shape[-1]), x.new_empty(rows)
-
-
-def _gradients(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Gradients:
-    transposed = weight.reshape(x.shape[-2], -1, x.shape[-1]).transpose(1, 2).flatten(0, 1)
-    dweight, dbias = _weight_grads(grad, x)
-    return linear(grad, transposed, None), dweight, None if bias is None else dbias
-
-
-_weight_grads = define(
-    'linear_weight_grads(Tensor grad, Tensor x) -> (Tensor, Tensor)', _run_weight_grads, _allocate_weight_grads
+_backward = define(
+    f'linear_backward(Tensor grad, {_ARGUMENTS}) -> Tensor[]',
+    _run_backward,
+    lambda grad, *arguments: [grad.new_empty(tensor.shape) for tensor in arguments[:3] if tensor is not None],
 )
 # (..., groups, in) to (..., groups, out), with a (groups * out, in) weight.
 linear = define(
-    'linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor',
+    f'linear({_ARGUMENTS}) -> Tensor',
     _run,
-    lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0] // x.shape[-2]),
-    Derivative(_gradients, lambda x, weight, bias: by_batched_product(x, weight, bias, x.shape[-2])),
+    lambda x, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0] // x.shape[-2]),
+    Derivative(
+        lambda *arguments: [*_backward(*arguments), None][:3],
+        lambda x, weight, bias, _: by_batched_product(x, weight, bias, x.shape[-2]),
+    ),
 )

@@ -5,18 +5,24 @@ from __future__ import annotations
 from torch import Tensor
 
 from . import kernels
-from .kernels import rows
+from .interface import Attended, Extent, Neighborhoods
+from .maps import as_rows, empty
 
 
-def _table(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.float().contiguous()
+def _attended(*maps: Tensor) -> Attended:
+    groups, heads, d = maps[0].shape[3:]
+    return Attended(*(as_rows(x, groups, heads * d) for x in maps))
+
+
+def _settings(bias: Tensor | None, kernel: int, dilation: int) -> Neighborhoods:
+    return Neighborhoods(None if bias is None else bias.float().contiguous(), kernel, dilation)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
     """On (B, H, W, groups, heads, d) tensors."""
-    out = kernels.empty(*q.shape)
-    kernels.neighborhood_forward(
-        q=rows(q), k=rows(k), v=rows(v), bias=_table(bias), out=out, kernel=kernel, dilation=dilation
+    out, settings = empty(*q.shape), _settings(bias, kernel, dilation)
+    kernels.neighborhood_attention(
+        Extent(*q.shape[:3]), maps=_attended(q, k, v, out), heads=q.shape[4], settings=settings
     )
     return out
 
@@ -25,9 +31,12 @@ def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of q, k and v, packed, and that of the bias."""
-    batch, height, width, groups, heads, d = q.shape
-    dqkv = kernels.empty(batch, height, width, groups, 3, heads, d).zero_()
-    dbias = dqkv.new_zeros(batch, groups * heads, 2 * kernel - 1, 2 * kernel - 1)
-    inputs = dict(grad=rows(grad), q=rows(q), k=rows(k), v=rows(v))
-    kernels.neighborhood_backward(**inputs, bias=_table(bias), dqkv=dqkv, dbias=dbias, kernel=kernel, dilation=dilation)
-    return dqkv, dbias.sum(0)
+    dqkv = empty(*q.shape[:4], 3, *q.shape[4:])
+    dbias = kernels.neighborhood_attention_backward(
+        Extent(*q.shape[:3]),
+        maps=_attended(q, k, v),
+        grads=_attended(*dqkv.unbind(4), grad),
+        heads=q.shape[4],
+        settings=_settings(bias, kernel, dilation),
+    )
+    return dqkv, dbias

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from ..registry import define
 from . import kernels
+from .interface import Extent, Norm
+from .maps import as_rows, empty
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    out = kernels.empty(x.shape[0], x.shape[3], *x.shape[1:3])
-    tokens = kernels.rows(x).reshape(-1, 1, 1, x.shape[3])
-    kernels.output_norm(x=tokens, weight=weight.contiguous(), bias=bias.contiguous(), eps=eps, out=out.flatten(2))
+    out, norm = empty(x.shape[0], x.shape[3], *x.shape[1:3]), Norm(weight.contiguous(), bias.contiguous(), eps)
+    kernels.output_norm(Extent(*x.shape[:3]), x=as_rows(x, 1, x.shape[3]), norm=norm, out=out.flatten(2))
     return out
 
 

@@ -3,17 +3,32 @@
 
 #include "simd.h"
 
-// The rows of `a` that the innermost loop takes at once.
-constexpr int kGemmRows = 6;
+// The innermost loop takes so many rows of `a` and vectors of `b` at once, which fills the vector registers.
+constexpr int kGemmRows = 6, kGemmVectors = kLanes == 16 ? 4 : 2;
 
-// A matrix read one scalar at a time, so any layout serves. Weights are read where torch keeps them:
-// nothing is repacked, so nothing can go stale.
+// What a product's factors are rounded to. Tensors and sums are always float32. Mirrored in interface.py.
+enum class Precision : i64 { kFloat32 = 0, kBfloat16 = 1 };
+
+// A matrix read one scalar at a time, with a step of 1 along either axis. Weights are read where torch keeps them:
+// no copy outlives a call, so none can go stale.
 struct Scalars {
   const float* data;
   i64 row, column;
 };
 
-// c[m][v] = start + sum over k < depth of a[m][k] * b[k][v], for m < rows and v < vectors. Rows of b and c
-// are `step` vectors apart. `start` is c's own value if `accumulate`, else bias[m], else 0.
-void gemm(Scalars a, const Vec* b, Vec* c, i64 step, i64 rows, i64 vectors, i64 depth, bool accumulate = false,
-          const float* bias = nullptr);
+// A matrix whose rows are whole vectors, and lie `pitch` floats apart.
+template <class Float>
+struct Vectors {
+  Float* data;
+  i64 pitch;
+};
+
+// What a sum begins with: the output's own value if it `adds`, else bias[row], else 0.
+struct Start {
+  bool adds = false;
+  const float* bias = nullptr;
+};
+
+// c[m][v] = start + sum over k < depth of a[m][k] * b[k][v], for m < rows and v < vectors.
+void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vectors, i64 depth, Start start = {},
+          Precision precision = Precision::kFloat32);

@@ -1,23 +1,21 @@
-// A stage's output norm for inference, written straight to NCHW: a strip is already held channel by channel.
-#include "strip.h"
+// A stage's output norm, written straight to NCHW: a strip is already held channel by channel.
+#include "layers.h"
 
-// x is (images * tokens, 1, 1, channels) and out is (images, channels, tokens).
-EXPORT Status output_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, double eps, const Tensor& out,
-                          i64 threads) {
-  if (!all_float32(x, weight, bias, out)) return kWrongElementType;
-  const i64 channels = out.size[1], tokens = out.size[2], strips = ceil_div(tokens, kStripTokens);
-  return parallel_for(out.size[0] * strips, threads, [&] {
+// x is (tokens, 1, channels) and out is (images, channels, height * width).
+EXPORT Status output_norm(const Extent& extent, const Tensor& x, const Norm& norm, const Tensor& out, i64 threads) {
+  if (!all_float32(x, norm, out)) return kWrongElementType;
+  const i64 channels = channels_of(x);
+  return parallel_for(extent.strips(), threads, [&] {
     return [&, data = Buffer(channels * kStep)](i64 item) mutable {
-      const Tensor image = token_rows(x.floats() + item / strips * tokens * x.stride[0], tokens, channels, x.stride[0]);
-      const Strip strip(0, item % strips, tokens);
-      strip.read(image, data);
-      strip.prefetch_next(image);
-      strip.standardise(data, data, channels, eps);
-      strip.affine(data, data, channels, weight, bias);
-      float* planes = out.floats() + item / strips * out.stride[0] + strip.first;
-      strip.each(channels, [&](i64 c, i64 i) {
-        const i64 token = i % kStep * kLanes;
-        store(planes + c * out.stride[1] + token, data[i], std::min<i64>(kLanes, strip.count - token));
+      const Strip strip(extent, 0, item);
+      strip.read(x, data);
+      strip.prefetch_next(x);
+      norm.apply(strip, data, data, channels);
+      strip.each_image([&](i64 image, i64 from, i64 to) {
+        const i64 place = strip.first + from - image * extent.per_image();
+        for (i64 c = 0; c < channels; ++c) {
+          std::copy_n(data.floats() + c * kStripTokens + from, to - from, out.at(image, c) + place);
+        }
       });
     };
   });

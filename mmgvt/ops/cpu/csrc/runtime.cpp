@@ -4,6 +4,10 @@
 
 #include <thread>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace {
 using GompParallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
 GompParallel torch_pool = nullptr;
@@ -30,6 +34,19 @@ EXPORT int instruction_level() {
 #else
   return 0;
 #endif
+}
+
+// 0 if the processor has no bfloat16 products; 2 if they are faster than float32's; or 1, as on Intel's, where they are
+// not. Only the AVX-512 build has the instruction.
+EXPORT int bfloat16_level() {
+#if defined(__AVX512F__)
+  constexpr unsigned kFeatures = 7, kMoreFeatures = 1, kAvx512Bfloat16 = 1 << 5;
+  unsigned eax, ebx, ecx, edx;
+  if (__get_cpuid_count(kFeatures, kMoreFeatures, &eax, &ebx, &ecx, &edx) && (eax & kAvx512Bfloat16)) {
+    return __builtin_cpu_is("amd") ? 2 : 1;
+  }
+#endif
+  return 0;
 }
 
 // Faulting in a fresh buffer 4 KB at a time can cost more than the kernel that fills it.

@@ -9,13 +9,13 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this with every change to an exported function or to a struct that one takes, here and in interface.py.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 enum Status : int { kOk = 0, kOutOfMemory = 1, kWrongElementType = 2 };
 
 enum class ElementType : i64 { kFloat32 = 0, kInt32 = 1 };
 
-constexpr int kMaxAxes = 6;
+constexpr int kMaxAxes = 5;
 
 // A view of a torch tensor whose last axis is contiguous. An absent tensor has null data. Mirrored in interface.py.
 struct Tensor {
@@ -25,18 +25,16 @@ struct Tensor {
   i64 stride[kMaxAxes];
 
   float* floats() const { return static_cast<float*>(data); }
+  float* at(i64 i, i64 j = 0) const { return floats() + i * stride[0] + j * stride[1]; }
   const std::int32_t* ints() const { return static_cast<const std::int32_t*>(data); }
   bool absent_or(ElementType wanted) const { return !data || type == wanted; }
+  bool is_float32() const { return absent_or(ElementType::kFloat32); }
 };
 
-template <class... Tensors>
-bool all_float32(const Tensors&... tensors) {
-  return (tensors.absent_or(ElementType::kFloat32) && ...);
-}
-
-// A (tokens, 1, 1, channels) view of rows that lie `stride` floats apart.
-inline Tensor token_rows(float* data, i64 tokens, i64 channels, i64 stride) {
-  return {data, ElementType::kFloat32, {tokens, 1, 1, channels}, {stride}};
+// Of tensors, and of structs that hold some.
+template <class... Parts>
+bool all_float32(const Parts&... parts) {
+  return (parts.is_float32() && ...);
 }
 
 // Python pads the rows of a weight's gradient to a multiple of this, the widest vector of any build.
@@ -57,6 +55,18 @@ class Buffer {
   std::vector<Cell> cells_;
 };
 
+// A softmax's tail is full of denormal numbers, which some processors take a hundred cycles over.
+class FlushDenormals {
+#if defined(__AVX2__)
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
 // Runs body(context) once on each of `threads` threads.
 void run_threads(void (*body)(void*), void* context, int threads);
 
@@ -68,6 +78,7 @@ Status parallel_for(i64 count, int threads, MakeWorker make_worker) {
   std::atomic<i64> next{0};
   std::atomic<Status> status{kOk};
   auto body = [&] {
+    [[maybe_unused]] const FlushDenormals flush{};
     try {
       auto worker = make_worker();
       for (;;) {  // runs of consecutive items, shorter towards the end

@@ -25,43 +25,74 @@ constexpr int kLanes = 4;
 #endif
 
 typedef float Vec __attribute__((vector_size(4 * kLanes), may_alias));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), may_alias, aligned(4)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
+constexpr int kFloatsPerLine = 16;  // of the cache
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 
+INLINE i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
 INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Vec load(const float* from) { return *(const UnalignedVec*)from; }
+INLINE void store(float* to, Vec x) { *(UnalignedVec*)to = x; }
+
+INLINE float* floats(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
+INLINE const float* floats(const Vec* vectors) { return reinterpret_cast<const float*>(vectors); }
+
+INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Copies `rows` runs of `count` floats, where 0 < count <= 2 * kPiece. Two moves that overlap cover a run.
+template <int kPiece = kLanes>
+INLINE void copy_short_runs(float* to, i64 to_pitch, const float* from, i64 from_pitch, i64 rows, i64 count) {
+  if constexpr (kPiece > 1) {
+    if (count < kPiece) return copy_short_runs<kPiece / 2>(to, to_pitch, from, from_pitch, rows, count);
+  }
+  typedef float Piece __attribute__((vector_size(4 * kPiece), may_alias, aligned(4)));
+  for (i64 row = 0; row < rows; ++row, to += to_pitch, from += from_pitch) {
+    *(Piece*)to = *(const Piece*)from;
+    *(Piece*)(to + count - kPiece) = *(const Piece*)(from + count - kPiece);
+  }
+}
 
 // Reads `count` floats and zeroes the other lanes.
 INLINE Vec load(const float* from, i64 count) {
+  if (count == kLanes) return load(from);
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)  // the sanitiser cannot see masked moves
   return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  return _mm256_maskload_ps(from, (__m256i)(lane_numbers() < int(count)));
 #else
   Vec x{};
-  if (count == kLanes)
-    std::memcpy(&x, from, sizeof x);
-  else
-    std::memcpy(&x, from, count * sizeof(float));
+  std::memcpy(&x, from, count * sizeof(float));
   return x;
 #endif
 }
 
 INLINE void store(float* to, Vec x, i64 count) {
+  if (count == kLanes) {
+    store(to, x);
+  } else {
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+    _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
 #else
-  if (count == kLanes)
-    std::memcpy(to, &x, sizeof x);
-  else
-    std::memcpy(to, &x, count * sizeof(float));
+    const Vec copy = x;
+    copy_short_runs<kLanes / 2>(to, 0, floats(&copy), 0, 1, count);
 #endif
+  }
 }
 
 // Asks for `count` floats to be brought near. A prefetch never faults.
 INLINE void prefetch(const float* from, i64 count) {
-  constexpr int kFloatsPerLine = 16, kForReading = 0, kIntoL2 = 2;
+  constexpr int kForReading = 0, kIntoL2 = 2;
   for (i64 i = 0; i < count; i += kFloatsPerLine) __builtin_prefetch(from + i, kForReading, kIntoL2);
 }
 
@@ -76,6 +107,12 @@ INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec vmax(Vec a, Vec b) { return a > b ? a : b; }
 INLINE Vec vmin(Vec a, Vec b) { return a < b ? a : b; }
 #endif
+
+INLINE Vec vsqrt(Vec x) {
+  Vec roots;
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(x[lane]);
+  return roots;
+}
 
 INLINE Vec vabs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
@@ -179,9 +216,9 @@ INLINE void each_vector(i64 channels, Visit visit) {
   if (first < channels) visit(first, channels - first);
 }
 
-// Puts one token in each lane: out[c * step][lane] = token(lane)[c] * scale. A null token reads as zeros.
-template <class Token>
-INLINE void read_lanes(Token token, i64 channels, Vec* out, i64 step, float scale = 1.f) {
+// Puts one token in each lane, and calls take(channel, vector). A null token(lane) reads as zeros.
+template <class Token, class Take>
+INLINE void read_lanes(Token token, i64 channels, Take take) {
   each_vector(channels, [&](i64 c, i64 count) __attribute__((always_inline)) {
     Vec block[kLanes];
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -189,19 +226,6 @@ INLINE void read_lanes(Token token, i64 channels, Vec* out, i64 step, float scal
       block[lane] = from ? load(from + c, count) : Vec{};
     }
     transpose(block);
-    UNROLL for (int i = 0; i < kLanes; ++i) if (i < count) out[(c + i) * step] = block[i] * scale;
-  });
-}
-
-// The inverse of read_lanes. Null tokens are skipped.
-template <class Token>
-INLINE void write_lanes(Token token, i64 channels, const Vec* in, i64 step, Vec scale = splat(1.f)) {
-  each_vector(channels, [&](i64 c, i64 count) __attribute__((always_inline)) {
-    Vec block[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < count ? in[(c + i) * step] * scale : Vec{};
-    transpose(block);
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      if (float* to = token(lane)) store(to + c, block[lane], count);
-    }
+    UNROLL for (int i = 0; i < kLanes; ++i) if (i < count) take(c + i, block[i]);
   });
 }

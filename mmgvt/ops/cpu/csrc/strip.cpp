@@ -2,71 +2,88 @@
 
 namespace {
 
-// The tokens of one vector of a strip.
-struct Rows {
-  float* data;
-  i64 stride, count;
-  INLINE float* operator()(int lane) const { return lane < count ? data + lane * stride : nullptr; }
-};
+// Which lanes of vector `v` hold the tokens from `from` up to `to`.
+INLINE Ints lanes_between(i64 v, i64 from, i64 to) {
+  const Ints token = lane_numbers() + int(v * kLanes);
+  return (token >= int(from)) & (token < int(to));
+}
+
+// x = x * factors[c * step] + shifts[c], for the tokens from `from` up to `to`.
+INLINE void scale_tokens(Vec* x, i64 channels, i64 from, i64 to, const float* factors, i64 step, const float* shifts) {
+  for (i64 v = from / kLanes; v < ceil_div(to, kLanes); ++v) {
+    const Ints is_own = lanes_between(v, from, to);
+    for (i64 c = 0; c < channels; ++c) {
+      const Vec own = x[c * kStep + v];
+      x[c * kStep + v] = is_own ? own * (factors ? factors[c * step] : 1.f) + (shifts ? shifts[c] : 0.f) : own;
+    }
+  }
+}
 
 }  // namespace
 
-void Strip::read(const Tensor& t, Vec* out) const {
-  const i64 d = t.size[3];
-  for (i64 v = 0; v < vectors; ++v) {
-    for (i64 part = 0; part < t.size[2]; ++part) {
-      const Rows rows{row(t, v * kLanes) + part * t.stride[2], t.stride[0], count - v * kLanes};
-      read_lanes(rows, d, out + part * d * kStep + v, kStep);
+void Strip::read(const Tensor& t, Vec* out, i64 from, i64 channels) const {
+  Channels(t, group, from, channels).read_padded({first, count}, out, kStripTokens);
+}
+
+void Strip::write(const Tensor& t, const Vec* in, i64 from, i64 channels) const {
+  Channels(t, group, from, channels).write({first, count}, floats(in), kStripTokens);
+}
+
+void Strip::prefetch_next(const Tensor& t) const {
+  const Run next{first + count, std::min(kStripTokens, extent.tokens() - first - count)};
+  if (t.data && !is_in_strips(t)) Channels(t, group, 0, channels_of(t)).prefetch(next);
+}
+
+void Strip::scale(Vec* x, const Tensor& factor, const Tensor& shift) const {
+  if (!factor.data && !shift.data) return;
+  const i64 channels = channels_of(factor.data ? factor : shift);
+  each_image([&](i64 image, i64 from, i64 to) {
+    const float* factors = factor.data ? factor.at(image, group) : nullptr;
+    const float* shifts = shift.data ? shift.at(image, group) : nullptr;
+    if (to - from < kStripTokens) return scale_tokens(x, channels, from, to, factors, 1, shifts);
+    for (i64 c = 0; c < channels; ++c) {
+      const float times = factors ? factors[c] : 1.f, plus = shifts ? shifts[c] : 0.f;
+      UNROLL for (i64 v = 0; v < kStep; ++v) x[c * kStep + v] = x[c * kStep + v] * times + plus;
     }
-  }
+  });
 }
 
-void Strip::write(const Tensor& t, const Vec* in, i64 first_part, i64 parts) const {
-  const i64 d = t.size[3];
-  for (i64 part = 0; part < parts; ++part) {
-    for (i64 v = 0; v < vectors; ++v) {
-      const Rows rows{row(t, v * kLanes) + (first_part + part) * t.stride[2], t.stride[0], count - v * kLanes};
-      write_lanes(rows, d, in + part * d * kStep + v, kStep);
+void Strip::drop(Vec* x, i64 channels, const Tensor& mask) const {
+  if (!mask.data) return;
+  each_image([&](i64 image, i64 from, i64 to) { scale_tokens(x, channels, from, to, mask.at(image), 0, nullptr); });
+}
+
+bool Strip::is_dropped(const Tensor& mask) const {
+  bool is_kept = !mask.data;
+  if (mask.data) each_image([&](i64 image, i64, i64) { is_kept |= *mask.at(image) != 0; });
+  return !is_kept;
+}
+
+void Strip::sum_by_image(const Vec* x, const Tensor& sums) const {
+  each_image([&](i64 image, i64 from, i64 to) {
+    each_vector(channels_of(sums), [&](i64 c, i64 some) __attribute__((always_inline)) {
+      Vec block[kLanes] = {};
+      for (i64 v = from / kLanes; v < ceil_div(to, kLanes); ++v) {
+        const Ints is_own = lanes_between(v, from, to);
+        UNROLL for (int i = 0; i < kLanes; ++i) block[i] += i < some ? (Vec)((Ints)x[(c + i) * kStep + v] & is_own) : Vec{};
+      }
+      transpose(block);
+      UNROLL for (int i = 1; i < kLanes; ++i) block[0] += block[i];
+      store(sums.at(index + image, group) + c, block[0], some);
+    });
+  });
+}
+
+void add_up_images(Extent extent, const Tensor& sums, const Tensor& totals, float factor) {
+  const i64 channels = channels_of(totals), tokens = extent.per_image();
+  for (i64 image = 0; image < extent.images; ++image) {
+    for (i64 group = 0; group < totals.size[1]; ++group) {
+      float* total = totals.at(image, group);
+      std::fill_n(total, channels, 0.f);
+      for (i64 index = image * tokens / kStripTokens; index * kStripTokens < (image + 1) * tokens; ++index) {
+        const float* sum = sums.at(index + image, group);
+        for (i64 c = 0; c < channels; ++c) total[c] += sum[c] * factor;
+      }
     }
-  }
-}
-
-void Strip::prefetch_next(const Tensor& t, i64 first_part, i64 parts) const {
-  const i64 end = std::min(2 * kStripTokens, t.size[0] - first);
-  for (i64 part = first_part; part < first_part + parts; ++part) {
-    for (i64 token = kStripTokens; token < end; ++token) prefetch(row(t, token) + part * t.stride[2], t.size[3]);
-  }
-}
-
-void Strip::standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* inverse_std) const {
-  Vec mean[kStep] = {}, gain[kStep] = {};  // side by side, so that the sums do not wait for one another
-  for (i64 c = 0; c < channels; ++c) {
-    UNROLL for (i64 v = 0; v < kStep; ++v) mean[v] += in[c * kStep + v];
-  }
-  UNROLL for (i64 v = 0; v < kStep; ++v) mean[v] /= float(channels);
-  for (i64 c = 0; c < channels; ++c) {
-    UNROLL for (i64 v = 0; v < kStep; ++v) gain[v] += (in[c * kStep + v] - mean[v]) * (in[c * kStep + v] - mean[v]);
-  }
-  for (i64 v = 0; v < vectors; ++v) {
-    for (int lane = 0; lane < kLanes; ++lane) gain[v][lane] = 1 / std::sqrt(gain[v][lane] / channels + eps);
-    if (inverse_std) inverse_std[v] = gain[v];
-  }
-  each(channels, [&](i64 c, i64 i) { out[i] = (in[i] - mean[i - c * kStep]) * gain[i - c * kStep]; });
-}
-
-void Strip::affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const {
-  const float *w = part(weight, channels), *b = part(bias, channels);
-  each(channels, [=](i64 c, i64 i) { out[i] = in[i] * w[c] + b[c]; });
-}
-
-void FeedForward::apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z) const {
-  strip.standardise(in, normed, width(), eps);
-  strip.affine(normed, normed, width(), norm_weight, norm_bias);
-  for (i64 from = 0; from < hidden(); from += kHiddenChunk) {
-    const i64 rows = std::min(kHiddenChunk, hidden() - from);
-    expand(strip, normed, z, from, rows);
-    strip.each(rows, [=](i64, i64 i) { z[i] = gelu(z[i]); });
-    gemm({strip.part(weight2, width() * hidden()) + from, hidden(), 1}, z, out, kStep, width(), strip.vectors, rows,
-         from > 0, strip.part(bias2, width()));
   }
 }

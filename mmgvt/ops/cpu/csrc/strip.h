@@ -5,25 +5,22 @@
 #include <cmath>
 
 #include "gemm.h"
-#include "runtime.h"
+#include "tokens.h"
 
-constexpr i64 kStripTokens = 64;
 constexpr i64 kStep = kStripTokens / kLanes;  // vectors per channel
-constexpr i64 kHiddenChunk = 96;              // hidden channels in flight: they stay in the L1 cache
+constexpr i64 kChunk = 96;                    // output channels in flight: they stay in the L1 cache
 
 struct Strip {
-  i64 group, first, count, vectors;
+  Extent extent;
+  i64 group, index, first, count, vectors;
 
-  Strip(i64 group, i64 index, i64 tokens)
-      : group(group),
+  Strip(Extent extent, i64 group, i64 index)
+      : extent(extent),
+        group(group),
+        index(index),
         first(index * kStripTokens),
-        count(std::min(kStripTokens, tokens - first)),
+        count(std::min(kStripTokens, extent.tokens() - first)),
         vectors(ceil_div(count, kLanes)) {}
-
-  // Token `token` of a (tokens, groups, ...) tensor.
-  float* row(const Tensor& t, i64 token) const {
-    return t.floats() + (first + token) * t.stride[0] + group * t.stride[1];
-  }
 
   // This group's part of a parameter that stacks `size` values per group; null if it is absent.
   const float* part(const Tensor& parameter, i64 size) const {
@@ -35,40 +32,44 @@ struct Strip {
   INLINE void each(i64 channels, Visit visit) const {
     const i64 used = vectors;
     for (i64 c = 0; c < channels; ++c) {
-      for (i64 v = 0; v < used; ++v) visit(c, c * kStep + v);
+      if (used == kStep) {
+        UNROLL for (i64 v = 0; v < kStep; ++v) visit(c, c * kStep + v);
+      } else {
+        for (i64 v = 0; v < used; ++v) visit(c, c * kStep + v);
+      }
     }
   }
 
-  // From and to a (tokens, groups, parts, d) tensor, whose parts are consecutive channels.
-  void read(const Tensor& t, Vec* out) const;
-  void write(const Tensor& t, const Vec* in, i64 first_part, i64 parts) const;
-  void write(const Tensor& t, const Vec* in) const { write(t, in, 0, t.size[2]); }
-
-  // Strips are too short for the processor to see a stream in them, so each asks for the next one's memory.
-  void prefetch_next(const Tensor& t, i64 first_part, i64 parts) const;
-  void prefetch_next(const Tensor& t) const { prefetch_next(t, 0, t.size[2]); }
-
-  // Zero mean and unit variance over the channels. `inverse_std`, if given, receives 1 / deviation.
-  void standardise(const Vec* in, Vec* out, i64 channels, float eps, Vec* inverse_std = nullptr) const;
-  void affine(const Vec* in, Vec* out, i64 channels, const Tensor& weight, const Tensor& bias) const;
-};
-
-// The parameters of norm, fc1, GELU, fc2. Mirrored in interface.py.
-struct FeedForward {
-  Tensor norm_weight, norm_bias, weight1, bias1, weight2, bias2;
-  double eps;
-
-  bool is_float32() const { return all_float32(norm_weight, norm_bias, weight1, bias1, weight2, bias2); }
-  i64 width() const { return weight1.size[1]; }
-  i64 hidden() const { return weight2.size[1]; }
-
-  // z = fc1(normed), for `rows` hidden channels starting at `from`.
-  void expand(const Strip& strip, const Vec* normed, Vec* z, i64 from, i64 rows) const {
-    const float* weight = strip.part(weight1, hidden() * width()) + from * width();
-    gemm({weight, width(), 1}, normed, z, kStep, rows, strip.vectors, width(), false,
-         strip.part(bias1, hidden()) + from);
+  // Calls visit(image, from, to) for each image's run of tokens.
+  template <class Visit>
+  void each_image(Visit visit) const {
+    for (i64 from = 0; from < count;) {
+      const i64 image = (first + from) / extent.per_image();
+      const i64 to = std::min(count, (image + 1) * extent.per_image() - first);
+      visit(image, from, to);
+      from = to;
+    }
   }
 
-  // `normed` (width channels) and `z` (kHiddenChunk channels) are scratch.
-  void apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z) const;
+  // Lanes beyond the last token read as zeros.
+  void read(const Tensor& t, Vec* out, i64 from, i64 channels) const;
+  void write(const Tensor& t, const Vec* in, i64 from, i64 channels) const;
+  void read(const Tensor& t, Vec* out) const { read(t, out, 0, channels_of(t)); }
+  void write(const Tensor& t, const Vec* in) const { write(t, in, 0, channels_of(t)); }
+
+  // Asks for the next strip's memory, in which the processor sees no stream if it lies in rows.
+  void prefetch_next(const Tensor& t) const;
+
+  // x = x * factor + shift, with (images, groups, channels) operands. One that is absent is left out.
+  void scale(Vec* x, const Tensor& factor, const Tensor& shift = {}) const;
+
+  // x *= mask, with one drop-path factor for each image. It may be absent.
+  void drop(Vec* x, i64 channels, const Tensor& mask) const;
+  bool is_dropped(const Tensor& mask) const;
+
+  // The sum over each image's tokens goes to row index + image of (strips + images, groups, channels) `sums`.
+  void sum_by_image(const Vec* x, const Tensor& sums) const;
 };
+
+// Sets (images, groups, channels) `totals` to `factor` times the sum of what `sum_by_image` left.
+void add_up_images(Extent extent, const Tensor& sums, const Tensor& totals, float factor);

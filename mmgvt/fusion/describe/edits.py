@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from .. import layers
-from ..blocks import GroupedBlock, caformer, nat, stvit, swin
-from ..layers import stems
+from ... import layers
+from ...blocks import GroupedBlock, caformer, nat, stvit, swin
+from ...layers import stems
 
 # The classes that we know, each with the methods besides `forward` through which it computes.
 _HELPERS: dict[type, tuple[str, ...]] = {
@@ -18,7 +18,11 @@ _HELPERS: dict[type, tuple[str, ...]] = {
     layers.GlobalAttention: ('attend',),
     layers.GroupedLinear: (),
     layers.GroupedNorm: (),
+    stems.ConvDownsampler: (),
     stems.ConvTokenizer: (),
+    stems.PatchEmbedding: (),
+    stems.TokenNorm: (),
+    caformer.SeparableConv: (),
     caformer.StarReLU: (),
     nat.NeighborhoodMixer: (),
     stvit.ConvFFN: (),
@@ -36,10 +40,11 @@ _METHODS = {
 }
 
 
-def has_global_hooks() -> bool:
-    """Whether a hook has been registered for every module."""
+def global_hook() -> str | None:
+    """Says so if a hook has been registered for every module."""
     forward = len(torch_module._global_forward_hooks) + len(torch_module._global_forward_pre_hooks)
-    return forward + len(torch_module._global_backward_hooks) + len(torch_module._global_backward_pre_hooks) > 0
+    backward = len(torch_module._global_backward_hooks) + len(torch_module._global_backward_pre_hooks)
+    return 'a hook is registered for every module' if forward + backward else None
 
 
 def edit_of(module: object, kind: type, name: str, allow_subclass: bool = False) -> str | None:

@@ -1,0 +1,93 @@
+"""From a block's typed parts to the arguments of the CPU kernels."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..layers.gate import GATE_OFFSET
+from ..ops.cpu import interface, mixers
+from ..ops.cpu.interface import MaybeTensor
+from ..ops.cpu.maps import contiguous
+from . import parts
+
+WIDEST_WINDOW = 16  # beyond it, each thread's table of scores would outgrow the cache
+
+Attention = (parts.NeighborhoodMixer, parts.WindowMixer, parts.DenseMixer)
+
+
+def is_attention(mixer: parts.Mixer | None) -> bool:
+    """Whether the kernels have it."""
+    return isinstance(mixer, Attention) and not (isinstance(mixer, parts.WindowMixer) and mixer.window > WIDEST_WINDOW)
+
+
+def linear_of(layer: parts.Linear | parts.Depthwise, layer_scale: MaybeTensor = None) -> interface.Linear:
+    """A layer scale goes into the branch's last layer, so that autograd sees to its gradient."""
+    if layer_scale is None:
+        return interface.Linear(layer.weight.contiguous(), contiguous(layer.bias))
+    weight = (layer.weight * layer_scale[:, None]).contiguous()
+    return interface.Linear(weight, None if layer.bias is None else layer.bias * layer_scale)
+
+
+def norm_of(norm: parts.Norm | parts.Opaque) -> interface.Norm:
+    """Of a LayerNorm, or of a batch norm in evaluation mode."""
+    if isinstance(norm, parts.Norm):
+        return interface.Norm(norm.weight.contiguous(), contiguous(norm.bias), norm.eps)
+    assert isinstance(norm.layers, parts.FixedNorm)
+    weight, bias, mean, variance, eps = norm.layers
+    gain = weight * (variance + eps).rsqrt()
+    return interface.Norm(gain, bias - mean * gain, is_fixed=True)
+
+
+def activation_of(star_relu: parts.StarReLU | None) -> interface.Activation:
+    """GELU, if there is no StarReLU."""
+    if star_relu is None:
+        return interface.GELU
+    return interface.Activation(star_relu.scale.contiguous(), star_relu.bias.contiguous())
+
+
+def ffn_of(half: parts.FFNHalf) -> interface.FeedForward:
+    """Its `ffn` is not opaque."""
+    assert isinstance(half.ffn, parts.FeedForward)
+    fc1, fc2 = linear_of(half.ffn.fc1), linear_of(half.ffn.fc2, half.layer_scale)
+    return interface.FeedForward(norm_of(half.norm), fc1, activation_of(half.ffn.star_relu), fc2)
+
+
+def mixers_with_groups(half: parts.MixerHalf) -> list[tuple[parts.Mixer, slice, MaybeTensor]]:
+    """Each of the half's mixers, with its groups and its part of the layer scale."""
+    local, scale = half.groups - half.global_groups, half.layer_scale
+    slots = (half.local_mixer, slice(0, local)), (half.global_mixer, slice(local, half.groups))
+    return [
+        (mixer, own, None if scale is None else scale.reshape(half.groups, -1)[own].flatten())
+        for mixer, own in slots
+        if mixer is not None
+    ]
+
+
+def attention_of(mixer: parts.Mixer, own: slice, layer_scale: MaybeTensor) -> mixers.Mixer:
+    """It must be one for which `is_attention` holds."""
+    assert not isinstance(mixer, parts.Opaque)
+    groups, projection = own.stop - own.start, linear_of(mixer.proj, layer_scale)
+    if isinstance(mixer, parts.DenseMixer):
+        form = mixers.Form(mixers.DENSE, groups, mixer.heads, mixer.grid or 0, 0)
+        return mixers.Mixer(form, linear_of(mixer.q), linear_of(mixer.kv), projection)
+    if isinstance(mixer, parts.WindowMixer):
+        form = mixers.Form(mixers.WINDOW, groups, mixer.heads, mixer.window, mixer.shift)
+    else:
+        form = mixers.Form(mixers.NEIGHBORHOOD, groups, mixer.heads, mixer.kernel_size, mixer.dilation)
+    return mixers.Mixer(form, linear_of(mixer.qkv), interface.Linear(mixer.table.contiguous()), projection)
+
+
+def mask_of(mask: MaybeTensor) -> MaybeTensor:
+    """One factor for each image."""
+    return None if mask is None else mask.flatten()
+
+
+def gate_of(gate: parts.Gate | parts.Opaque | None, mean: Tensor) -> MaybeTensor:
+    """(images, groups, width) factors, from means of that shape."""
+    if gate is None:
+        return None
+    assert isinstance(gate, parts.Gate)
+    with torch.autocast('cpu', enabled=False):
+        return F.linear(mean.flatten(1), gate.weight, gate.bias + GATE_OFFSET).sigmoid().view(mean.shape)

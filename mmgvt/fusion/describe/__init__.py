@@ -1,0 +1,9 @@
+"""From modules to the typed parts of `parts.py`. Whatever is not wholly recognised is opaque, with the reason.
+
+Each function takes a slot's name, for that reason, and the input `x`, whose type and device every weight must share.
+"""
+
+from .blocks import describe_block
+from .resamplers import describe_downsampler, describe_tokenizer
+
+__all__ = ['describe_block', 'describe_downsampler', 'describe_tokenizer']

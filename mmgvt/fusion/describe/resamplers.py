@@ -1,0 +1,72 @@
+"""Tokenizers and downsamplers."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from ...layers import stems
+from .. import parts
+from ..parts import Opaque
+from .edits import edit_of, global_hook
+from .single_layers import (
+    Slot,
+    misfit,
+    optional,
+)
+
+# For each class: the slots of its convolutions; their side, stride and padding; and the multiple that it pads to.
+_KINDS = {
+    stems.ConvTokenizer: (('conv1', 'conv2'), (3, 2, 1), 1),
+    stems.ConvDownsampler: (('reduction',), (3, 2, 1), 1),
+    stems.PatchEmbedding: (('conv1',), (4, 4, 0), 4),
+}
+
+
+def _convolution(
+    module: Slot, name: str, x: Tensor, inputs: int, form: tuple[int, int, int]
+) -> parts.Convolution | Opaque:
+    (side, stride, padding), reason = form, edit_of(module, nn.Conv2d, name)
+    if reason:
+        return Opaque(module, reason)
+    found = module.groups, module.stride, module.padding, module.dilation, module.padding_mode
+    if found != (1, (stride, stride), (padding, padding), (1, 1), 'zeros'):
+        return Opaque(module, f'{name} is no dense convolution of stride {stride}')
+    outputs = module.weight.shape[0]
+    reason = misfit(name, x, (module.weight, (outputs, inputs, side, side)), *optional(module.bias, outputs))
+    return Opaque(module, reason) if reason else parts.Convolution(module.weight, module.bias, stride, padding)
+
+
+def _token_norm(module: Slot, x: Tensor, channels: int) -> parts.Norm | Opaque:
+    reason = (
+        edit_of(module, stems.TokenNorm, 'norm')
+        or (None if tuple(module.normalized_shape) == (channels,) else 'norm has another shape')
+        or misfit('norm', x, (module.weight, (channels,)), *optional(module.bias, channels))
+    )
+    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps, module)
+
+
+def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resampler | Opaque:
+    (slots, form, multiple), reason = _KINDS[kind], global_hook() or edit_of(module, kind, 'it')
+    if x.dim() != 4:
+        reason = 'the input is no map'
+    if reason:
+        return Opaque(module, reason)
+    convolutions = []
+    for slot in slots:
+        found = _convolution(getattr(module, slot), slot, x, channels, form)
+        if isinstance(found, Opaque):
+            return Opaque(module, found.reason)
+        convolutions.append(found)
+        channels = found.weight.shape[0]
+    return parts.Resampler(tuple(convolutions), _token_norm(module.norm, x, channels), multiple)
+
+
+def describe_tokenizer(module: Slot, images: Tensor) -> parts.Resampler | Opaque:
+    """What `module` would compute on (B, C, H, W) `images`."""
+    kind = stems.PatchEmbedding if isinstance(module, stems.PatchEmbedding) else stems.ConvTokenizer
+    return _resampler(module, kind, images, images.shape[1])
+
+
+def describe_downsampler(module: Slot, x: Tensor) -> parts.Resampler | Opaque:
+    """What `module` would compute on the (B, H, W, C) map `x`."""
+    return _resampler(module, stems.ConvDownsampler, x, x.shape[-1])

@@ -1,0 +1,153 @@
+// A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products give 16 outputs, where the plain way takes 144.
+// It serves the toolboxes' necks and heads at prediction time, with the channels in the lanes.
+#include "gemm.h"
+#include "runtime.h"
+
+namespace {
+
+constexpr int kTile = 4, kSide = kTile + 2, kPoints = kSide * kSide;
+constexpr i64 kMostTiles = 96, kInputsAtOnce = 96;  // in one work item, and in one product
+constexpr i64 kPanel = 64;                          // output channels. Mirrored in interface.py.
+
+// The three transforms along one axis, at the points 0, 1, -1, 2, -2 and infinity.
+
+INLINE void transform_weights(const Vec (&g)[3], Vec (&out)[kSide]) {
+  const Vec ends = g[0] + g[2], weighted = g[0] * (1.f / 24) + g[2] * (1.f / 6);
+  out[0] = g[0] * 0.25f;
+  out[1] = (ends + g[1]) * (-1.f / 6);
+  out[2] = (ends - g[1]) * (-1.f / 6);
+  out[3] = weighted + g[1] * (1.f / 12);
+  out[4] = weighted - g[1] * (1.f / 12);
+  out[5] = g[2];
+}
+
+INLINE void transform_inputs(const Vec (&d)[kSide], Vec (&out)[kSide]) {
+  const Vec even = d[4] - 4.f * d[2], odd = d[3] - 4.f * d[1], far_even = d[4] - d[2], far_odd = 2.f * (d[3] - d[1]);
+  out[0] = 4.f * d[0] - 5.f * d[2] + d[4];
+  out[1] = even + odd;
+  out[2] = even - odd;
+  out[3] = far_even + far_odd;
+  out[4] = far_even - far_odd;
+  out[5] = 4.f * d[1] - 5.f * d[3] + d[5];
+}
+
+INLINE void transform_outputs(const Vec (&m)[kSide], Vec (&out)[kTile]) {
+  const Vec even = m[1] + m[2], odd = m[1] - m[2], far_even = m[3] + m[4], far_odd = m[3] - m[4];
+  out[0] = m[0] + even + far_even;
+  out[1] = odd + 2.f * far_odd;
+  out[2] = even + 4.f * far_even;
+  out[3] = odd + 8.f * far_odd + m[5];
+}
+
+// Applies `transform` along both axes of read(y, x), and hands the results to write(y, x, vector).
+template <int kIn, int kOut, void (&transform)(const Vec (&)[kIn], Vec (&)[kOut]), class Read, class Write>
+INLINE void along_both_axes(Read read, Write write) {
+  Vec half[kIn][kOut], line[kIn], result[kOut];
+  for (int y = 0; y < kIn; ++y) {
+    UNROLL for (int x = 0; x < kIn; ++x) line[x] = read(y, x);
+    transform(line, half[y]);
+  }
+  for (int x = 0; x < kOut; ++x) {
+    UNROLL for (int y = 0; y < kIn; ++y) line[y] = half[y][x];
+    transform(line, result);
+    UNROLL for (int y = 0; y < kOut; ++y) write(y, x, result[y]);
+  }
+}
+
+// The pixels of one tile of a (images, height, width, channels) map, from its corner on. Those beyond the map are null.
+struct Tile {
+  const Tensor& map;
+  i64 image, top, left;
+
+  Tile(const Tensor& map, i64 index) : map(map) {
+    const i64 down = ceil_div(map.size[1], kTile), across = ceil_div(map.size[2], kTile);
+    image = index / across / down;
+    top = index / across % down * kTile;
+    left = index % across * kTile;
+  }
+
+  INLINE float* pixel(i64 y, i64 x) const {
+    const bool is_inside = top + y >= 0 && top + y < map.size[1] && left + x >= 0 && left + x < map.size[2];
+    return is_inside ? map.at(image, top + y) + (left + x) * map.stride[2] : nullptr;
+  }
+};
+
+}  // namespace
+
+// From (outputs, inputs, 9) weights, each row times its `scale` if that is present, to (panels, 36, inputs, 64).
+EXPORT Status winograd_weights(const Tensor& weight, const Tensor& scale, const Tensor& out, i64 threads) {
+  if (!all_float32(weight, scale, out)) return kWrongElementType;
+  constexpr i64 kInputs = 16, kTaps = 9, kVectors = kPanel / kLanes;
+  const i64 outputs = weight.size[0], inputs = weight.size[1], parts = ceil_div(inputs, kInputs);
+  return parallel_for(out.size[0] * parts, threads, [&] {
+    return [&, taps = Buffer(kInputs * kTaps * kVectors)](i64 item) mutable {
+      const i64 panel = item / parts, from = item % parts * kInputs, count = std::min(kInputs, inputs - from);
+      for (i64 v = 0; v < kVectors; ++v) {
+        const i64 first = panel * kPanel + v * kLanes, some = std::clamp<i64>(outputs - first, 0, kLanes);
+        const Vec factor = scale.data && some ? load(scale.at(first), some) : splat(1.f);
+        read_lanes([&](int lane) { return lane < some ? weight.at(first + lane, from) : nullptr; }, count * kTaps,
+                   [&](i64 tap, Vec x) { taps[tap * kVectors + v] = x * factor; });
+      }
+      for (i64 c = 0; c < count; ++c) {
+        for (i64 v = 0; v < kVectors; ++v) {
+          along_both_axes<3, kSide, transform_weights>(
+              [&](int y, int x) { return taps[(c * kTaps + y * 3 + x) * kVectors + v]; },
+              [&](int y, int x, Vec u) { store(out.at(panel, y * kSide + x) + (from + c) * kPanel + v * kLanes, u); });
+        }
+      }
+    };
+  });
+}
+
+// out = convolution(x) + bias, and then ReLU if it `rectifies`. The bias may be absent.
+EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bias, i64 rectifies, const Tensor& out,
+                       i64 threads) {
+  if (!all_float32(x, weights, bias, out)) return kWrongElementType;
+  const i64 inputs = x.size[3], outputs = out.size[3], panels = weights.size[0];
+  const i64 tiles = x.size[0] * ceil_div(x.size[1], kTile) * ceil_div(x.size[2], kTile);
+  const i64 items = std::min(tiles, round_up(ceil_div(tiles, kMostTiles), threads)), most = ceil_div(tiles, items);
+  // Each point's matrix is a line longer, so that a tile's 36 points fall in different sets of the cache.
+  const i64 in_size = most * kInputsAtOnce + kFloatsPerLine, out_size = most * kPanel + kFloatsPerLine;
+  return parallel_for(items, threads, [&] {
+    return [&, left = Buffer(kPoints * in_size / kLanes),
+            sums = Buffer(panels * kPoints * out_size / kLanes)](i64 item) mutable {
+      const i64 first = tiles * item / items, count = tiles * (item + 1) / items - first;
+      for (i64 from = 0; from < inputs; from += kInputsAtOnce) {
+        const i64 depth = std::min(kInputsAtOnce, inputs - from);
+        for (i64 i = 0; i < count; ++i) {
+          const Tile tile(x, first + i);
+          const float* pixels[kPoints];
+          for (int point = 0; point < kPoints; ++point) pixels[point] = tile.pixel(point / kSide - 1, point % kSide - 1);
+          float* to = left.floats() + i * kInputsAtOnce;
+          each_vector(depth, [&](i64 c, i64 some) __attribute__((always_inline)) {
+            along_both_axes<kSide, kSide, transform_inputs>(
+                [&](int y, int x) { return pixels[y * kSide + x] ? load(pixels[y * kSide + x] + from + c, some) : Vec{}; },
+                [&](int y, int x, Vec v) { store(to + (y * kSide + x) * in_size + c, v); });
+          });
+        }
+        for (i64 point = 0; point < kPoints; ++point) {
+          for (i64 panel = 0; panel < panels; ++panel) {
+            const i64 vectors = ceil_div(std::min(kPanel, outputs - panel * kPanel), kLanes);
+            gemm({left.floats() + point * in_size, kInputsAtOnce, 1}, {weights.at(panel, point) + from * kPanel, kPanel},
+                 {sums.floats() + (panel * kPoints + point) * out_size, kPanel}, count, vectors, depth, {from > 0});
+          }
+        }
+      }
+      for (i64 panel = 0; panel < panels; ++panel) {
+        for (i64 i = 0; i < count; ++i) {
+          const Tile tile(out, first + i);
+          const float* from = sums.floats() + panel * kPoints * out_size + i * kPanel;
+          each_vector(std::min(kPanel, outputs - panel * kPanel), [&](i64 c, i64 some) __attribute__((always_inline)) {
+            const Vec shift = bias.data ? load(bias.at(panel * kPanel + c), some) : Vec{};
+            const Vec floor = rectifies ? Vec{} : splat(kMinusInfinity);
+            along_both_axes<kSide, kTile, transform_outputs>(
+                [&](int y, int x) { return load(from + (y * kSide + x) * out_size + c); },
+                [&](int y, int x, Vec v) {
+                  if (float* to = tile.pixel(y, x)) store(to + panel * kPanel + c, vmax(floor, v + shift), some);
+                });
+          });
+        }
+      }
+    };
+  });
+}

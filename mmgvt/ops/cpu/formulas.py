@@ -1,0 +1,88 @@
+"""The fused operators in torch's standard ones, for derivatives of higher order. Maps are rows."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..padding import pad_to_multiple
+from ..pooling import pool_to_grid
+from ..reference import neighborhood_formula
+from ..reference.linear import by_batched_product
+from .block import Block, each_mixer
+from .interface import Extent, FeedForward, Linear, MaybeTensor, Norm
+from .maps import rows_by_formula, strips_by_formula
+from .mixers import DENSE, WINDOW, Form, Mixer
+
+_MASK_PENALTY = 100  # kMaskPenalty
+
+
+def _linear(x: Tensor, layer: Linear) -> Tensor:
+    assert layer.weight is not None
+    return by_batched_product(x, layer.weight, layer.bias, x.shape[-2])
+
+
+def _norm(x: Tensor, norm: Norm) -> Tensor:
+    assert norm.weight is not None
+    x = F.layer_norm(x, x.shape[2:], eps=norm.eps) * norm.weight.view(x.shape[1:])
+    return x if norm.bias is None else x + norm.bias.view(x.shape[1:])
+
+
+def scaled(x: Tensor, factors: MaybeTensor) -> Tensor:
+    """By one factor, or by (groups, width) factors, for each image."""
+    if factors is None:
+        return x
+    by_image = factors[:, None, None, None] if factors.dim() == 1 else factors[:, None]
+    return (x.unflatten(0, (len(factors), -1)) * by_image).flatten(0, 1)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, bias: Tensor | float = 0.0) -> Tensor:
+    """On (..., tokens, groups, channels)."""
+    by_head = (x.unflatten(-1, (heads, -1)).flatten(-3, -2).transpose(-3, -2) for x in (q, k, v))
+    queries, keys, values = by_head
+    weights = (queries @ keys.mT * queries.shape[-1] ** -0.5 + bias).softmax(-1)
+    return (weights @ values).transpose(-3, -2).reshape(q.shape)
+
+
+def _in_windows(qkv: Tensor, table: Tensor, form: Form) -> Tensor:
+    side, (_, height, width, _, _) = form.size, qkv.shape
+    shifts = [form.step * (length > side) for length in (height, width)]
+    order = torch.arange(height * width).view(height, width).roll([-shift for shift in shifts], (0, 1))
+    order = order.view(-1, side, width // side, side).transpose(1, 2).reshape(-1, side * side)
+    region = 2 * (order // width < shifts[0]) + (order % width < shifts[1])
+    cell = (torch.arange(side)[:, None] * (2 * side - 1) + torch.arange(side)).flatten()
+    bias = table.t()[:, cell[:, None] - cell + cell[-1]]
+    bias = bias - _MASK_PENALTY * (region[:, None, :, None] != region[:, None, None])
+    q, k, v = qkv.flatten(1, 2)[:, order].chunk(3, 4)
+    mixed = _attention(q, k, v, form.heads, bias).flatten(1, 2)
+    return mixed[:, order.flatten().argsort()].unflatten(1, (height, width))
+
+
+def _mixed(x: Tensor, mixer: Mixer) -> Tensor:
+    """On (B, H, W, groups, width)."""
+    form, table = mixer.form, mixer.second.weight
+    assert table is not None
+    if form.kind == DENSE:
+        k, v = _linear(pool_to_grid(x, form.size or None).flatten(1, 2), mixer.second).chunk(2, 3)
+        return _attention(_linear(x.flatten(1, 2), mixer.first), k, v, form.heads).unflatten(1, x.shape[1:3])
+    if form.kind == WINDOW:
+        return _in_windows(_linear(pad_to_multiple(x, form.size), mixer.first), table, form)[
+            :, : x.shape[1], : x.shape[2]
+        ]
+    q, k, v = _linear(x, mixer.first).unflatten(4, (3, form.heads, -1)).movedim(4, 0).flatten(4, 5)
+    return neighborhood_formula.attend(q, k, v, table, form.size, form.step).reshape(x.shape)
+
+
+def ffn_half(y: Tensor, mask: MaybeTensor, ffn: FeedForward) -> Tensor:
+    """y + mask * ffn(y), with GELU."""
+    return y + scaled(_linear(F.gelu(_linear(_norm(y, ffn.norm), ffn.fc1)), ffn.fc2), mask)
+
+
+def block(extent: Extent, given: Block) -> tuple[Tensor, Tensor]:
+    """As `block.forward`."""
+    x = scaled(rows_by_formula(given.x, extent), given.gate)
+    normed = _norm(x, given.norm).unflatten(0, extent)
+    branches = [_linear(_mixed(normed[:, :, :, own], mixer), mixer.projection) for mixer, own in each_mixer(given)]
+    out = ffn_half(x + scaled(torch.cat(branches, 3).flatten(0, 2), given.masks[0]), given.masks[1], given.ffn)
+    return strips_by_formula(out), out.unflatten(0, (extent.images, -1)).mean(1)

@@ -1,0 +1,134 @@
+"""The kinds of attention in a fused block, from the block's input up to the output projection, forward and backward."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import torch
+from torch import Tensor
+
+from ..pooling import pool_to_grid, spread_from_grid
+from . import kernels
+from .interface import STRIP_TOKENS, Attended, Extent, Linear, MaybeTensor, Neighborhoods, Norm, Windows
+from .kernels import Call
+from .maps import empty, empty_strips
+
+NEIGHBORHOOD, WINDOW, DENSE = range(3)
+
+
+class Form(NamedTuple):
+    """A mixer's settings."""
+
+    kind: int
+    groups: int
+    heads: int
+    size: int  # of the neighbourhood, the window, or the grid of keys; 0 for all keys
+    step: int  # the dilation or the shift
+
+
+class Mixer(NamedTuple):
+    """The attention of some groups."""
+
+    form: Form
+    first: Linear  # qkv; or for dense attention, q
+    second: Linear  # the bias table as its weight, in the module's own shape; or for dense attention, kv
+    projection: Linear
+
+    @property
+    def channels(self) -> int:
+        """Of all the heads of one group."""
+        assert self.projection.weight is not None
+        return self.projection.weight.shape[1]
+
+
+class Gradients(NamedTuple):
+    """What a mixer hands back to the norm and its first layer, and the gradients that it makes itself."""
+
+    dout: Tensor
+    dnormed: MaybeTensor
+    dsecond: Linear
+    dpadding: MaybeTensor = None  # adds to that of the first layer's bias
+
+
+def _grid(extent: Extent, form: Form) -> Extent:
+    if not form.size:
+        return extent
+    return Extent(extent.images, torch.sym_min(extent.height, form.size), torch.sym_min(extent.width, form.size))
+
+
+def kept_shapes(extent: Extent, mixer: Mixer, width: int) -> list[tuple[int, ...]]:
+    """Those of the tensors that `forward` returns."""
+    groups, channels, cells = mixer.form.groups, mixer.channels, _grid(extent, mixer.form).tokens
+    mixed, qkv = ((groups, extent.strips, parts * channels, STRIP_TOKENS) for parts in (1, 3))
+    if mixer.form.kind != DENSE:
+        return [mixed, qkv]
+    return [mixed, mixed, (cells, groups, width), (cells, groups, 2 * channels)]
+
+
+def _attended(qkv: Tensor, out: MaybeTensor = None) -> Attended:
+    q, k, v = qkv.chunk(3, 2)
+    return Attended(q, k, v, out)
+
+
+def _neighborhoods(mixer: Mixer) -> Neighborhoods:
+    return Neighborhoods(mixer.second.weight, mixer.form.size, mixer.form.step)
+
+
+def _windows(mixer: Mixer) -> Windows:
+    table, bias, form = mixer.second.weight, mixer.first.bias, mixer.form
+    assert table is not None
+    by_head = table.t().contiguous().view(-1, 2 * form.size - 1, 2 * form.size - 1)
+    return Windows(by_head, None if bias is None else bias.view(form.groups, 3, -1), form.size, form.step)
+
+
+def forward(call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: Mixer, keeps: bool) -> list[Tensor]:
+    """The mixed map, and then what `backward` needs. Unless that `keeps` its use, the mixed map replaces the queries."""
+    extent, form, channels = call.extent, mixer.form, mixer.channels
+    projected = empty_strips(extent, form.groups, channels if form.kind == DENSE else 3 * channels)
+    mixed = empty_strips(extent, form.groups, channels) if keeps else projected[:, :, :channels]
+    normed = empty(*extent, form.groups, x.shape[2]) if form.kind == DENSE else None
+    rows = None if normed is None else normed.flatten(0, 2)
+    kernels.norm_linear(call, x=x, gate=gate, norm=norm, normed=rows, linear=mixer.first, out=projected)
+    if normed is not None:
+        with torch.autocast('cpu', enabled=False):
+            grid, cells = _grid(extent, form), pool_to_grid(normed, form.size or None).flatten(0, 2)
+        kv = empty(grid.tokens, form.groups, 2 * channels)
+        kernels.norm_linear(call._replace(extent=grid), x=cells, linear=mixer.second, out=kv)
+        maps = Attended(projected, kv[..., :channels], kv[..., channels:], mixed)
+        kernels.dense_attention(extent, maps=maps, heads=form.heads, keys=grid.height * grid.width)
+        return [mixed, projected, cells, kv]
+    maps = _attended(projected, mixed)
+    if form.kind == WINDOW:
+        kernels.window_attention(extent, maps=maps, heads=form.heads, settings=_windows(mixer))
+    else:
+        kernels.neighborhood_attention(extent, maps=maps, heads=form.heads, settings=_neighborhoods(mixer))
+    return [mixed, projected]
+
+
+def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: Mixer) -> Gradients:
+    (_, q, cells, kv), grid, dcells = kept, _grid(call.extent, mixer.form), empty(*kept[2].shape)
+    maps = Attended(q, *kv.chunk(2, 2))
+    dkv = kernels.dense_attention_backward(call.extent, maps=maps, dout=dmixed, dq=dmixed, heads=mixer.form.heads)
+    on_the_grid = call._replace(extent=grid)
+    _, dsecond = kernels.norm_linear_backward(on_the_grid, dout=dkv, x=cells, linear=mixer.second, dx=dcells)
+    with torch.autocast('cpu', enabled=False):
+        dnormed = spread_from_grid(dcells.unflatten(0, grid), call.extent.height, call.extent.width)
+    return Gradients(dmixed, dnormed.flatten(0, 2), dsecond)
+
+
+def backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: Mixer) -> Gradients:
+    """`kept` is what `forward` returned. It spoils `dmixed`."""
+    extent, form = call.extent, mixer.form
+    if form.kind == DENSE:
+        return _dense_backward(call, dmixed, kept, mixer)
+    dqkv = empty(*kept[1].shape)
+    maps, grads = _attended(kept[1]), _attended(dqkv, dmixed)
+    if form.kind == WINDOW:
+        dtable, dpadding = kernels.window_attention_backward(
+            extent, maps=maps, grads=grads, heads=form.heads, settings=_windows(mixer)
+        )
+        return Gradients(dqkv, None, Linear(dtable.flatten(1).t().contiguous()), dpadding.flatten())
+    dtable = kernels.neighborhood_attention_backward(
+        extent, maps=maps, grads=grads, heads=form.heads, settings=_neighborhoods(mixer)
+    )
+    return Gradients(dqkv, None, Linear(dtable))
