@@ -4,11 +4,13 @@ import os
 import platform
 import shutil
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
+SOURCES = 'mmgvt/ops/cpu/csrc'
 FLAGS = ['-std=c++17', '-O3', '-g0', '-ffp-contract=fast', '-fno-math-errno', '-fvisibility=hidden', '-pthread']
 INSTRUCTION_SETS = {'portable': []}
 if platform.machine() == 'x86_64':
@@ -22,7 +24,13 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split('.')) + '.so'
 
     def build_extensions(self) -> None:
-        self.parallel = None  # the libraries compile the same sources to the same object files
+        """The libraries are compiled side by side, each as one file that includes all sources, which saves time."""
+        os.makedirs(self.build_temp, exist_ok=True)
+        for extension in self.extensions:
+            whole = Path(self.build_temp, f'{extension.name}.cpp')
+            whole.write_text(''.join(f'#include "{Path(source).name}"\n' for source in extension.sources))
+            extension.sources, extension.include_dirs = [str(whole)], [SOURCES]
+        self.parallel = True
         super().build_extensions()
 
 
@@ -51,8 +59,8 @@ setup(
     ext_modules=[
         Extension(
             f'mmgvt.ops.cpu.libkernels_{name}',
-            sources=sorted(glob('mmgvt/ops/cpu/csrc/*.cpp')),
-            depends=sorted(glob('mmgvt/ops/cpu/csrc/*.h')),
+            sources=sorted(glob(f'{SOURCES}/*.cpp')),
+            depends=sorted(glob(f'{SOURCES}/*.h')),
             extra_compile_args=FLAGS + flags,
             extra_link_args=['-pthread'],
             language='c++',

@@ -97,3 +97,18 @@ def interrupt(monkeypatch):
         assert mmgvt('train', config, '--cfg-options', f'custom_hooks.0.step={step}') == 130
 
     return interrupt
+
+
+def pytest_generate_tests(metafunc):
+    if 'each_build' in metafunc.fixturenames:
+        from mmgvt.ops.cpu import library
+
+        metafunc.parametrize('each_build', library.usable_builds(), indirect=True, ids=lambda path: path.stem)
+
+
+@pytest.fixture
+def each_build(request, monkeypatch):
+    """Runs the test on each build of the CPU kernels that this processor has the instructions for."""
+    from mmgvt.ops.cpu import library
+
+    monkeypatch.setattr(library, '_current', library.Library(request.param))

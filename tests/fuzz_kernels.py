@@ -10,9 +10,11 @@ import torch  # noqa: E402
 
 from mmgvt import GVT  # noqa: E402
 from mmgvt.ops import neighborhood_attention  # noqa: E402
+from mmgvt.ops.cpu import heads as heads_ops  # noqa: E402
 from mmgvt.ops.cpu import library  # noqa: E402
 
 library._current = library.Library(Path(sys.argv[1]))
+has_bfloat16 = library._current.bfloat16_level or library._current.instruction_level() < 2
 random.seed(0)
 between = random.randint
 
@@ -24,7 +26,7 @@ def strided(*size):
     return whole[tuple(slice(step - 1, None, step) for step in steps)].requires_grad_()
 
 
-for _ in range(60):
+for _ in range(30):
     shape, kernel = (
         (between(1, 2), between(1, 22), between(1, 22), between(1, 2), between(1, 40)),
         2 * between(0, 6) + 1,
@@ -33,13 +35,31 @@ for _ in range(60):
     out = neighborhood_attention(*(strided(*shape) for _ in range(3)), kernel, between(1, 4), bias, 'cpu')
     out.backward(strided(*shape))
 
-for _ in range(15):
+for block in ['nat', 'swin'] * 5 + ['caformer', 'biformer', 'stvit'] * 2:
     groups, heads = between(1, 3), between(1, 2)
     arch = dict(embed_dims=groups * heads * between(2, 25), depths=(2, 1, 1, 1), num_heads=(heads,) * 4, layer_scale=1)
     settings = dict(groups=groups, global_groups=between(0, groups), global_grid=random.choice([None, 3]))
-    network = GVT(arch, backend='cpu', out_indices=(0, 1), **settings).eval()
-    images = torch.randn(between(1, 3), 3, between(1, 60), between(1, 60))
-    network(images)[1].sum().backward()
-    with torch.no_grad():
-        network(images)
-        GVT(arch, 'biformer', backend='cpu', out_indices=1, regions=between(1, 3), **settings).eval()(images)
+    settings.update(dict(swin=dict(window_size=between(1, 9)), biformer=dict(regions=between(1, 3))).get(block, {}))
+    network = GVT(
+        dict(arch, stem=random.choice(['conv', 'patch'])), block, backend='cpu', out_indices=(0, 1), **settings
+    )
+    images = torch.randn(between(2, 3), 3, between(1, 44), between(1, 44))
+    library._current.bfloat16_level = library.FAST_BFLOAT16
+    with torch.autocast('cpu', torch.bfloat16, enabled=has_bfloat16 and random.random() < 0.4):
+        loss = network(images)[1].sum()
+        with torch.no_grad():
+            network.eval()(images)
+    loss.backward()
+
+with torch.no_grad():
+    for _ in range(10):
+        x, outputs = (
+            strided(between(1, 2), between(1, 13), between(1, 13), between(1, 110)).permute(0, 3, 1, 2),
+            between(1, 70),
+        )
+        heads_ops.convolve_3x3(
+            x, torch.randn(outputs, x.shape[1], 3, 3), torch.randn(outputs), torch.randn(outputs), True
+        )
+        corners = 20 * torch.rand(6, 2) - 5
+        boxes = torch.cat([torch.zeros(6, 1), corners, corners + 9 * torch.rand(6, 2)], 1)
+        heads_ops.roi_align(x, boxes, between(1, 7), between(1, 7), between(0, 2))

@@ -46,7 +46,7 @@ def test_gvt_block_equals_the_papers_equations(backend, size, dilation, spec):
     x = torch.randn(2, *size, 64)
     compare(block, x, lambda: reference.gvt_block(block, x, 7, dilation))
     fused = backend == 'cpu' and not spec.get('ffn_output_act')
-    with taking('cpu fused FFN' if fused else 'modules', backend):
+    with taking('cpu fused blocks' if fused else 'modules'):
         compare(lambda x: run_blocks([block], x, backend), x, lambda: reference.gvt_block(block, x, 7, dilation), block)
     with torch.no_grad(), taking('cpu fused blocks' if fused else backend):
         assert_close(run_blocks([block], x, backend), reference.gvt_block(block, x, 7, dilation))

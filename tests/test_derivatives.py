@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import BLOCKS, SMALL, assert_close, small, taking, with_gradients
+from helpers import BLOCKS, SMALL, assert_close, counting_kernels, small, with_gradients
 from torch.autograd import forward_ad
 
 from mmgvt.ops import BackendError, neighborhood_attention
@@ -33,8 +33,9 @@ def penalty(network, images):
 @each_backend
 def test_a_gradient_penalty(backend, settings):
     network, exact, images = build(backend, settings)
-    with taking('cpu' if backend == 'auto' else 'torch'):
+    with counting_kernels() as calls:
         grads = torch.autograd.grad(penalty(network, images), list(network.parameters()))
+    assert bool(calls) == (backend == 'auto')
     direction, ends = [grad.double().sign() * torch.rand_like(grad) for grad in grads], []
     for step in STEP, -2 * STEP:
         for parameter, change in zip(exact.parameters(), direction):

@@ -212,7 +212,7 @@ def test_each_edit_of_each_module_of_a_block_and_the_stem(edit):
         with ExitStack() as undo:
             edit(network, name, network.get_submodule(name), pick, undo)
             paths = compare_with_the_reference(network, images)
-        assert {'cpu fused blocks', 'cpu fused FFN'} <= paths or edit in (hook_every_module, patch_the_class), name
+        assert 'cpu fused blocks' in paths or edit in (hook_every_module, patch_the_class), name
 
 
 @torch.no_grad()

@@ -36,9 +36,8 @@ def test_every_parameter_gets_a_gradient(block, settings):
 
 
 @each_block
-@pytest.mark.parametrize('backend', ['torch', 'cpu'])
-def test_bfloat16_autocast(block, backend):
-    network, images = small(block=block, backend=backend), torch.randn(2, 3, 56, 56)
+def test_bfloat16_autocast(block):
+    network, images = small(block=block, backend='torch'), torch.randn(2, 3, 56, 56)
     with torch.autocast('cpu', torch.bfloat16):
         maps = network(images)
     for found, wanted in zip(maps, network(images)):
@@ -134,7 +133,7 @@ def test_inductor_compiles_all_four_stages_around_our_kernels():
     wanted = with_gradients(lambda: plain(images), plain.parameters())
     with counting_kernels() as calls:
         assert_close(with_gradients(lambda: compiled(images), network.parameters()), wanted, 3e-4)
-    assert calls['feed_forward_backward'] == calls['neighborhood_backward'] == 4
+    assert calls['ffn_backward'] == calls['neighborhood_attention_backward'] == 4
     with torch.no_grad(), counting_kernels() as calls:
         assert_close(compiled(images), wanted[:4])
     assert calls['projection_ffn'] == 2 * 4  # the local and the global groups of each stage

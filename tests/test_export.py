@@ -4,6 +4,7 @@ from helpers import SMALL, assert_close, small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mmgvt.analysis import runtimes
 from mmgvt.errors import InputError
 from mmgvt.onnx_export import export_onnx
 from mmgvt.onnx_export.blocks import blocks_as_placeholders
@@ -65,3 +66,10 @@ def test_written_blocks_equal_the_modules_at_any_size(block, side, dilation, sma
     for size in sizes:
         tokens = torch.randn(2, *size, 32)
         assert_close(torch.from_numpy(session.run(None, dict(x=tokens.numpy()))[0]), stage(tokens))
+
+
+def test_the_benchmark_runs_a_peer_in_onnxruntime():
+    peer, images = torch.nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8)
+    step = runtimes.make_step('onnxruntime', runtimes.graph_of(peer, images), images, torch.float32)
+    assert_close(torch.from_numpy(step()[0]), peer(images))
+    assert 'onnxruntime' in set(runtimes.installed(torch.float32)) - set(runtimes.installed(torch.bfloat16))

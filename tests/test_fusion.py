@@ -16,6 +16,7 @@ from mmgvt.fusion import parts, plan
 from mmgvt.fusion.base import Fusion
 from mmgvt.layers.gate import GATE_OFFSET
 from mmgvt.ops import BackendError
+from mmgvt.ops.cpu import library
 
 IMAGES = torch.randn(2, 3, 40, 36)
 
@@ -120,25 +121,27 @@ def test_a_fusion_can_train_any_block_with_drop_path_from_the_description_alone(
 def test_a_fusion_is_told_the_precision(monkeypatch):
     fusion = FromTheDescription()
     monkeypatch.setattr(plan, 'FUSIONS', (fusion,))
+    monkeypatch.setattr(library, 'MISSING', 'no compiler')  # or a processor without bfloat16 would stay in float32
     with torch.autocast('cpu', torch.bfloat16), torch.no_grad():
         small(out_indices=0)(IMAGES)
     (mode,) = fusion.modes  # both blocks in one call
     assert (mode.dtype, mode.compute_dtype, mode.gradients) == (torch.float32, torch.bfloat16, False)
 
 
-def test_explain_gives_each_blocks_path_and_the_reasons():
+def test_explain_gives_each_blocks_path_and_the_reasons(monkeypatch):
     network = small(arch=dict(SMALL, depths=(4, 1, 1, 1)), out_indices=(0, 1))
     network.stages[0].blocks[2].local_mixer.qkv.register_forward_hook(lambda *_: None)
     network.stages[1].blocks[0].ffn.act = nn.ReLU()
     with torch.no_grad():
         report = mmgvt.explain(nn.ModuleDict(dict(backbone=network)), IMAGES)
     whole = 'cpu fused blocks'
-    assert report.block_paths() == [[whole, whole, 'cpu fused FFN', whole], ['modules']]
+    assert report.block_paths() == [[whole, whole, 'cpu fused halves', whole], ['modules']]
     for line in 'blocks 0, 1, 3: cpu fused blocks', 'local_mixer.qkv has a hook', 'ffn.act is of class ReLU':
         assert line in str(report)
-    assert 'not cpu fused blocks: gradients are being recorded' in str(mmgvt.explain(network, IMAGES))
+    assert 'not cpu fused halves: gradients are being recorded' in str(mmgvt.explain(network, IMAGES))
+    monkeypatch.setattr(library.current(), 'bfloat16_level', library.NO_BFLOAT16)
     with torch.autocast('cpu', torch.bfloat16):
-        assert 'it computes in float32, not torch.bfloat16' in str(mmgvt.explain(network, IMAGES))
+        assert 'precision: float32\n    not autocast: on this processor' in str(mmgvt.explain(network, IMAGES))
     with pytest.raises(ValueError, match='no GVT'):
         mmgvt.explain(nn.ReLU(), IMAGES)
 

@@ -10,13 +10,21 @@ from helpers import KERNEL_DEVICE, ROOT, SMALL, small
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from mmgvt.ops.cpu import interface, kernels, library
+from mmgvt.ops.cpu import heads, interface, kernels, library
 from mmgvt.ops.reference.strided_linear import strided_linear
 
 SOURCES = ''.join(path.read_text() for path in sorted((ROOT / 'mmgvt/ops/cpu/csrc').iterdir()))
 REGISTERED = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith('mmgvt::'))
-DIFFERENTIABLE = ('linear', 'strided_linear', 'norm_ffn', 'neighborhood', 'packed_neighborhood')
-KEEPING = ('fused_blocks', 'local_attention', 'grouped_norm')  # differentiable if they were told to keep
+DIFFERENTIABLE = (
+    'linear',
+    'strided_linear',
+    'ffn_half',
+    'neighborhood',
+    'packed_neighborhood',
+    'convolution',
+    'strips_to_map',
+)
+KEEPING = ('cpu_block', 'fused_blocks', 'local_attention', 'grouped_norm')  # differentiable if they were told to keep
 
 
 class Calls(TorchDispatchMode):
@@ -51,8 +59,13 @@ def calls():
                     network(images.to(device))
             loss.backward()
         strided_linear(torch.randn(5, 2, 4), torch.randn(6, 4), torch.randn(6), torch.float32)
-        with torch.no_grad():
-            small(block='biformer', regions=2, **settings)(images)
+        others = small(block='biformer', regions=2, **settings), small(**dict(settings, block='swin', out_indices=1))
+        for network in others:
+            network(images)[0].sum().backward()
+            with torch.no_grad():
+                network(images)
+        heads.convolve_3x3(images, torch.randn(4, 3, 3, 3), None, torch.randn(4), True)
+        heads.roi_align(images, torch.tensor([[0, 1, 2, 8.0, 9]]), 2, 3, 0)
     return recorded.seen
 
 
@@ -74,8 +87,8 @@ def test_an_inference_operator_refuses_to_lose_a_gradient():
 def test_the_argument_types_are_those_of_the_sources():
     c_types = {
         'const Tensor&': ctypes.POINTER(interface.CTensor),
-        'const FeedForward&': ctypes.POINTER(interface.CFeedForward),
-        'const FeedForwardGrads&': ctypes.POINTER(interface.CFeedForwardGrads),
+        **{f'const {kind.__name__}&': ctypes.POINTER(struct) for kind, struct in interface.STRUCTS.items()},
+        'Precision': ctypes.c_int64,
         'double': ctypes.c_double,
         'i64': ctypes.c_int64,
         'void*': ctypes.c_void_p,
@@ -87,15 +100,17 @@ def test_the_argument_types_are_those_of_the_sources():
     }
     assert exported == {**interface.KERNEL_ARGUMENTS, **interface.RUNTIME_ARGUMENTS}
     assert all(callable(getattr(kernels, name)) for name in interface.KERNEL_ARGUMENTS)
-    mirrored = dict(kRowAlignment=interface.ROW_ALIGNMENT, kStripTokens=interface.STRIP_TOKENS)
+    mirrored = dict(
+        kRowAlignment=interface.ROW_ALIGNMENT, kStripTokens=interface.STRIP_TOKENS, kPanel=interface.WINOGRAD_PANEL
+    )
     assert all(f'{name} = {value};' in SOURCES for name, value in mirrored.items())
 
 
 def test_a_kernel_refuses_other_element_types_and_empty_tensors():
-    x, out = torch.zeros(1, 4, 1, 1, 8), torch.empty(1, 4, 1, 1, 8)
+    x, out = torch.zeros(4, 1, 8), torch.empty(4, 1, 8)
     for q, error in (x.int(), TypeError), (x.double(), TypeError), (x[:0], ValueError):
         with pytest.raises(error, match='CPU kernel'):
-            kernels.dense_attention(q=q, k=x, v=x, out=out)
+            kernels.dense_attention(interface.Extent(1, 1, 4), maps=interface.Attended(q, x, x, out), heads=1, keys=4)
 
 
 @pytest.mark.parametrize('source', ['int interface_version() { return 1; }', 'int something_else;'])

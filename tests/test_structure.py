@@ -27,7 +27,7 @@ ORDER = [
     'layers',
     'blocks',
 ]
-ORDER += ['fusion', 'network', 'weights', 'analysis', 'onnx_export', 'timm_models', 'mm', 'pretrain', 'api', 'cli']
+ORDER += ['fusion', 'network', 'weights', 'onnx_export', 'analysis', 'timm_models', 'mm', 'pretrain', 'api', 'cli']
 ORDER += ['__init__', '__main__']
 OPENMMLAB = {'mmengine', 'mmcv', 'mmdet', 'mmseg', 'mmpretrain'}
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 
 from .. import api
-from ..api.benchmarking import CASES, COMPILED, ROUNDS
+from ..api.benchmarking import CASES, COMPILED, ROUNDS, WHOLE_MODELS
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
-    parser.add_argument('--cases', nargs='+', default=CASES, help='default: %(default)s')
-    parser.add_argument('--models', nargs='+', help=f'default: each backend and each peer, plain and with {COMPILED}')
+    whole = ' or '.join(f'{name}:1x800x1344' for name in WHOLE_MODELS)
+    parser.add_argument('--cases', nargs='+', default=CASES, help=f'default: %(default)s; for a whole model, {whole}')
+    text = f'default: each backend and each peer, also with +{COMPILED}, +onnxruntime and +openvino where they run'
+    parser.add_argument('--models', nargs='+', help=text)
     parser.add_argument('--no-compile', action='store_true', help='leave out torch.compile, which takes minutes')
     parser.add_argument('--device', type=options.device, help='default: a GPU if there is one')
     parser.add_argument('--dtype', choices=['float32', 'bfloat16', 'float16'], default='float32', help='by autocast')

@@ -15,6 +15,7 @@ from ..ops.cpu.kernels import Call
 from ..ops.mode import Mode
 from .base import Fusion, alike_runs
 from .cpu_ffn import ffn_refusal
+from .cpu_halves import CpuHalves
 from .cpu_parts import WIDEST_WINDOW, attention_of, ffn_of, gate_of, is_attention, mask_of, mixers_with_groups, norm_of
 from .parts import Block, first_opaque_reason
 
@@ -52,7 +53,9 @@ class CpuBlocks(Fusion):
         return 'the two halves differ in groups' if half.groups != block.ffn.groups else None
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """One operator for each block, and torch for the gates."""
+        """One operator for each block, and torch for the gates. Eager inference needs none, and works in place."""
+        if not CpuHalves().mode_refusal(mode) and not any(block.drop_path for block in blocks):
+            return CpuHalves().run(blocks, masks, x, mode)
         for start, end in alike_runs([block.mixer.groups for block in blocks]):
             x = _run_alike(blocks[start:end], masks[start:end], x, mode)
         return x

@@ -17,7 +17,7 @@ from ..ops.cpu import interface, kernels, mixers
 from ..ops.cpu.block_operator import strips_to_map
 from ..ops.cpu.interface import GELU, Extent, Linear, MaybeTensor
 from ..ops.cpu.kernels import Call
-from ..ops.cpu.maps import as_rows, contiguous, empty, empty_strips, from_group, groups_of, some_groups
+from ..ops.cpu.maps import Scratch, as_rows, contiguous, empty, empty_strips, from_group, some_groups
 from ..ops.mode import Mode
 from . import cpu_parts, parts
 from .banded_ffn import eager_cpu_inference_refusal
@@ -32,76 +32,81 @@ def _depthwise_of(conv: parts.Depthwise, adds_its_input: bool) -> Linear:
     return Linear(weight, contiguous(conv.bias))
 
 
-def _like(extent: Extent, x: Tensor, channels: int | None = None) -> Tensor:
-    return empty_strips(extent, groups_of(x), channels or x.shape[2])
+class _Stream:
+    """The map as it passes through blocks with the same groups. `gate` has not yet been applied to `x`."""
 
+    def __init__(self, x: Tensor, groups: int, mode: Mode) -> None:
+        self.extent, self.groups, self.width = Extent(*x.shape[:3]), groups, x.shape[3] // groups
+        self.call, self.scratch = Call(self.extent, backends.cpu_precision(mode)), Scratch(self.extent)
+        self.x, self.out = as_rows(x, groups, self.width), empty_strips(self.extent, groups, self.width)
+        self.gate: MaybeTensor = None
 
-def _mix(
-    call: Call, x: Tensor, gate: MaybeTensor, norm: interface.Norm, mixer: parts.Mixer, own: slice, scale: MaybeTensor
-) -> tuple[Tensor, Linear]:
-    """The mixed map, and the projection that it still needs."""
-    if cpu_parts.is_attention(mixer):
-        attention = cpu_parts.attention_of(mixer, own, scale)
-        return mixers.forward(call, x, gate, norm, attention, keeps=False)[0], attention.projection
-    if isinstance(mixer, Opaque) and isinstance(mixer.layers, parts.SeparableMixer):
-        expand, star_relu, conv, proj = mixer.layers
-        expanded, mixed = (_like(call.extent, x, proj.weight.shape[1]) for _ in range(2))
-        activation = cpu_parts.activation_of(star_relu)
-        kernels.norm_linear(
-            call, x=x, gate=gate, norm=norm, linear=linear_of(expand), activation=activation, out=expanded
-        )
-        kernels.depthwise(call.extent, x=expanded, layer=_depthwise_of(conv, adds_its_input=False), out=mixed)
-        return mixed, linear_of(proj, scale)
-    normed = empty(*call.extent, groups_of(x), x.shape[2])
-    kernels.norm_linear(call, x=x, gate=gate, norm=norm, normed=normed.flatten(0, 2))
-    branch = mixer.plain(normed).flatten(3).expand(*call.extent, normed.shape[3:].numel())
-    return as_rows(branch if scale is None else branch * scale, *normed.shape[3:]), Linear()
+    def _add_position(self, conv: parts.Depthwise) -> None:
+        """A group at a time, since the convolution cannot work in place."""
+        layer, (placed,) = _depthwise_of(conv, adds_its_input=True), self.scratch.strips(1, self.width)
+        for group in range(self.groups):
+            x, gate = (some_groups(each, slice(group, group + 1)) for each in (self.x, self.gate))
+            kernels.depthwise(self.extent, x=x, gate=gate, layer=from_group(layer, group, self.groups), out=placed)
+            self.out[group] = placed[0]
+        self.x, self.gate = self.out, None
 
+    def _mix(self, norm: interface.Norm, mixer: parts.Mixer, own: slice, scale: MaybeTensor) -> tuple[Tensor, Linear]:
+        """The mixed map of some groups, and the projection that it still needs."""
+        x, gate, groups = some_groups(self.x, own), some_groups(self.gate, own), own.stop - own.start
+        if cpu_parts.is_attention(mixer):
+            attention = cpu_parts.attention_of(mixer, own, scale)
+            return mixers.forward(self.call, x, gate, norm, attention, self.scratch)[0], attention.projection
+        begin = partial(kernels.norm_linear, self.call, x=x, gate=gate, norm=norm)
+        if isinstance(mixer, Opaque) and isinstance(mixer.layers, parts.SeparableMixer):
+            expand, star_relu, conv, proj = mixer.layers
+            expanded, mixed = self.scratch.strips(groups, *[proj.weight.shape[1]] * 2)
+            begin(linear=linear_of(expand), activation=cpu_parts.activation_of(star_relu), out=expanded)
+            kernels.depthwise(self.extent, x=expanded, layer=_depthwise_of(conv, adds_its_input=False), out=mixed)
+            return mixed, linear_of(proj, scale)
+        normed = empty(*self.extent, groups, self.width)
+        begin(normed=normed.flatten(0, 2))
+        branch = mixer.plain(normed).flatten(3).expand(*self.extent, groups * self.width)
+        return as_rows(branch if scale is None else branch * scale, groups, self.width), Linear()
 
-def _add_conv_ffn(call: Call, half: parts.FFNHalf, layers: parts.ConvFeedForward, x: Tensor, mean: Tensor) -> None:
-    """In place, and a group at a time, so that the hidden layer takes little memory."""
-    norm, fc1, fc2 = norm_of(half.norm), linear_of(layers.fc1), linear_of(layers.fc2, half.layer_scale)
-    conv, scale = _depthwise_of(layers.conv, adds_its_input=True), contiguous(half.shortcut_scale)
-    hidden, mixed = (empty_strips(call.extent, 1, layers.fc2.weight.shape[1]) for _ in range(2))
-    for group, (y, y_mean) in enumerate(zip(x.split(1), mean.split(1, 1))):
-        own = partial(from_group, first=group, groups=half.groups)
-        kernels.norm_linear(call, x=y, norm=own(norm), linear=own(fc1), activation=GELU, out=hidden)
-        kernels.depthwise(call.extent, x=hidden, layer=own(conv), out=mixed)
-        kernels.projection_ffn(call, x=y, mixed=mixed, projection=own(fc2), scale1=own(scale), out=y, mean=y_mean)
+    def _add_conv_ffn(self, half: parts.FFNHalf, layers: parts.ConvFeedForward, mean: Tensor) -> None:
+        """A group at a time, so that the hidden layer takes little memory."""
+        norm, fc1, fc2 = norm_of(half.norm), linear_of(layers.fc1), linear_of(layers.fc2, half.layer_scale)
+        conv, scale = _depthwise_of(layers.conv, adds_its_input=True), contiguous(half.shortcut_scale)
+        call, (hidden, mixed) = self.call, self.scratch.strips(1, *[layers.fc2.weight.shape[1]] * 2)
+        for group, (y, y_mean) in enumerate(zip(self.out.split(1), mean.split(1, 1))):
+            own = partial(from_group, first=group, groups=self.groups)
+            kernels.norm_linear(call, x=y, norm=own(norm), linear=own(fc1), activation=GELU, out=hidden)
+            kernels.depthwise(self.extent, x=hidden, layer=own(conv), out=mixed)
+            kernels.projection_ffn(call, x=y, mixed=mixed, projection=own(fc2), scale1=own(scale), out=y, mean=y_mean)
 
+    def run(self, block: Block) -> None:
+        half, mean = block.mixer, empty(self.extent.images, self.groups, self.width)
+        if half.position is not None and isinstance(half.position.layers, parts.Depthwise):
+            self._add_position(half.position.layers)
+        is_whole = not isinstance(block.ffn.ffn, Opaque)  # so that one kernel does all that follows the mixer
+        ffn = cpu_parts.ffn_of(block.ffn) if is_whole else interface.FeedForward()
+        for mixer, groups, layer_scale in cpu_parts.mixers_with_groups(half):
+            own = partial(from_group, first=groups.start, groups=self.groups)
+            mixed, projection = self._mix(own(norm_of(half.norm)), mixer, groups, layer_scale)
+            kernels.projection_ffn(
+                self.call,
+                x=some_groups(self.x, groups),
+                gate=some_groups(self.gate, groups),
+                mixed=mixed,
+                projection=projection,
+                scale1=own(contiguous(half.shortcut_scale)),
+                ffn=own(ffn),
+                scale2=own(contiguous(block.ffn.shortcut_scale)) if is_whole else None,
+                out=self.out[groups],
+                mean=mean[:, groups] if is_whole else None,
+            )
+        if isinstance(block.ffn.ffn, Opaque) and isinstance(block.ffn.ffn.layers, parts.ConvFeedForward):
+            self._add_conv_ffn(block.ffn, block.ffn.ffn.layers, mean)
+        self.x, self.gate = self.out, cpu_parts.gate_of(block.gate, mean)
 
-def _run_block(call: Call, block: Block, x: Tensor, gate: MaybeTensor) -> tuple[Tensor, Tensor]:
-    """As the operator of `cpu_blocks`."""
-    half, groups = block.mixer, block.mixer.groups
-    if half.position is not None and isinstance(half.position.layers, parts.Depthwise):
-        placed, layer = _like(call.extent, x), _depthwise_of(half.position.layers, adds_its_input=True)
-        kernels.depthwise(call.extent, x=x, gate=gate, layer=layer, out=placed)
-        x, gate = placed, None
-    out = x if x.dim() == 4 else _like(call.extent, x)  # strips are never the caller's
-    mean, convolutional = empty(call.extent.images, groups, x.shape[2]), block.ffn.ffn
-    is_whole = not isinstance(convolutional, Opaque)
-    ffn = cpu_parts.ffn_of(block.ffn) if is_whole else interface.FeedForward()
-    scale1, scale2 = contiguous(half.shortcut_scale), contiguous(block.ffn.shortcut_scale) if is_whole else None
-    for mixer, own, layer_scale in cpu_parts.mixers_with_groups(half):
-        own_x, own_gate = some_groups(x, own), some_groups(gate, own)
-        norm = from_group(norm_of(half.norm), own.start, groups)
-        mixed, projection = _mix(call, own_x, own_gate, norm, mixer, own, layer_scale)
-        kernels.projection_ffn(
-            call,
-            x=own_x,
-            gate=own_gate,
-            mixed=mixed,
-            projection=projection,
-            scale1=from_group(scale1, own.start, groups),
-            ffn=from_group(ffn, own.start, groups),
-            scale2=from_group(scale2, own.start, groups),
-            out=out[own],
-            mean=mean[:, own] if is_whole else None,
-        )
-        del mixed
-    if isinstance(convolutional, Opaque) and isinstance(convolutional.layers, parts.ConvFeedForward):
-        _add_conv_ffn(call, block.ffn, convolutional.layers, out, mean)
-    return out, mean
+    def result(self) -> Tensor:
+        del self.scratch
+        return strips_to_map(self.x, self.gate, list(self.extent))
 
 
 class CpuHalves(Fusion):
@@ -123,12 +128,9 @@ class CpuHalves(Fusion):
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
         """The masks are all None, since it refuses drop path."""
-        call = Call(Extent(*x.shape[:3]), backends.cpu_precision(mode))
         for start, end in alike_runs([block.mixer.groups for block in blocks]):
-            groups, gate = blocks[start].mixer.groups, None
-            x = as_rows(x, groups, x.shape[3] // groups)
+            stream = _Stream(x, blocks[start].mixer.groups, mode)
             for block in blocks[start:end]:
-                x, mean = _run_block(call, block, x, gate)
-                gate = cpu_parts.gate_of(block.gate, mean)
-            x = strips_to_map(x, gate, list(call.extent))
+                stream.run(block)
+            x = stream.result()
         return x

@@ -15,6 +15,7 @@ from mmengine.structures import BaseDataElement
 
 from ..errors import InputError
 from .config import dicts_in, loads_labels, pipeline_of, type_name
+from .fast_heads import fast_heads
 from .loading import LoadNormalizedImage
 from .model import build_model
 from .tasks import toolbox_task_of
@@ -55,5 +56,5 @@ class Inference:
         Only images that come to one size share a batch, since padding to another's size would change the result.
         """
         batches = groupby(map(self._packed, images), lambda packed: packed['inputs'].shape)
-        with self.task.in_little_memory(self.model):
+        with self.task.in_little_memory(self.model), fast_heads(self.model):
             return [sample for _, batch in batches for sample in self.model.test_step(pseudo_collate(list(batch)))]

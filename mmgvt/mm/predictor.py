@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Union
@@ -23,6 +22,7 @@ from ..runs import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
 from .engine.amp import evaluation_dtype
 from .engine.guards import keep_boxes_in_float32
+from .fast_heads import autocast_for_prediction
 from .inference import Inference
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
@@ -82,7 +82,7 @@ class Predictor:
         """The results one by one, for more images than fit in memory."""
         waiting = (self._read(image) for image in images)
         while batch := list(islice(waiting, self.batch_size)):
-            with torch.autocast(self.device.type, self._half) if self._half else nullcontext():
+            with autocast_for_prediction(self.model, self._half):
                 samples = self._inference([pixels for _, pixels in batch])
             for (source, _), sample in zip(batch, samples):
                 yield self.task.result(source, sample, self._inference.meta, self.score_thr)

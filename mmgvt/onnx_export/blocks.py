@@ -23,6 +23,27 @@ from .recording import placeholder
 _LARGE_SIDE = 1 << 12  # of a map for which no block does anything special
 
 
+def _of_group(layer: parts.Linear, group: int, groups: int) -> parts.Linear:
+    return parts.Linear(
+        layer.weight.chunk(groups)[group], None if layer.bias is None else layer.bias.chunk(groups)[group]
+    )
+
+
+def _linear(x: Value, layer: parts.Linear) -> Value:
+    x = x @ layer.weight.t()
+    return x if layer.bias is None else x + layer.bias
+
+
+def _with_fewer_biases(qkv: parts.Linear, proj: parts.Linear, heads: int) -> list[parts.Linear]:
+    """Each bias is a pass over memory. A softmax ignores k's and hands v's on. The scores' scale goes into q."""
+    q, k, v = (_of_group(qkv, part, 3) for part in range(3))
+    scale, bias = (len(q.weight) // heads) ** -0.5, proj.bias
+    if v.bias is not None:
+        bias = proj.weight @ v.bias + (0 if bias is None else bias)
+    scaled = parts.Linear(q.weight * scale, None if q.bias is None else q.bias * scale)
+    return [scaled, k._replace(bias=None), v._replace(bias=None), proj._replace(bias=bias)]
+
+
 class _Map:
     """Writes the layers of blocks that work on one map's size."""
 
@@ -30,8 +51,7 @@ class _Map:
         self.graph, self.groups, self.height, self.width = graph, groups, x.size(1), x.size(2)
 
     def linear(self, x: Value, layer: parts.Linear, group: int, groups: int) -> Value:
-        x = x @ layer.weight.chunk(groups)[group].t()
-        return x if layer.bias is None else x + layer.bias.chunk(groups)[group]
+        return _linear(x, _of_group(layer, group, groups))
 
     def norm(self, x: Value, norm: parts.Norm, group: int) -> Value:
         vectors = (each.chunk(self.groups)[group] for each in (norm.weight, norm.bias) if each is not None)
@@ -44,25 +64,28 @@ class _Map:
             rows, columns, masks = tiles.windows(graph, self.height, self.width, mixer)
         else:
             rows, columns, masks = tiles.neighborhoods(graph, self.height, self.width, mixer)
-        padded = graph.Pad(x, [0, 0, 0, 0, 1, 0])  # by one token, which stands for all the padding
-        qkv = self.linear(padded, mixer.qkv, group, len(masks)).reshape(0, -1, channels // heads)
+        qkv, proj = _of_group(mixer.qkv, group, len(masks)), _of_group(mixer.proj, group, len(masks))
+        *layers, proj = _with_fewer_biases(qkv, proj, heads)
+        sees_padding = isinstance(mixer, parts.WindowMixer) or mixer.pads_small_maps
+        x = graph.Pad(x, [0, 0, 0, 0, 1, 0]) if sees_padding else x  # by one token, which stands for all of it
+        beyond = self.height * self.width if sees_padding else 0
 
-        def tiled(part: int, down: Value, across: Value) -> Value:
-            y, x = tiles.pairs(down, across)
-            token = graph.Where((y < self.height) & (x < self.width), y * self.width + x, self.height * self.width)
+        def tiled(layer: parts.Linear, down: Value, across: Value) -> Value:
+            row, column = tiles.pairs(down, across)
+            token = graph.Where((row < self.height) & (column < self.width), row * self.width + column, beyond)
             token = token.reshape(-1, down.size(1) * across.size(1))
-            return qkv.take(token * (3 * heads) + (part * heads + np.arange(heads))[:, None, None], 1)
+            by_head = _linear(x, layer).reshape(0, -1, channels // heads)
+            return by_head.take(token * heads + np.arange(heads)[:, None, None], 1)
 
-        q = tiled(0, rows.queries, columns.queries)
-        k, v = (tiled(part, rows.keys, columns.keys) for part in (1, 2))
-        scores = (q * (channels // heads) ** -0.5) @ k.permute(0, 1, 2, 4, 3) + masks[group]
+        q = tiled(layers[0], rows.queries, columns.queries)
+        k, v = (tiled(layer, rows.keys, columns.keys) for layer in layers[1:])
+        scores = q @ k.permute(0, 1, 2, 4, 3) + masks[group]
         mixed = (graph.Softmax(scores, axis=-1) @ v).reshape(0, -1, channels // heads)
         side, across = columns.queries.size(1), columns.queries.size(0)
         tile = rows.tile_of.unsqueeze(1) * across + columns.tile_of
         place = (tile * side + rows.place_of.unsqueeze(1)) * side + columns.place_of
         per_head = rows.queries.size(0) * across * side * side
-        mixed = mixed.take(place.reshape(-1, 1) + per_head * np.arange(heads), 1).reshape(0, 0, channels)
-        return self.linear(mixed, mixer.proj, group, len(masks))
+        return _linear(mixed.take(place.reshape(-1, 1) + per_head * np.arange(heads), 1).reshape(0, 0, channels), proj)
 
     def _averaging_matrix(self, length: Value, grid: int) -> Value:
         cells = self.graph.Min(length, grid)
@@ -112,7 +135,8 @@ class _Map:
         groups = [self.add(x, self.ffn_branch(x, block.ffn, i), block.ffn, i) for i, x in enumerate(groups)]
         if not isinstance(block.gate, parts.Gate):
             return groups
-        sums = self.graph.Concat(*(self.graph.ReduceSum(x, [1]) for x in groups), axis=2)
+        ones = self.graph.Expand(1.0, self.graph.vector(1, self.height * self.width))  # a product beats a ReduceSum
+        sums = self.graph.Concat(*(ones @ x for x in groups), axis=2)
         mean = sums / (self.height * self.width).to(np.float32)
         gate = parts.Linear(block.gate.weight, block.gate.bias + GATE_OFFSET)
         return [x * self.graph.Sigmoid(self.linear(mean, gate, i, self.groups)) for i, x in enumerate(groups)]

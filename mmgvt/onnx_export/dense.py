@@ -16,6 +16,7 @@ from .recording import declare, record
 from .running import require_packages, save, session_of, warm_time
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from onnxruntime import InferenceSession
 
 TOLERANCE = 1e-3
@@ -52,6 +53,20 @@ def _shape(name: str, example: Tensor) -> list[str | int]:
     return ['batch', example.shape[1], *([f'{name}_height', f'{name}_width'] if example.dim() == 4 else [])]
 
 
+def record_dense(model: nn.Module, channels: int, outputs: Sequence[str] | None = None) -> ModelProto:
+    """The graph of a model in evaluation mode, not yet verified."""
+    example = torch.zeros(_RECORDED[0], channels, *_RECORDED[1:])
+    with torch.no_grad():
+        results = model(torch.zeros(1, channels, *_OTHER_SHAPES[-1][1:]))
+    names = list(outputs or (f'features{index}' for index in range(len(results))))
+    with blocks_as_placeholders(model):
+        axes = {0: ('batch', 1), 2: ('height', 1), 3: ('width', 1)}
+        recorded = record(model, dict(images=example), axes, names, Graph())
+    declare(recorded, 'input', dict(images=(np.float32, _shape('images', example))))
+    declare(recorded, 'output', {name: (np.float32, _shape(name, result)) for name, result in zip(names, results)})
+    return recorded
+
+
 def export_onnx(
     model: nn.Module,
     path: str | Path,
@@ -66,17 +81,8 @@ def export_onnx(
     """
     require_packages()
     model.eval()
-    random = torch.Generator().manual_seed(0)
-    shapes = _RECORDED, (1, *size), *_OTHER_SHAPES
-    example, *trials = (torch.randn(batch, channels, *sides, generator=random) for batch, *sides in shapes)
-    with torch.no_grad():
-        results = model(trials[-1])
-    names = list(outputs or (f'features{index}' for index in range(len(results))))
-    with blocks_as_placeholders(model):
-        axes = {0: ('batch', 1), 2: ('height', 1), 3: ('width', 1)}
-        recorded = record(model, dict(images=example), axes, names, Graph())
-    declare(recorded, 'input', dict(images=(np.float32, _shape('images', example))))
-    declare(recorded, 'output', {name: (np.float32, _shape(name, result)) for name, result in zip(names, results)})
+    recorded, random = record_dense(model, channels, outputs), torch.Generator().manual_seed(0)
+    trials = (torch.randn(batch, channels, *sides, generator=random) for batch, *sides in ((1, *size), *_OTHER_SHAPES))
     session = session_of(recorded)
     comparisons = [_compare(model, session, images) for images in trials]
     for shape, difference, _, _ in comparisons:

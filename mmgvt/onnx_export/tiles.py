@@ -77,8 +77,9 @@ def _kinds_in_use(graph: Graph, kinds: Value, count: int) -> tuple[Value, Value]
 def neighborhoods(graph: Graph, height: Value, width: Value, mixer: parts.NeighborhoodMixer) -> Tiling:
     """A mask is looked up once for each pair of kinds, and then copied whole to its tiles."""
     rows, columns = (_neighborhood_axis(graph, length, mixer) for length in (height, width))
-    offsets, side = _offsets_by_kind(mixer.kernel_size), 2 * mixer.kernel_size
-    (kinds_y, place_y), (kinds_x, place_x) = (_kinds_in_use(graph, x.kinds, len(offsets)) for x in (rows, columns))
+    offsets, alike = np.unique(_offsets_by_kind(mixer.kernel_size), axis=0, return_inverse=True)
+    side, distinct = 2 * mixer.kernel_size, (graph.Gather(alike.ravel(), axis.kinds) for axis in (rows, columns))
+    (kinds_y, place_y), (kinds_x, place_x) = (_kinds_in_use(graph, kinds, len(offsets)) for kinds in distinct)
     down, across = (graph.Gather(offsets, kinds) for kinds in (kinds_y, kinds_x))
     cells = down.unsqueeze(1, 3, 5) * side + across.unsqueeze(0, 2, 4)
     cells = cells.reshape(-1, TILE**2, offsets.shape[2] ** 2)

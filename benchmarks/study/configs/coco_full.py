@@ -13,8 +13,6 @@ _augment = [dict(type='RandomChoice', transforms=_sizes), dict(type='RandomFlip'
 train_dataloader = dict(batch_size=2, dataset=dict(pipeline=[_load, _truth, *_augment, _pack]))
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=[_load, _sizes[1], _truth, _pack]))
 
-optim_wrapper = dict(
-    optimizer=dict(fused=True), paramwise_cfg=dict(_delete_=True, custom_keys=dict(backbone=dict(lr_mult=0.2)))
-)
+optim_wrapper = dict(paramwise_cfg=dict(_delete_=True, custom_keys=dict(backbone=dict(lr_mult=0.2))))
 auto_scale_lr = None
 default_hooks = dict(checkpoint=dict(interval=12))

@@ -8,6 +8,7 @@ from typing import Iterator
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
+from mmengine.logging import print_log
 from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from mmengine.runner import BaseLoop
@@ -15,6 +16,7 @@ from torch import nn
 
 from ...errors import InputError
 from ..config import type_name
+from ..fast_heads import emulates_half_precision
 
 _NO_FLOAT16 = 'float16 needs a GPU; a CPU takes --amp-dtype bfloat16'
 
@@ -41,8 +43,11 @@ def evaluation_dtype(cfg: Config) -> torch.dtype:
     return getattr(torch, cfg.get('amp_dtype') or 'float16')
 
 
-def in_evaluation_dtype(loop: BaseLoop, cfg: Config) -> BaseLoop:
+def in_evaluation_dtype(loop: BaseLoop, cfg: Config, model: nn.Module) -> BaseLoop:
     """mmengine's loops take autocast's present type, which an autocast that is switched off still sets."""
+    if getattr(loop, 'fp16', False) and emulates_half_precision(model):
+        print_log('This processor has no bfloat16, so evaluation stays in float32, which is faster', 'current')
+        loop.fp16 = False
     if getattr(loop, 'fp16', False) and get_device() == 'cuda':
         loop.run = torch.autocast('cuda', evaluation_dtype(cfg), enabled=False)(loop.run)
     return loop

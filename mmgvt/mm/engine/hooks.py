@@ -21,6 +21,7 @@ from ...data.names import folded
 from ...errors import InputError
 from ...network import GVT
 from ..config import config_text
+from ..fast_heads import fast_heads
 from ..model import unwrap
 from ..tasks import task_of
 from .checkpoints import DivergedError
@@ -108,14 +109,15 @@ class TryValidationHook(Hook):
             metric.results.clear()
 
 
-class LittleMemoryHook(Hook):
-    """Scores large images in little memory. Test-time augmentation needs their whole logits, and is left alone."""
+class LeanPredictionHook(Hook):
+    """Speeds the heads up on a CPU, and scores large images in little memory unless TTA needs their whole logits."""
 
     def __init__(self) -> None:
         self._changes = ExitStack()
 
     def before_val(self, runner: Runner) -> None:
         """Also before testing."""
+        self._changes.enter_context(fast_heads(unwrap(runner.model)))
         if not any(isinstance(module, BaseTTAModel) for module in runner.model.modules()):
             self._changes.enter_context(task_of(runner.cfg).in_little_memory(unwrap(runner.model)))
 

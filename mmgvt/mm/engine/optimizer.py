@@ -14,15 +14,17 @@ from ..config import type_name
 
 _TREAT_TENSORS_APART = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
 _HAVE_A_FUSED_FORM = ('AdamW', 'Adam')
+_FUSING_DEVICES = ('cuda', 'cpu') if torch.__version__ >= '2.4' else ('cuda',)
 _IMPLEMENTATION = ('fused', 'foreach')  # settings that choose the code, and not the result
 
 
 def with_fused_optimizer(optim_wrapper: dict, model: nn.Module) -> dict:
-    """The same settings, with the fused optimiser on a GPU unless they choose an implementation themselves."""
+    """The same settings, with torch's fused optimiser where it has one, unless they choose an implementation."""
     optimizer = optim_wrapper.get('optimizer')
     if not isinstance(optimizer, dict) or type_name(optimizer) not in _HAVE_A_FUSED_FORM:
         return optim_wrapper
-    if optimizer.keys() & _IMPLEMENTATION or not all(x.is_cuda and x.is_floating_point() for x in model.parameters()):
+    can_fuse = all(x.device.type in _FUSING_DEVICES and x.is_floating_point() for x in model.parameters())
+    if optimizer.keys() & _IMPLEMENTATION or not can_fuse:
         return optim_wrapper
     return {**optim_wrapper, 'optimizer': {**optimizer, 'fused': True}}
 

@@ -41,7 +41,7 @@ from .guards import GuardModulesHook
 from .hooks import (
     CheckBatchHook,
     CheckDataHook,
-    LittleMemoryHook,
+    LeanPredictionHook,
     NoteStartHook,
     SaveConfigHook,
     ShareBuffersHook,
@@ -156,7 +156,7 @@ class GVTRunner(Runner):
         super().register_default_hooks(chosen)
         best = KeepBestHook()
         checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), TryValidationHook(), AgreeOnKernelsHook(), best
-        helpers = LittleMemoryHook(), dict(type='InheritHook'), ShareBuffersHook()
+        helpers = LeanPredictionHook(), dict(type='InheritHook'), ShareBuffersHook()
         last = SaveConfigHook(), PlainCheckpointHook(), IntroduceHook(), ReportHook(best), StopHook(), self._start
         for hook in (GuardModulesHook(), *checks, *helpers, *last):  # those of one priority run in this order
             self.register_hook(hook)
@@ -192,12 +192,12 @@ class GVTRunner(Runner):
     def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         """Checks the dataset's settings first."""
         self._check_before_building(loop, self._val_dataloader)
-        return in_evaluation_dtype(super().build_val_loop(loop), self.cfg)
+        return in_evaluation_dtype(super().build_val_loop(loop), self.cfg, unwrap(self.model))
 
     def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         """Checks the dataset's settings first."""
         self._check_before_building(loop, self._test_dataloader)
-        return in_evaluation_dtype(super().build_test_loop(loop), self.cfg)
+        return in_evaluation_dtype(super().build_test_loop(loop), self.cfg, unwrap(self.model))
 
     def build_evaluator(self, evaluator: Evaluator | dict | list) -> Evaluator:
         """Nodes gather their results over the network. mmengine's default needs a shared disk."""

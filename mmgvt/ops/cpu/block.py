@@ -15,7 +15,7 @@ from torch import Tensor
 from . import kernels, mixers
 from .interface import FeedForward, Linear, MaybeTensor, Norm
 from .kernels import Call
-from .maps import empty, empty_strips, from_group, groups_of, some_groups
+from .maps import Scratch, empty, empty_strips, from_group, groups_of, some_groups
 from .mixers import Mixer
 
 
@@ -41,10 +41,10 @@ def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
     groups, width = groups_of(block.x), block.x.shape[2]
     out, mean = empty_strips(call.extent, groups, width), empty(call.extent.images, groups, width)
     y = empty_strips(call.extent, groups, width) if keeps else None
-    kept = [] if y is None else [y]
+    kept, scratch = ([], Scratch(call.extent)) if y is None else ([y], None)
     for mixer, own in each_mixer(block):
         x, gate = some_groups(block.x, own), some_groups(block.gate, own)
-        results = mixers.forward(call, x, gate, from_group(block.norm, own.start, groups), mixer, keeps)
+        results = mixers.forward(call, x, gate, from_group(block.norm, own.start, groups), mixer, scratch)
         kernels.projection_ffn(
             call,
             x=x,
@@ -59,7 +59,6 @@ def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
             mean=mean[:, own],
         )
         kept += results if keeps else []
-        del results
     return [out, mean, *kept]
 
 

@@ -68,7 +68,8 @@ convolution = define(
     Derivative(_gradients, formula),
 )
 convolution_norm = define(
-    f'convolution_norm(Tensor x, Tensor weight, Tensor? bias, Tensor gain, Tensor? shift, float eps, {_SETTINGS}) -> Tensor',
+    'convolution_norm(Tensor x, Tensor weight, Tensor? bias, Tensor gain, Tensor? shift, float eps, '
+    f'{_SETTINGS}) -> Tensor',
     lambda x, weight, bias, gain, shift, eps, *settings: _run(
         x, weight, bias, Norm(gain.contiguous(), contiguous(shift), eps), *settings
     ),

@@ -168,6 +168,7 @@ KERNEL_ARGUMENTS: dict[str, list[type]] = {
     'norm_linear': [_EXTENT, _TENSOR, _TENSOR, _NORM, _TENSOR, _LINEAR, _ACTIVATION, _TENSOR, _INT, _INT],
     'norm_linear_backward': [_EXTENT, *[_TENSOR] * 5, _NORM, _LINEAR, *[_TENSOR] * 4, _NORM, _LINEAR, *[_INT] * 3],
     'output_norm': [_EXTENT, _TENSOR, _NORM, _TENSOR, _INT],
+    'pool': [_EXTENT, _TENSOR, _EXTENT, _TENSOR, _INT],
     'projection_ffn': [_EXTENT, *[_TENSOR] * 3, _LINEAR, *[_TENSOR] * 3, _FFN, *[_TENSOR] * 5, _INT, _INT],
     'roi_align': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
     'window_attention': [_EXTENT, _ATTENDED, _INT, _WINDOWS, _INT],

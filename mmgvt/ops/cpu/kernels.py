@@ -165,6 +165,11 @@ def output_norm(extent: Extent, *, x: Tensor, norm: Norm, out: Tensor) -> None:
     _run('output_norm', extent, x, norm, out)
 
 
+def pool(extent: Extent, *, x: Tensor, grid: Extent, out: Tensor) -> None:
+    """Adaptive average pooling, to rows."""
+    _run('pool', extent, x, grid, out)
+
+
 def depthwise(extent: Extent, *, x: Tensor, gate: MaybeTensor = None, layer: Linear, out: Tensor) -> None:
     """out = convolution(gate * x), with a (groups * channels, side, side) weight."""
     _run('depthwise', extent, x, gate, layer, out)

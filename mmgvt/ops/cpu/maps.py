@@ -26,6 +26,22 @@ def empty_strips(extent: Extent, groups: int, channels: int) -> Tensor:
     return strips
 
 
+class Scratch:
+    """Memory that blocks use in turn. The system would have to clear fresh memory for each."""
+
+    def __init__(self, extent: Extent) -> None:
+        self._extent, self._memory = extent, empty(0)
+
+    def strips(self, groups: int, *channels: int) -> list[Tensor]:
+        """A map for each number of channels. They overwrite those of the call before."""
+        sizes = [groups * self._extent.strips * count * STRIP_TOKENS for count in channels]
+        if sum(sizes) > len(self._memory):
+            del self._memory
+            self._memory = empty(sum(sizes))
+        parts = self._memory[: sum(sizes)].split(sizes)
+        return [part.view(groups, self._extent.strips, -1, STRIP_TOKENS) for part in parts]
+
+
 def as_rows(x: Tensor, groups: int, channels: int) -> Tensor:
     """`x` in float32, whose last axes hold `groups` times `channels` values. It is copied only if it must be."""
     rows = x.reshape(-1, groups, channels)

@@ -7,11 +7,11 @@ from typing import NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from ..pooling import pool_to_grid, spread_from_grid
+from ..pooling import spread_from_grid
 from . import kernels
 from .interface import STRIP_TOKENS, Attended, Extent, Linear, MaybeTensor, Neighborhoods, Norm, Windows
 from .kernels import Call
-from .maps import empty, empty_strips
+from .maps import Scratch, empty, empty_strips
 
 NEIGHBORHOOD, WINDOW, DENSE = range(3)
 
@@ -81,17 +81,23 @@ def _windows(mixer: Mixer) -> Windows:
     return Windows(by_head, None if bias is None else bias.view(form.groups, 3, -1), form.size, form.step)
 
 
-def forward(call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: Mixer, keeps: bool) -> list[Tensor]:
-    """The mixed map, and then what `backward` needs. Unless that `keeps` its use, the mixed map replaces the queries."""
-    extent, form, channels = call.extent, mixer.form, mixer.channels
-    projected = empty_strips(extent, form.groups, channels if form.kind == DENSE else 3 * channels)
-    mixed = empty_strips(extent, form.groups, channels) if keeps else projected[:, :, :channels]
-    normed = empty(*extent, form.groups, x.shape[2]) if form.kind == DENSE else None
-    rows = None if normed is None else normed.flatten(0, 2)
-    kernels.norm_linear(call, x=x, gate=gate, norm=norm, normed=rows, linear=mixer.first, out=projected)
-    if normed is not None:
-        with torch.autocast('cpu', enabled=False):
-            grid, cells = _grid(extent, form), pool_to_grid(normed, form.size or None).flatten(0, 2)
+def forward(
+    call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: Mixer, scratch: Scratch | None
+) -> list[Tensor]:
+    """The mixed map, and then what `backward` needs. With `scratch`, only the first holds, until its next use."""
+    extent, form, channels, width = call.extent, mixer.form, mixer.channels, x.shape[2]
+    sizes = (channels, width) if form.kind == DENSE else (3 * channels,)
+    if scratch is None:
+        mixed, projected, *normed = (empty_strips(extent, form.groups, size) for size in (channels, *sizes))
+    else:
+        projected, *normed = scratch.strips(form.groups, *sizes)
+        mixed = projected[:, :, :channels]
+    wanted = normed[0] if normed else None
+    kernels.norm_linear(call, x=x, gate=gate, norm=norm, normed=wanted, linear=mixer.first, out=projected)
+    if form.kind == DENSE:
+        grid = _grid(extent, form)
+        cells = empty(grid.tokens, form.groups, width)
+        kernels.pool(extent, x=normed[0], grid=grid, out=cells)
         kv = empty(grid.tokens, form.groups, 2 * channels)
         kernels.norm_linear(call._replace(extent=grid), x=cells, linear=mixer.second, out=kv)
         maps = Attended(projected, kv[..., :channels], kv[..., channels:], mixed)

@@ -21,6 +21,12 @@ INLINE Vec exponentiate(Vec* scores, i64 count, i64 step) {
     odd = vmax(odd, scores[(key + 1) * step]);
   }
   const Vec peak = vmax(odd, even);
+  for (; count >= kTogether; count -= kTogether, scores += kTogether * step) {
+    Vec some[kTogether];
+    UNROLL for (int i = 0; i < kTogether; ++i) some[i] = scores[i * step] - peak;
+    exp_negative(some);
+    UNROLL for (int i = 0; i < kTogether; ++i) total += scores[i * step] = some[i];
+  }
   for (i64 i = 0; i < count * step; i += step) total += scores[i] = exp_negative(scores[i] - peak);
   return 1.f / total;
 }

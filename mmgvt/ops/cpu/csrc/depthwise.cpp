@@ -1,5 +1,5 @@
-// A depthwise convolution of stride 1 that keeps the map's size, for inference. A band of a padded channel is treated as
-// one long row, in which each tap is a fixed offset.
+// A depthwise convolution of stride 1 that keeps the map's size, for inference. A band of a padded channel is treated
+// as one long row, in which each tap is a fixed offset.
 #include "layers.h"
 
 namespace {

@@ -35,6 +35,11 @@ INLINE Vec broadcast(const float* from) {
   return (Vec)(Bits{} | bits);
 }
 
+struct Request {
+  const float *next = nullptr, *end = nullptr;
+};
+thread_local Request requests[2];
+
 struct Product {
   Scalars a;
   Vectors<const float> b;
@@ -68,7 +73,12 @@ struct Product {
   }
 
   template <class Type, int kRows>
-  INLINE void row_of_tiles(i64 m) const {
+  INLINE void row_of_tiles(i64 m, Request* ahead) const {
+    constexpr i64 kFloatsAhead = 8 * kFloatsPerLine;
+    if (ahead += ahead->next >= ahead->end; ahead->next < ahead->end) {
+      prefetch(ahead->next, kFloatsAhead);
+      ahead->next += kFloatsAhead;
+    }
     if (a.column == 1 && a.row > kBlockDepth) {  // the next rows are too short for the processor to see a stream
       UNROLL for (int r = 0; r < kRows; ++r) prefetch(a.data + (m + kRows + r) * a.row, depth);
     }
@@ -82,12 +92,15 @@ struct Product {
 
   template <class Type>
   __attribute__((noinline)) void run() const {
-    const Product own = *this;  // which no store can change
+    const Product own = *this;          // which no store can change
+    Request* volatile once = requests;  // or the compiler would look the thread's own up for each row
+    Request* ahead = once;
     i64 m = 0;
     // Two short rows of tiles are faster than a whole one and two single rows.
-    for (; rows - m >= kGemmRows && rows - m != 2 * kShortRows; m += kGemmRows) own.row_of_tiles<Type, kGemmRows>(m);
-    for (; rows - m >= kShortRows; m += kShortRows) own.row_of_tiles<Type, kShortRows>(m);
-    for (; m < rows; ++m) own.row_of_tiles<Type, 1>(m);
+    for (; rows - m >= kGemmRows && rows - m != 2 * kShortRows; m += kGemmRows)
+      own.row_of_tiles<Type, kGemmRows>(m, ahead);
+    for (; rows - m >= kShortRows; m += kShortRows) own.row_of_tiles<Type, kShortRows>(m, ahead);
+    for (; m < rows; ++m) own.row_of_tiles<Type, 1>(m, ahead);
   }
 
   Product some_rows(i64 first, i64 most) const {
@@ -150,6 +163,11 @@ void run_in_bfloat16(const Product& whole) {
 }
 
 }  // namespace
+
+void read_ahead(const float* first, i64 count) {
+  requests[0] = requests[1];
+  requests[1] = {first, first + count};
+}
 
 void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vectors, i64 depth, Start start,
           Precision precision) {

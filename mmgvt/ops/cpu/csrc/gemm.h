@@ -32,3 +32,7 @@ struct Start {
 // c[m][v] = start + sum over k < depth of a[m][k] * b[k][v], for m < rows and v < vectors.
 void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vectors, i64 depth, Start start = {},
           Precision precision = Precision::kFloat32);
+
+// This thread's next products bring `count` floats near, a few lines at a time, which hides the wait for memory behind
+// their arithmetic. Two such requests can be under way.
+void read_ahead(const float* first, i64 count);

@@ -31,18 +31,17 @@ EXPORT Status norm_linear(const Extent& extent, const Tensor& x, const Tensor& g
       for (i64 from = 0; from < outputs; from += kChunk) {
         const i64 count = std::min(kChunk, outputs - from);
         // A product that writes in place hides the wait for memory behind its arithmetic.
-        Vec* in_place = is_in_strips(out) ? reinterpret_cast<Vec*>(out.at(strip.group, strip.index)) : nullptr;
-        Vec* target = in_place ? in_place + from * kStep : result;
+        Vec* target = is_in_strips(out) ? strip.in_place(out, from) : result;
         matrix.some_outputs(data, target, from, count);
         activation.apply(strip, target, count);
-        if (!in_place) strip.write(out, target, from, count);
+        if (!is_in_strips(out)) strip.write(out, target, from, count);
       }
     };
   });
 }
 
-// y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(y); mean = each image's mean of out.
-// Only `x` and `out`, which may be the same, must be present. Without a projection, `mixed` is added as it is.
+// y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(y); mean = each image's mean of
+// out. Only `x` and `out`, which may be the same, must be present. `mixed` is in strips, unless there is no projection.
 // `sums` (strips + images, groups, width) is scratch for the mean.
 EXPORT Status projection_ffn(const Extent& extent, const Tensor& x, const Tensor& gate, const Tensor& mixed,
                              const Linear& projection, const Tensor& scale1, const Tensor& mask1, const Tensor& y,
@@ -60,11 +59,10 @@ EXPORT Status projection_ffn(const Extent& extent, const Tensor& x, const Tensor
       strip.prefetch_next(x);
       strip.scale(shortcut, gate);
       if (mixed.data) {
-        if (!projection.weight.data) strip.read(mixed, branch);
-        for (i64 from = 0; from < projection.inputs(); from += kChunk) {
-          const i64 count = std::min(kChunk, projection.inputs() - from);
-          strip.read(mixed, chunk, from, count);
-          Matrix(strip, projection, width, precision).of_some_inputs(chunk, branch, from, count);
+        if (projection.weight.data) {
+          Matrix(strip, projection, width, precision).some_outputs(strip.in_place(mixed, 0), branch, 0, width);
+        } else {
+          strip.read(mixed, branch);
         }
         strip.prefetch_next(mixed);
         strip.drop(branch, width, mask1);

@@ -76,11 +76,8 @@ class FeedForwardBackward {
       const i64 count = std::min(kChunk, hidden - from);
       first.some_outputs(x, z, from, count);
       second.some_input_grads(grad, dz, from, count);
-      dbias1_.add(strip, from, count, [=](i64 i) {
-        const Vec before = z[i];
-        z[i] = gelu(before);
-        return dz[i] *= gelu_derivative(before);
-      });
+      strip.each_few(count, [=](i64 i) { gelu<kTogether, true>(z + i, dz + i); });
+      dbias1_.add(strip, from, count, [=](i64 i) { return dz[i]; });
       dweight2_.add(strip, z, from, count, share.of(dffn.fc2.weight), strip.index == share.first);
       dweight1_.add(strip, dz, from, count, share.of(dffn.fc1.weight), strip.index == share.first);
       first.input_grads_of_some_outputs(dz, dx, from, count);

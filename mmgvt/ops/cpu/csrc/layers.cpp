@@ -1,8 +1,7 @@
 #include "layers.h"
 
 // The vectors go side by side, so that their sums do not wait for one another.
-INLINE void Norm::moments(const Vec* in, i64 channels, Vec (&mean)[kStep],
-                          Vec (&gain)[kStep]) const {
+INLINE void Norm::moments(const Vec* in, i64 channels, Vec (&mean)[kStep], Vec (&gain)[kStep]) const {
   for (i64 c = 0; c < channels; ++c) {
     UNROLL for (i64 v = 0; v < kStep; ++v) mean[v] += in[c * kStep + v];
   }
@@ -39,7 +38,7 @@ void Norm::apply(const Strip& strip, const Vec* in, Vec* out, i64 channels) cons
 }
 
 void Activation::apply(const Strip& strip, Vec* x, i64 channels) const {
-  if (is_gelu) return strip.each(channels, [=](i64, i64 i) { x[i] = gelu(x[i]); });
+  if (is_gelu) return strip.each_few(channels, [=](i64 i) { gelu<kTogether>(x + i); });
   if (!scale.data) return;
   const float times = *strip.part(scale, 1), plus = *strip.part(bias, 1);
   strip.each(channels, [=](i64, i64 i) { x[i] = vmax(Vec{}, x[i]) * x[i] * times + plus; });

@@ -4,7 +4,28 @@ namespace {
 
 constexpr i64 kBandRows = 32;  // in one work item
 
-template <int kOffsets = 7>
+constexpr int kUsualWindow = 7;
+
+// Calls visit(offset, load(row + offset)) for the first kOffsets offsets.
+template <int kOffsets, class Visit>
+INLINE void each_offset(const float* row, Visit visit) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (kOffsets == kUsualWindow) {  // a load that is not aligned takes as long as two products
+    const __m256i low = (__m256i)load(row), middle = (__m256i)load(row + 4), high = (__m256i)load(row + 8);
+    visit(0, (Vec)low);
+    visit(1, (Vec)_mm256_alignr_epi8(middle, low, 4));
+    visit(2, load(row + 2));
+    visit(3, (Vec)_mm256_alignr_epi8(middle, low, 12));
+    visit(4, (Vec)middle);
+    visit(5, (Vec)_mm256_alignr_epi8(high, middle, 4));
+    visit(6, (Vec)_mm256_alignr_epi8(high, middle, 8));
+    return;
+  }
+#endif
+  UNROLL for (int offset = 0; offset < kOffsets; ++offset) visit(offset, load(row + offset));
+}
+
+template <int kOffsets = kUsualWindow>
 INLINE void dots_of_a_row(const float* row, i64 pitch, i64 d, const Vec* lanes, const Vec* start, Vec* sums, i64 window,
                           i64 offset = 0) {
   for (; offset + kOffsets <= window; offset += kOffsets) {
@@ -12,7 +33,7 @@ INLINE void dots_of_a_row(const float* row, i64 pitch, i64 d, const Vec* lanes, 
     UNROLL for (int i = 0; i < kOffsets; ++i) sum[i] = start ? start[offset + i] : Vec{};
     const float* channel = row + offset;
     for (i64 c = 0; c < d; ++c, channel += pitch) {
-      UNROLL for (int i = 0; i < kOffsets; ++i) sum[i] += load(channel + i) * lanes[c];
+      each_offset<kOffsets>(channel, [&](int i, Vec key) { sum[i] += key * lanes[c]; });
     }
     UNROLL for (int i = 0; i < kOffsets; ++i) sums[offset + i] = sum[i];
   }
@@ -24,21 +45,23 @@ struct Rows {
   const float* ring;
   i64 pitch, d, first, count, window;
 
-  INLINE const float* operator[](i64 row) const { return ring + (first + row - (first + row >= count) * count) * d * pitch; }
+  INLINE const float* operator[](i64 row) const {
+    return ring + (first + row - (first + row >= count) * count) * d * pitch;
+  }
 
-  template <int kChannels = 8>
-  INLINE void mix(const Vec* weights, Vec factor, Vec* out, i64 from = 0) const {
-    for (; from + kChannels <= d; from += kChannels) {
-      Vec sum[kChannels] = {};
-      const Vec* weight = weights;
-      for (i64 row = 0; row < count; ++row) {
-        for (const float *key = (*this)[row] + from * pitch, *end = key + window; key < end; ++key, ++weight) {
-          UNROLL for (int c = 0; c < kChannels; ++c) sum[c] += load(key + c * pitch) * *weight;
-        }
+  // Adds what the keys of one row give, from `offset` on.
+  template <int kOffsets = kUsualWindow>
+  INLINE void mix(const float* row, const Vec* weights, Vec* __restrict out, i64 offset = 0) const {
+    for (; offset + kOffsets <= window; offset += kOffsets) {
+      Vec weight[kOffsets];
+      UNROLL for (int i = 0; i < kOffsets; ++i) weight[i] = weights[offset + i];
+      for (i64 c = 0; c < d; ++c) {
+        Vec sum = out[c];
+        each_offset<kOffsets>(row + offset + c * pitch, [&](int i, Vec value) { sum += value * weight[i]; });
+        out[c] = sum;
       }
-      UNROLL for (int c = 0; c < kChannels; ++c) out[from + c] = sum[c] * factor;
     }
-    if constexpr (kChannels > 1) mix<kChannels / 2>(weights, factor, out, from);
+    if constexpr (kOffsets > 1) mix<kOffsets - 2>(row, weights, out, offset);
   }
 };
 
@@ -52,7 +75,7 @@ Walk::Walk(const Extent& extent, const Attended& maps, i64 heads, const Neighbor
       kernel_(settings.kernel),
       dilation_(settings.dilation),
       d_(channels_of(maps.q) / heads),
-      pitch_(round_up(kLanes + kernel_ - 1, kFloatsPerLine)),
+      pitch_(round_up(kLanes + kernel_ + 1, kFloatsPerLine)),
       scale_(1 / std::sqrt(float(d_))),
       down_(extent.height, kernel_),
       across_(extent.width, kernel_),
@@ -83,7 +106,9 @@ void Walk::dots(Buffer& ring, i64 y, const Vec* lanes, const Vec* start, Vec* su
 
 void Walk::mix(Buffer& ring, i64 y, const Vec* weights, Vec factor, Vec* out) const {
   const Rows rows{ring.floats(), pitch_, d_, down_.first_key(y) % down_.window, down_.window, across_.window};
-  rows.mix(weights, factor, out);
+  for (i64 c = 0; c < rows.d; ++c) out[c] = Vec{};
+  for (i64 row = 0; row < rows.count; ++row) rows.mix(rows[row], weights + row * rows.window, out);
+  for (i64 c = 0; c < rows.d; ++c) out[c] *= factor;
 }
 
 Vec Walk::softmax(i64 y, Vec* query, Vec* weights) {

@@ -19,7 +19,8 @@ struct Neighborhoods {
 struct Line {
   i64 length, window, before;
 
-  Line(i64 length, i64 kernel) : length(length), window(std::min(kernel, length)), before(length < kernel ? 0 : kernel / 2) {}
+  Line(i64 length, i64 kernel)
+      : length(length), window(std::min(kernel, length)), before(length < kernel ? 0 : kernel / 2) {}
 
   i64 first_key(i64 query) const { return std::clamp<i64>(query - before, 0, length - window); }
   i64 column(i64 place) const { return place < 0 ? place + window : place < length ? place : place - window; }
@@ -34,6 +35,8 @@ class Walk {
   template <class Visit>
   void each_column(i64 image, i64 head, Visit visit) {
     head_ = head;
+    group_ = head / heads_;
+    first_channel_ = head % heads_ * d_;
     for (i64 top = 0; top < std::min(dilation_, extent_.height); ++top) {
       for (i64 left = 0; left < std::min(dilation_, extent_.width); ++left) {
         origin_ = extent_.token(image, top, left);
@@ -51,7 +54,7 @@ class Walk {
   void forward(i64 y);
 
  protected:
-  Channels own(const Tensor& map) const { return head_of(map, head_, heads_); }
+  Channels own(const Tensor& map) const { return Channels(map, group_, first_channel_, d_); }
   i64 key_count() const { return down_.window * across_.window; }
   Run queries(i64 y) const { return run(y, x_, std::min<i64>(kLanes, across_.length - x_)); }
   Run run(i64 y, i64 x, i64 count) const { return {origin_ + (y * extent_.width + x) * dilation_, count, dilation_}; }
@@ -95,7 +98,7 @@ class Walk {
   const i64 heads_, kernel_, dilation_, d_, pitch_;  // the last is that of a channel in an extended row
   const float scale_;
   Line down_, across_;
-  i64 head_ = 0, origin_ = 0, x_ = 0, next_row_ = 0;
+  i64 head_ = 0, group_ = 0, first_channel_ = 0, origin_ = 0, x_ = 0, next_row_ = 0;
   Buffer keys_, values_, bias_, lanes_, weights_;
 
  private:

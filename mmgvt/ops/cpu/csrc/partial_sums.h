@@ -8,7 +8,10 @@ struct Share {
   i64 group, index, first, end;  // the last two count strips
 
   Share(i64 item, i64 shares, i64 strips)
-      : group(item / shares), index(item % shares), first(strips * index / shares), end(strips * (index + 1) / shares) {}
+      : group(item / shares),
+        index(item % shares),
+        first(strips * index / shares),
+        end(strips * (index + 1) / shares) {}
 
   float* of(const Tensor& partial) const { return partial.at(index, group); }
 };

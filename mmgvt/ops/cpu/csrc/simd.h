@@ -30,6 +30,7 @@ typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kFloatsPerLine = 16;  // of the cache
+constexpr int kTogether = 4;        // vectors that go through a long formula side by side
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
@@ -122,48 +123,66 @@ INLINE float lane_sum(Vec x) {
   return sum;
 }
 
-// exp(x) for x <= 0, to 2e-7. Exactly 0 below -60, which keeps slow denormals out of later products.
+// exp(x) in place for x <= 0, to 2e-7, and exactly 0 from -88 down. Several vectors go through each step together,
+// since one alone would leave the processor waiting for the step before.
+template <int kCount>
+INLINE void exp_negative(Vec (&x)[kCount]) {
+  constexpr float kRounder = 12582912.f + 127;  // adding 1.5 * 2^23 leaves an integer in the low bits; 127 is the bias
+  constexpr float kLog2OfE = 1.44269504f, kLogOf2 = 0.693147181f, kUnderflow = -88.f;
+  constexpr float kPolynomial[] = {4.191511211e-02f, 1.666766319e-01f, 4.999889834e-01f, 9.999996659e-01f, 1.f};
+  constexpr unsigned kMantissaBits = 23;
+  Vec power[kCount], sum[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) {
+    x[i] = vmax(splat(kUnderflow), x[i]);
+    const Vec rounded = x[i] * kLog2OfE + kRounder;
+    power[i] = (Vec)((Bits)rounded << kMantissaBits);
+    x[i] -= (rounded - kRounder) * kLogOf2;  // within log(2) / 2 of 0
+    sum[i] = splat(8.291728679e-03f);
+  }
+  UNROLL for (float coefficient : kPolynomial) {
+    UNROLL for (int i = 0; i < kCount; ++i) sum[i] = sum[i] * x[i] + coefficient;
+  }
+  UNROLL for (int i = 0; i < kCount; ++i) x[i] = sum[i] * power[i];
+}
+
 INLINE Vec exp_negative(Vec x) {
-  constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves an integer in the low bits
-  constexpr float kLog2OfE = 1.44269504f, kLogOf2 = 0.693147181f, kUnderflow = -60.f;
-  constexpr unsigned kMantissaBits = 23, kBitsOfOne = 0x3f800000u;
-  const Vec rounded = x * kLog2OfE + kRounder;
-  const Vec f = x - (rounded - kRounder) * kLogOf2;
-  // A polynomial for exp(f), where |f| <= log(2) / 2.
-  Vec p = f * 8.291728679e-03f + 4.191511211e-02f;
-  p = p * f + 1.666766319e-01f;
-  p = p * f + 4.999889834e-01f;
-  p = p * f + 9.999996659e-01f;
-  p = p * f + 1.f;
-  const Vec power = (Vec)(((Bits)rounded << kMantissaBits) + kBitsOfOne);
-  return x < kUnderflow ? Vec{} : p * power;
+  Vec alone[] = {x};
+  exp_negative(alone);
+  return alone[0];
 }
 
 constexpr float kTailEnd = 6.f;
 
 // The standard normal's mass beyond a in [0, kTailEnd], as the 16th power of a minimax fit: no exp, no division.
-INLINE Vec normal_tail(Vec a) {
-  Vec p = a * 6.554725325e-07f - 8.565534853e-06f;
-  p = p * a - 2.639754202e-06f;
-  p = p * a + 5.867209730e-04f;
-  p = p * a - 1.260819385e-03f;
-  p = p * a - 1.785531203e-02f;
-  p = p * a - 4.775409612e-02f;
-  p = p * a + 9.576032900e-01f;
-  UNROLL for (int squaring = 0; squaring < 4; ++squaring) p *= p;
-  return p;
+template <int kCount>
+INLINE void normal_tail(const Vec (&a)[kCount], Vec (&tail)[kCount]) {
+  constexpr float kPolynomial[] = {-8.565534853e-06f, -2.639754202e-06f, 5.867209730e-04f, -1.260819385e-03f,
+                                   -1.785531203e-02f, -4.775409612e-02f, 9.576032900e-01f};
+  UNROLL for (int i = 0; i < kCount; ++i) tail[i] = splat(6.554725325e-07f);
+  UNROLL for (float coefficient : kPolynomial) {
+    UNROLL for (int i = 0; i < kCount; ++i) tail[i] = tail[i] * a[i] + coefficient;
+  }
+  UNROLL for (int squaring = 0; squaring < 4; ++squaring) {
+    UNROLL for (int i = 0; i < kCount; ++i) tail[i] *= tail[i];
+  }
 }
 
-// The erf form of GELU, to 1e-6.
-INLINE Vec gelu(Vec x) {
-  const Vec a = vmin(splat(kTailEnd), vabs(x));
-  return vmax(Vec{}, x) - a * normal_tail(a);
-}
-
-INLINE Vec gelu_derivative(Vec x) {
+// The erf form of GELU in place, to 1e-6. With kBackward, `grad` is multiplied by its derivative.
+template <int kCount, bool kBackward = false>
+INLINE void gelu(Vec* x, Vec* grad = nullptr) {
   constexpr float kInverseRootOf2Pi = 0.398942280f;
-  const Vec tail = normal_tail(vmin(splat(kTailEnd), vabs(x)));
-  return (x > 0.f ? 1.f - tail : tail) + x * kInverseRootOf2Pi * exp_negative(-0.5f * x * x);
+  Vec a[kCount], tail[kCount];
+  UNROLL for (int i = 0; i < kCount; ++i) a[i] = vmin(splat(kTailEnd), vabs(x[i]));
+  normal_tail(a, tail);
+  if constexpr (kBackward) {
+    Vec density[kCount];
+    UNROLL for (int i = 0; i < kCount; ++i) density[i] = -0.5f * x[i] * x[i];
+    exp_negative(density);
+    UNROLL for (int i = 0; i < kCount; ++i) {
+      grad[i] *= (x[i] > 0.f ? 1.f - tail[i] : tail[i]) + x[i] * kInverseRootOf2Pi * density[i];
+    }
+  }
+  UNROLL for (int i = 0; i < kCount; ++i) x[i] = vmax(Vec{}, x[i]) - a[i] * tail[i];
 }
 
 #if defined(__AVX2__) && !defined(__AVX512F__)

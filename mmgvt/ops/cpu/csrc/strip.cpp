@@ -31,7 +31,9 @@ void Strip::write(const Tensor& t, const Vec* in, i64 from, i64 channels) const 
 
 void Strip::prefetch_next(const Tensor& t) const {
   const Run next{first + count, std::min(kStripTokens, extent.tokens() - first - count)};
-  if (t.data && !is_in_strips(t)) Channels(t, group, 0, channels_of(t)).prefetch(next);
+  if (!t.data || !next.count) return;
+  if (is_in_strips(t)) return read_ahead(t.at(group, index + 1), channels_of(t) * kStripTokens);
+  Channels(t, group, 0, channels_of(t)).prefetch(next);
 }
 
 void Strip::scale(Vec* x, const Tensor& factor, const Tensor& shift) const {
@@ -65,7 +67,8 @@ void Strip::sum_by_image(const Vec* x, const Tensor& sums) const {
       Vec block[kLanes] = {};
       for (i64 v = from / kLanes; v < ceil_div(to, kLanes); ++v) {
         const Ints is_own = lanes_between(v, from, to);
-        UNROLL for (int i = 0; i < kLanes; ++i) block[i] += i < some ? (Vec)((Ints)x[(c + i) * kStep + v] & is_own) : Vec{};
+        UNROLL for (int i = 0; i < kLanes; ++i) block[i] +=
+            i < some ? (Vec)((Ints)x[(c + i) * kStep + v] & is_own) : Vec{};
       }
       transpose(block);
       UNROLL for (int i = 1; i < kLanes; ++i) block[0] += block[i];

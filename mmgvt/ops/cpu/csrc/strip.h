@@ -40,6 +40,15 @@ struct Strip {
     }
   }
 
+  // Calls visit(index) for every kTogether-th vector. The last call of a channel may cover some that are not in use.
+  template <class Visit>
+  INLINE void each_few(i64 channels, Visit visit) const {
+    const i64 used = vectors;
+    for (i64 c = 0; c < channels; ++c) {
+      for (i64 v = 0; v < used; v += kTogether) visit(c * kStep + v);
+    }
+  }
+
   // Calls visit(image, from, to) for each image's run of tokens.
   template <class Visit>
   void each_image(Visit visit) const {
@@ -57,7 +66,10 @@ struct Strip {
   void read(const Tensor& t, Vec* out) const { read(t, out, 0, channels_of(t)); }
   void write(const Tensor& t, const Vec* in) const { write(t, in, 0, channels_of(t)); }
 
-  // Asks for the next strip's memory, in which the processor sees no stream if it lies in rows.
+  // Where a tensor in strips holds this one, from channel `from` on. After the last token, it may hold anything.
+  Vec* in_place(const Tensor& t, i64 from) const { return reinterpret_cast<Vec*>(t.at(group, index)) + from * kStep; }
+
+  // Asks for the next strip's memory. One strip is too short for the processor to see a stream in it.
   void prefetch_next(const Tensor& t) const;
 
   // x = x * factor + shift, with (images, groups, channels) operands. One that is absent is left out.

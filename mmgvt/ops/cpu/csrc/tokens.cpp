@@ -5,6 +5,10 @@ namespace {
 INLINE void copy_runs(float* to, i64 to_pitch, const float* from, i64 from_pitch, i64 rows, i64 count) {
   if (count <= 2 * kLanes) return copy_short_runs(to, to_pitch, from, from_pitch, rows, count);
   for (i64 row = 0; row < rows; ++row, to += to_pitch, from += from_pitch) {
+    if (count == kStripTokens) {
+      UNROLL for (i64 i = 0; i < kStripTokens; i += kLanes) store(to + i, load(from + i));
+      continue;
+    }
     for (i64 i = 0; i < count - kLanes; i += kLanes) store(to + i, load(from + i));
     store(to + count - kLanes, load(from + count - kLanes));
   }
@@ -53,7 +57,8 @@ INLINE void Channels::write_rows(Run run, const float* local, i64 pitch) const {
     const i64 tokens = std::min<i64>(kLanes, run.count - done);
     each_vector(channels, [=](i64 c, i64 count) __attribute__((always_inline)) {
       Vec block[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < count ? load(local + (c + i) * pitch + done, tokens) : Vec{};
+      UNROLL for (int i = 0; i < kLanes; ++i) block[i] =
+          i < count ? load(local + (c + i) * pitch + done, tokens) : Vec{};
       transpose(block);
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         float* to = rows + (done + lane) * step + c;

@@ -1,8 +1,8 @@
 // Swin's attention. Windows are read from where their tokens lie, so the map is neither padded nor rolled.
 #include "attention.h"
 
-// `table` is (groups * heads, 2 * side - 1, 2 * side - 1), by query minus key. `padding` is (groups, 3, width): the q, k
-// and v of a token beyond the map, or absent for zeros. Their gradients have one more axis in front, for the images.
+// `table` is (groups * heads, 2 * side - 1, 2 * side - 1), by query minus key. `padding` is (groups, 3, width): the q,
+// k and v of a token beyond the map, or absent for zeros. Their gradients have one more axis in front, for the images.
 // Mirrored in interface.py.
 struct Windows {
   Tensor table, padding;
@@ -20,10 +20,7 @@ struct Axis {
   i64 length, side, padded, shift;
 
   Axis(i64 length, const Windows& windows)
-      : length(length),
-        side(windows.side),
-        padded(round_up(length, side)),
-        shift(padded > side ? windows.shift : 0) {}
+      : length(length), side(windows.side), padded(round_up(length, side)), shift(padded > side ? windows.shift : 0) {}
 
   i64 windows() const { return padded / side; }
   i64 position(i64 window, i64 place) const { return (window * side + place + shift) % padded; }
@@ -130,7 +127,8 @@ class Window {
       regions[i] = 2 * (i / side_ >= down.unwrapped(row_)) + (i % side_ >= across.unwrapped(column_));
     }
     for (i64 key = 0, step = pitch_ / kLanes; key < tokens(); ++key) {
-      for (i64 v = 0; v < step; ++v) scores[key * step + v] -= regions_[v] == regions[key] ? Vec{} : splat(kMaskPenalty);
+      for (i64 v = 0; v < step; ++v)
+        scores[key * step + v] -= regions_[v] == regions[key] ? Vec{} : splat(kMaskPenalty);
     }
   }
 

@@ -117,18 +117,22 @@ EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bia
         for (i64 i = 0; i < count; ++i) {
           const Tile tile(x, first + i);
           const float* pixels[kPoints];
-          for (int point = 0; point < kPoints; ++point) pixels[point] = tile.pixel(point / kSide - 1, point % kSide - 1);
+          for (int point = 0; point < kPoints; ++point)
+            pixels[point] = tile.pixel(point / kSide - 1, point % kSide - 1);
           float* to = left.floats() + i * kInputsAtOnce;
           each_vector(depth, [&](i64 c, i64 some) __attribute__((always_inline)) {
             along_both_axes<kSide, kSide, transform_inputs>(
-                [&](int y, int x) { return pixels[y * kSide + x] ? load(pixels[y * kSide + x] + from + c, some) : Vec{}; },
+                [&](int y, int x) {
+                  return pixels[y * kSide + x] ? load(pixels[y * kSide + x] + from + c, some) : Vec{};
+                },
                 [&](int y, int x, Vec v) { store(to + (y * kSide + x) * in_size + c, v); });
           });
         }
         for (i64 point = 0; point < kPoints; ++point) {
           for (i64 panel = 0; panel < panels; ++panel) {
             const i64 vectors = ceil_div(std::min(kPanel, outputs - panel * kPanel), kLanes);
-            gemm({left.floats() + point * in_size, kInputsAtOnce, 1}, {weights.at(panel, point) + from * kPanel, kPanel},
+            gemm({left.floats() + point * in_size, kInputsAtOnce, 1},
+                 {weights.at(panel, point) + from * kPanel, kPanel},
                  {sums.floats() + (panel * kPoints + point) * out_size, kPanel}, count, vectors, depth, {from > 0});
           }
         }

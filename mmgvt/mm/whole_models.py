@@ -1,0 +1,50 @@
+"""Mask R-CNN and UperNet with random weights, as `mmgvt benchmark` times them: from pixels to a prediction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..analysis.speed import Step
+from .config import load_config
+from .engine.guards import keep_boxes_in_float32
+from .fast_heads import autocast_for_prediction, fast_heads
+from .model import build_model
+
+CONFIGS = {'mask-rcnn': 'mask-rcnn_gvt-nat-t_fpn_1x_coco', 'upernet': 'upernet_gvt-nat-t_8xb2-160k_ade20k-512x512'}
+BACKBONES: dict[str, dict[str, Any]] = {
+    'gvt': dict(type='GVTBackbone'),
+    'gvt-torch': dict(type='GVTBackbone', backend='torch'),
+    'swin-tiny': dict(type='GVTBackbone', arch='swin-tiny'),
+    'mmdet-swin': dict(type='SwinTransformer'),  # for UperNet, mmseg's
+}
+_SWINS_WIDTHS = [96, 192, 384, 768]
+_SURE = 5.0  # a logit
+
+
+def make_step(kind: str, backbone: str, images: torch.Tensor, dtype: torch.dtype) -> Step:
+    """The detector is sure of one class, so that it gives its 100 objects and their masks."""
+    cfg = load_config(CONFIGS[kind])
+    cfg.model.backbone = BACKBONES[backbone]
+    if 'swin' in backbone and 'neck' in cfg.model:
+        cfg.model.neck.in_channels = _SWINS_WIDTHS
+    elif 'swin' in backbone:
+        cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = _SWINS_WIDTHS, _SWINS_WIDTHS[2]
+    model, size = build_model(cfg).to(images.device), tuple(images.shape[2:])
+    if 'roi_head' in cfg.model:
+        from mmdet.structures import DetDataSample as Sample
+
+        model.roi_head.bbox_head.fc_cls.bias.data[0] = _SURE
+        keep_boxes_in_float32(model)
+    else:
+        from mmseg.structures import SegDataSample as Sample
+    pixels = list((images * 64 + 128).clamp(0, 255).byte())
+
+    @torch.no_grad()
+    def step() -> object:
+        samples = [Sample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1, 1))) for _ in pixels]
+        with fast_heads(model), autocast_for_prediction(model, None if dtype == torch.float32 else dtype):
+            return model.test_step(dict(inputs=pixels, data_samples=samples))
+
+    return step
