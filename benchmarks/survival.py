@@ -1,7 +1,7 @@
 """Kills training at random moments and times a late resume: python benchmarks/survival.py OUT [KILLS]
 
 One run is killed again and again, every second time while it writes a checkpoint, and resumed each time.
-It must then have logged the learning rates of an unbroken run.
+It must then have logged the learning rates of an unbroken run. Two more, on one rank and on two, get SIGTERM instead.
 """
 
 from __future__ import annotations
@@ -22,8 +22,10 @@ from mmgvt.weights import read_checkpoint
 OFTEN = 'default_hooks.logger.interval=1', 'default_hooks.checkpoint.interval=1'
 
 
-def start(*arguments: object) -> subprocess.Popen:
+def start(*arguments: object, ranks: int = 1) -> subprocess.Popen:
     command = [sys.executable, '-u', '-m', 'mmgvt', 'train', *map(str, arguments)]
+    if ranks > 1:
+        command = [str(Path(__file__).parents[1] / 'tools/dist_train.sh'), command[5], str(ranks), *command[6:]]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
@@ -65,6 +67,22 @@ def kills(config: Path, out: Path, count: int) -> None:
     print(f'{count} kills, {during_save} during a save. Each resumed at the right step. Same learning rates: {same}')
 
 
+def signals(config: Path, out: Path, count: int, ranks: int) -> None:
+    """Validations come often, so that some signals fall in one."""
+    work, last, lost = out / f'stopped_{ranks}', 0, 0
+    flags = '--work-dir', work, '--resume', '--cfg-options', OFTEN[0], 'train_cfg.val_interval=2'
+    for _ in range(count):
+        run = start(config, *flags, ranks=ranks)
+        step = first_step(run)
+        lost += last + 1 - step
+        time.sleep(random.uniform(0, 1.5))
+        run.terminate()
+        last = max([step, *map(int, re.findall(r'Iter\(train\) \[ *(\d+)', run.stdout.read()))])
+        run.wait()
+    lost += last - read_checkpoint(work / 'stopped.pth')['meta']['iter']
+    print(f'{count} times SIGTERM on {ranks} rank(s), up to step {last}: {lost} steps were lost')
+
+
 def _being_written(work: Path, since: float) -> bool:
     try:
         return any(path.stat().st_mtime >= since for path in work.glob('.iter_*.partial'))
@@ -89,6 +107,8 @@ def main(out: Path, count: int) -> None:
     name, flags = 'upernet_gvt-nat-pico_shapes', ('--data', ade, '--iters', 4 * count, '--work-dir', out / 'whole')
     finish(start(name, *flags, '--cfg-options', OFTEN[0]))
     kills(out / 'whole' / f'{name}.py', out, count)
+    for ranks in 1, 2:
+        signals(out / 'whole' / f'{name}.py', out, count // 4, ranks)
     late_resume(out / 'whole' / f'{name}.py', out)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 from typing import Any, Iterator, Sequence
 
+import torch
 from timm.layers import ClassifierHead
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models._features import FeatureGetterNet, feature_take_indices
@@ -51,6 +52,8 @@ class GVTClassifier(nn.Module):
         num_classes: int = 1000,
         global_pool: str = 'avg',
         drop_rate: float = 0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
         **backbone: Any,
     ) -> None:
         super().__init__()
@@ -67,6 +70,7 @@ class GVTClassifier(nn.Module):
             for i in range(len(self.backbone.stages))
         ]
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate)
+        self.to(device, dtype)
 
     def no_weight_decay(self) -> set[str]:
         """Beside the vectors, which timm exempts itself."""
@@ -92,6 +96,7 @@ class GVTClassifier(nn.Module):
         """Makes a new head; 0 classes leave only the pooling."""
         self.num_classes = num_classes
         self.head.reset(num_classes, global_pool)
+        self.head.to(next(self.backbone.parameters())).train(self.training)
 
     def forward_intermediates(
         self,

@@ -58,10 +58,11 @@ def test_published_weights_score_the_same(tmp_path, trained, capsys):
 
 
 @pytest.mark.parametrize('kind', ['segmentor', 'classifier'])
-def test_export(tmp_path, trained, capsys, kind):
+def test_export(tmp_path, trained, capfd, kind):
     onnxruntime = pytest.importorskip('onnxruntime')
     assert mmgvt('export', *trained(kind), '--out', tmp_path / 'm.onnx', '--size', 64) == 0
-    assert 'difference' in capsys.readouterr().out
+    printed = capfd.readouterr()
+    assert 'difference' in printed.out and 'W:onnxruntime' not in printed.err
     model, images = build_model(load_config(trained(kind)[0]), str(trained(kind)[1])), torch.randn(2, 3, 97, 131)
     wanted = model.encode_decode(images, [dict(img_shape=(97, 131))] * 2) if kind == 'segmentor' else model(images)
     (found,) = onnxruntime.InferenceSession(tmp_path / 'm.onnx').run(None, dict(images=images.numpy()))

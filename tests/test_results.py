@@ -115,7 +115,8 @@ def test_the_test_split_is_scored_by_name_and_saved_in_its_own_ids(tmp_path, sha
     assert mmgvt('train', small_config('detector', tmp_path), '--data', data, '--iters', 1, '--work-dir', run) == 0
     shown = capsys.readouterr().out
     assert all(word in shown for word in ('Data ', 'Model ', 'Weights ', 'Backend:', f'mmgvt predict {run}'))
-    assert 'train_dataloader' not in shown and 'train_dataloader' in next(run.glob('*/*.log')).read_text()
+    assert 'index created' not in shown and 'train_dataloader' not in shown
+    assert 'train_dataloader' in next(run.glob('*/*.log')).read_text()
 
     truth = COCO(data / 'test/_annotations.coco.json')
     guesses = dict(type='GuessFromTheLabels', path=str(data / 'test/_annotations.coco.json'))

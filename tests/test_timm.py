@@ -53,6 +53,13 @@ def test_pruned_and_hooked_models():
     timm.create_model('gvt_mini', arch=SMALL, features_only=True).set_grad_checkpointing()
 
 
+def test_it_takes_timms_device_and_dtype():
+    model = timm.create_model('gvt_mini', arch=SMALL, device='meta', dtype=torch.float64)
+    model.reset_classifier(0)
+    model.reset_classifier(2)
+    assert {(x.device.type, x.dtype) for x in model.parameters()} == {('meta', torch.float64)}
+
+
 def test_fx_takes_the_backbone_as_one_node():
     model, images = timm.create_model('gvt_mini', arch=SMALL).eval(), torch.randn(1, 3, 64, 64)
     extractor = import_module('timm.models._features_fx').create_feature_extractor(model, ['head.fc'])

@@ -17,6 +17,7 @@ from ..errors import InputError
 
 DETECTOR, SEGMENTOR = 'mask-rcnn_gvt-nat-pico_shapes', 'upernet_gvt-nat-pico_shapes'
 ITERS = 400
+_VAL_INTERVALS = {DETECTOR: 3, SEGMENTOR: 250}  # a quarter of each config's length, so that the report has curves
 _TRAINING_PICTURES, _SCORED_PICTURES = 256, 32
 _LINES_OF_A_FAILURE = 40
 _SHOWN = {
@@ -54,7 +55,8 @@ def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str,
     metrics = {}
     for config, task, data in (DETECTOR, 'detection', [coco]), (SEGMENTOR, 'segmentation', [ade, '--ignore-label', 0]):
         work = root / task
-        _mmgvt('train', config, '--data', *data, '--iters', iters, '--work-dir', work, progress='Iter(train)')
+        often = '--cfg-options', f'train_cfg.val_interval={_VAL_INTERVALS[config]}'
+        _mmgvt('train', config, '--data', *data, '--iters', iters, '--work-dir', work, *often, progress='Iter(train)')
         _mmgvt('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))
     print(f'\nOn {_SCORED_PICTURES} pictures that the models did not train on:')

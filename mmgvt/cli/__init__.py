@@ -14,6 +14,7 @@ from typing import Sequence
 from ..errors import InputError
 from ..ops import BackendError
 from ..version import __version__
+from .chatter import without_chatter
 
 INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives
 REFUSED = 2  # the exit status for bad input, as argparse gives
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = import_module(f'.{argv[0]}', __name__)
         command.add_arguments(parsers[argv[0]])
-        return command.run(parser.parse_args(argv)) or 0
+        with without_chatter():
+            return command.run(parser.parse_args(argv)) or 0
     except (InputError, BackendError) as error:
         print(f'mmgvt {argv[0]}: error: {error}', file=sys.stderr)
     except KeyboardInterrupt:

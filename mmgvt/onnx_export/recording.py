@@ -115,6 +115,7 @@ def record(
             recorded = (_by_torch_export if USES_TORCH_EXPORT else _by_tracing)(model, inputs, axes, outputs)
     finally:
         _writers.reset(token)
+    _name_the_casts_types(recorded)
     for node in recorded.graph.node:
         if node.domain == _DOMAIN:
             results = writers[node.attribute[0].i](graph, *(Value(graph, name) for name in node.input))
@@ -126,6 +127,17 @@ def record(
             graph.nodes.append(node)
     _replace_nodes(recorded, graph)
     return recorded
+
+
+def _name_the_casts_types(recorded: ModelProto) -> None:
+    """onnxruntime warns of each CastLike that it could have folded."""
+    from onnx import helper
+
+    types = {value.name: value.type.tensor_type.elem_type for value in recorded.graph.value_info}
+    for node in recorded.graph.node:
+        if node.op_type == 'CastLike' and types.get(node.input[1]):
+            node.op_type = 'Cast'
+            node.attribute.append(helper.make_attribute('to', types[node.input.pop()]))
 
 
 def _replace_nodes(recorded: ModelProto, graph: Graph) -> None:

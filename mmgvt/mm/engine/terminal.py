@@ -32,6 +32,10 @@ _DETAILS = (
     '"FileClient" will be deprecated',
     '"HardDiskBackend" is the alias',
     'GVT has no init_cfg',
+    'Checkpoints will be saved to',
+    'Evaluating ',
+    'bbox_mAP_copypaste',
+    'segm_mAP_copypaste',
 )
 
 
