@@ -1,5 +1,7 @@
 """The toolboxes' necks and heads give their own results when they are sped up from outside."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -73,6 +75,13 @@ def assert_same_objects(fast, plain):
 @pytest.mark.parametrize('kind', ['detector', 'cascade'])
 def test_a_detector_finds_the_same(predictor, kind):
     assert_same_objects(*both_ways(predictor(kind), fast_heads.WINOGRAD, fast_heads.FOLDED, fast_heads.ROI_ALIGN))
+
+
+def test_threads_may_share_a_predictor(predictor):
+    detector = predictor('detector')
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(detector, [PHOTO] * 9))
+    assert all((result.boxes == results[0].boxes).all() for result in results)
 
 
 def test_a_segmentor_finds_the_same(predictor):

@@ -15,6 +15,7 @@ from mmgvt import GVT, load_weights
 from mmgvt.cli import main
 from mmgvt.errors import CheckpointError
 from mmgvt.weights import read_checkpoint
+from mmgvt.weights.locate import locate
 
 pytestmark = pytest.mark.integration  # torch.load differs much between the two stacks
 
@@ -192,3 +193,12 @@ def test_sources(save, tmp_path, monkeypatch):
         server.shutdown()
     with pytest.raises(CheckpointError, match='no checkpoint file'):
         read_checkpoint(tmp_path / 'absent.pth')
+
+
+def test_a_hub_name_may_have_a_revision(tmp_path, monkeypatch):
+    repository = tmp_path / 'models--owner--name/snapshots' / ('a' * 40)
+    repository.mkdir(parents=True)
+    (repository / 'model.safetensors').write_bytes(b'cached')
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path))
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_OFFLINE', True)
+    assert locate(f'hf-hub:owner/name@{"a" * 40}').read_bytes() == b'cached'

@@ -128,7 +128,7 @@ def _takes_any_layout(module: nn.Module) -> bool:
     place, name = type(module).__module__, type(module).__name__
     is_listed = place.startswith(_TOOLBOXES) and (name in _TAKE_ANY_LAYOUT or '.losses.' in place)
     is_plain = place.startswith(('torch.nn.', 'mmengine.')) or name.endswith(('DataPreprocessor', 'DataPreProcessor'))
-    return (is_listed or is_plain) and not _has_a_users_hook(module)
+    return (is_listed or is_plain) and _is_untouched(module, type(module))
 
 
 def _takes_the_kernels(model: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import groupby
 from pathlib import Path
+from threading import Lock
 from typing import Sequence
 
 import numpy as np
@@ -41,6 +42,7 @@ class Inference:
             raise InputError(f'The test pipeline must begin with LoadImageFromFile, not {type_name(load)}')
         self.normaliser = LoadNormalizedImage(load['mean'], load['std']) if 'mean' in load else None
         self.channels = len(load['mean']) if self.normaliser else 3
+        self._turn = Lock()  # the model is patched for the length of a call, so threads take turns
         self._in_float32 = load.get('to_float32', False)
         self._pipeline = Compose([step for step in steps if not loads_labels(step)])
 
@@ -56,5 +58,5 @@ class Inference:
         Only images that come to one size share a batch, since padding to another's size would change the result.
         """
         batches = groupby(map(self._packed, images), lambda packed: packed['inputs'].shape)
-        with self.task.in_little_memory(self.model), fast_heads(self.model):
+        with self._turn, self.task.in_little_memory(self.model), fast_heads(self.model):
             return [sample for _, batch in batches for sample in self.model.test_step(pseudo_collate(list(batch)))]

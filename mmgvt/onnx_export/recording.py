@@ -131,11 +131,13 @@ def record(
 
 def _name_the_casts_types(recorded: ModelProto) -> None:
     """onnxruntime warns of each CastLike that it could have folded."""
-    from onnx import helper
+    from onnx import helper, shape_inference
 
-    types = {value.name: value.type.tensor_type.elem_type for value in recorded.graph.value_info}
-    for node in recorded.graph.node:
-        if node.op_type == 'CastLike' and types.get(node.input[1]):
+    casts = [node for node in recorded.graph.node if node.op_type == 'CastLike']
+    values = shape_inference.infer_shapes(recorded).graph.value_info if casts else ()
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    for node in casts:
+        if types.get(node.input[1]):
             node.op_type = 'Cast'
             node.attribute.append(helper.make_attribute('to', types[node.input.pop()]))
 

@@ -14,8 +14,12 @@ from ..config import type_name
 
 _TREAT_TENSORS_APART = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
 _HAVE_A_FUSED_FORM = ('AdamW', 'Adam')
-_FUSING_DEVICES = ('cuda', 'cpu') if torch.__version__ >= '2.4' else ('cuda',)
+_FUSES_ON_A_CPU = torch.__version__ >= '2.4'
 _IMPLEMENTATION = ('fused', 'foreach')  # settings that choose the code, and not the result
+
+
+def _can_be_fused(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and (x.is_cuda or (_FUSES_ON_A_CPU and x.is_cpu and x.is_contiguous()))
 
 
 def with_fused_optimizer(optim_wrapper: dict, model: nn.Module) -> dict:
@@ -23,8 +27,7 @@ def with_fused_optimizer(optim_wrapper: dict, model: nn.Module) -> dict:
     optimizer = optim_wrapper.get('optimizer')
     if not isinstance(optimizer, dict) or type_name(optimizer) not in _HAVE_A_FUSED_FORM:
         return optim_wrapper
-    can_fuse = all(x.device.type in _FUSING_DEVICES and x.is_floating_point() for x in model.parameters())
-    if optimizer.keys() & _IMPLEMENTATION or not can_fuse:
+    if optimizer.keys() & _IMPLEMENTATION or not all(map(_can_be_fused, model.parameters())):
         return optim_wrapper
     return {**optim_wrapper, 'optimizer': {**optimizer, 'fused': True}}
 
