@@ -25,6 +25,8 @@ def shaken(module, amount=0.1):
 
 
 def small(kind=GVT, **settings):
+    if settings.get('block') == 'biformer':  # among many regions, rounding would now and then choose another
+        settings.setdefault('regions', 3)
     return shaken(kind(**{'arch': SMALL, 'drop_path_rate': 0.0, **settings})).eval()
 
 

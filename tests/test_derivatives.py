@@ -58,6 +58,7 @@ def test_forward_mode(backend, settings):
         assert_close(forward_ad.unpack_dual(network(forward_ad.make_dual(images, tangent))[0]).tangent, wanted, 1e-3)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize('block', BLOCKS)
 @each_backend
 def test_per_sample_gradients_by_torch_func(backend, block):

@@ -16,11 +16,16 @@ HIDDEN_VALUES = 1 << 21  # in one band
 _ROWS_PER_HALO_ROW = 8  # in a band, at the least: each halo is computed twice
 
 
-def eager_cpu_inference_refusal(mode: Mode) -> str | None:
-    """Why a plain-torch shortcut that depends on the input's size cannot serve a call."""
+def eager_cpu_refusal(mode: Mode) -> str | None:
+    """Why a shortcut that depends on the input's size cannot serve a call."""
     if mode.device != 'cpu':
         return f'the input is on {mode.device}'
-    return mode.inference_refusal() or ('the model is being compiled' if mode.compiling else None)
+    return mode.formula_reason() or ('the model is being compiled' if mode.compiling else None)
+
+
+def eager_cpu_inference_refusal(mode: Mode) -> str | None:
+    """The same, for one that has no backward pass."""
+    return eager_cpu_refusal(mode) or mode.inference_refusal()
 
 
 class BandedFFN(Fusion):

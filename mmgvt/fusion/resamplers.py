@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops import backends, choices, pad_to_multiple
 from ..ops.cpu import convolution as kernels
 from ..ops.mode import Mode
-from .banded_ffn import eager_cpu_inference_refusal
+from .banded_ffn import eager_cpu_refusal
 from .base import MODULES, REFERENCE, autocast_if_it_pays
 from .describe import describe_downsampler, describe_tokenizer
 from .parts import Convolution, Norm, Opaque
@@ -51,7 +51,7 @@ def _merged(first: Convolution, second: Convolution) -> Convolution:
 
 def _tokenize(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
     mode = backends.checked_mode(backend, images)
-    reason = REFERENCE if backend == 'torch' else eager_cpu_inference_refusal(mode._replace(gradients=False))
+    reason = REFERENCE if backend == 'torch' else eager_cpu_refusal(mode)
     found = Opaque(stem, reason) if reason else describe_tokenizer(stem, images)
     refusals: dict[str, str | None]
     if isinstance(found, Opaque):

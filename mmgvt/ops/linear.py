@@ -32,7 +32,7 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, 
         raise ValueError(f'An input of {tuple(x.shape)} does not fit {groups} groups with weight {tuple(weight.shape)}')
     if choose('linear layers', {'cpu': _cpu_refusal(mode, x, weight, bias)}) == 'cpu':
         return cpu.linear(x, weight, bias, backends.cpu_precision(mode))
-    if mode.device == 'cpu' and not mode.empty:
+    if mode.device == 'cpu' and not (mode.empty or mode.transformed):  # torch 2.1's vmap gets its gradients wrong
         return reference.by_convolution(x, weight, bias, groups)
     if groups == 1:
         return F.linear(x, weight, bias)
