@@ -9,6 +9,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.command.editable_wheel import editable_wheel
 
 SOURCES = 'mmgvt/ops/cpu/csrc'
 FLAGS = ['-std=c++17', '-O3', '-g0', '-ffp-contract=fast', '-fno-math-errno', '-fvisibility=hidden', '-pthread']
@@ -54,8 +55,16 @@ class BuildWithConfigs(build_py):
                 os.symlink(f'../../{name}', f'mmgvt/.mim/{name}')
 
 
+class EditableForMim(editable_wheel):
+    """mim joins site-packages with the first line of top_level.txt, so only an absolute path leads it to a checkout."""
+
+    def _ensure_dist_info(self) -> None:
+        super()._ensure_dist_info()
+        Path(self.dist_info_dir, 'top_level.txt').write_text(f'{Path("mmgvt").resolve()}\nmmgvt\n', encoding='utf-8')
+
+
 setup(
-    cmdclass={'build_ext': BuildKernels, 'build_py': BuildWithConfigs},
+    cmdclass={'build_ext': BuildKernels, 'build_py': BuildWithConfigs, 'editable_wheel': EditableForMim},
     ext_modules=[
         Extension(
             f'mmgvt.ops.cpu.libkernels_{name}',

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distribution
 
 import pytest
 import torch
@@ -30,6 +31,15 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     assert f'True 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
     assert (tmp_path / 'site/mmgvt/py.typed').exists()
     assert os.access(tmp_path / 'site/mmgvt/.mim/tools/dist_train.sh', os.X_OK)
+
+
+@pytest.mark.integration
+def test_mim_finds_the_tools_of_this_install():
+    """It takes the package's folder, or else the first line of top_level.txt, below the distribution's place."""
+    installed = distribution('mmgvt')
+    names = 'mmgvt', installed.read_text('top_level.txt').splitlines()[0]
+    folder = next(path for path in map(installed.locate_file, names) if path.exists())
+    assert (folder / '.mim/tools/train.py').is_file() and (folder / '.mim/model-index.yml').is_file()
 
 
 @pytest.mark.integration
