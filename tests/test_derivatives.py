@@ -29,6 +29,7 @@ def penalty(network, images):
     return grad.square().sum()
 
 
+@pytest.mark.integration
 @each_block
 @each_backend
 def test_a_gradient_penalty(backend, settings):

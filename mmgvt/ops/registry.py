@@ -29,14 +29,22 @@ class KeepingDerivative(NamedTuple):
     formula: Callable[..., Sequence[Tensor]] | None = None  # without one, it has no derivatives of higher order
 
 
+def _fresh_view(x: Tensor) -> Tensor:
+    """Its gradient is contiguous, as an operator's own is. torch 2.1's GELU turns another layout into garbage."""
+    view = x.view_as(x)
+    if view.requires_grad:
+        view.register_hook(lambda grad: None if grad is None else grad.contiguous())
+    return view
+
+
 def formula_gradients(formula: Operator, arguments: Sequence[object], *grads: Tensor | None) -> Gradients:
     """Each argument's gradient through `formula`, from each output's, in a form that can itself be differentiated."""
     # Fresh views, or an argument that derives from another would be counted in both.
-    views = [x.view_as(x) if isinstance(x, Tensor) else x for x in arguments]
+    views = [_fresh_view(x) if isinstance(x, Tensor) else x for x in arguments]
     wanted = {place: x for place, x in enumerate(views) if isinstance(x, Tensor) and x.requires_grad}
     results = formula(*views)
     pairs = zip([results] if isinstance(results, Tensor) else results, grads)
-    outputs, weights = zip(*((out, grad.to(out.dtype)) for out, grad in pairs if grad is not None))
+    outputs, weights = zip(*((out, _fresh_view(grad).to(out.dtype)) for out, grad in pairs if grad is not None))
     found = dict(zip(wanted, torch.autograd.grad(outputs, list(wanted.values()), weights, create_graph=True)))
     return [found.get(place) for place in range(len(arguments))]
 
