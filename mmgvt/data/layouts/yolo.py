@@ -78,7 +78,10 @@ def _locate(entry: str, description: _Description, places: dict[tuple[str, ...],
 
 def described_splits(folder: Folder, inventory: Inventory) -> dict[Path, str]:
     """The split of each image that data.yaml names by a folder or a list."""
-    description = _description(folder)
+    return _splits_of(_description(folder), folder, inventory)
+
+
+def _splits_of(description: _Description | None, folder: Folder, inventory: Inventory) -> dict[Path, str]:
     if description is None:
         return {}
     paths = {*(parent for own in {image.parent for image in folder.photos} for parent in (own, *own.parents))}
@@ -180,7 +183,7 @@ def _read(inventory: Inventory[AnnotatedImage], folder: Folder, options: ReadOpt
     description = _description(folder, inventory)
     names, objects = _class_names(folder, inventory, description), Objects(inventory)
     labels_of = pair_with_images(_label_files(folder), folder, inventory)
-    listed = described_splits(folder, inventory) or listed_splits(folder, inventory)
+    listed = _splits_of(description, folder, inventory) or listed_splits(folder, inventory)
     labelled_folders = {image.parent for image in labels_of}
     for image in (image for image in folder.photos if image not in labels_of and folder.split_of(image) != TEST):
         if image.parent in labelled_folders:  # YOLO's own rule
