@@ -19,7 +19,9 @@ class Counted(Protocol[Item]):
 
 
 def track(items: Counted[Item], title: str) -> Iterator[Item]:
-    """Yields the items, under a title and a bar."""
+    """Yields the items, under a title and a bar if there are any."""
+    if not len(items):
+        return
     print(title, file=sys.stderr)
     with tqdm(total=len(items)) as bar:
         for item in items:
