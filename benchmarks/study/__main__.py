@@ -59,7 +59,7 @@ def work_through(study: Study, waiting: list[Run], jobs: int) -> None:
         for run in [run for run, process in running.items() if not process.is_alive()]:
             status, result = running.pop(run).exitcode, study.result(run)
             if result and not status:
-                print(f'{run.name}: {result["score"]:.2f} in {result["seconds"]:.0f} s', flush=True)
+                print(f'{run.name}: {result["score"]:.2f}', flush=True)
             elif status == _TAKEN:  # by another copy of this command
                 waiting.append(run)
             else:

@@ -84,6 +84,7 @@ class StartTimeHook(Hook):
 
 def measure(study: Study, run: Run) -> dict[str, Any]:
     command, work = study.command(run), study.out / run.name
+    is_resumed = any(work.glob('iter_*.pth'))  # and so its time is not known
     start = time.process_time()  # a run has one thread, so other programs do not lengthen it
     if main(list(map(str, command))):
         raise RuntimeError(f'{run.name} failed')
@@ -91,6 +92,8 @@ def measure(study: Study, run: Run) -> dict[str, Any]:
     if run.data == 'weights':
         sys.stdout.flush()
         steps = study.steps(run) if run.variant == 'distilled' else 0
+        if is_resumed:
+            result['seconds'] = None
         return dict(result, steps=steps, **_printed_figures((study.out / f'{run.name}.log').read_text()))
     cfg = load_config(next(work.glob('*.py')))
     steps, rate = cfg.train_cfg.max_iters, cfg.optim_wrapper.optimizer.lr

@@ -24,8 +24,8 @@ RATES = (5e-4, 1e-3, 2e-3)
 # The whole GVT-Tiny. `quick` is 300 steps on CamVid. In `timed` and `coco`, a random start has more steps, so that
 # it trains for at least as long as the other takes to prepare and to train.
 STARTS = ('small', 'random', 'inherited', 'distilled', 'donor')
-STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=2400, coco=1000)
-RANDOM_STEPS = dict(timed=2700, coco=1300)
+STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=1300, coco=600)
+RANDOM_STEPS = dict(timed=1850, coco=760)
 WEIGHTS = dict(camvid=('camvid', 128, 8, 800), imagenette=('imagenette160', 224, 4, 500))  # images, size, batch, steps
 RANDOM_RATE = 0.5  # of the head's, for a random backbone that has time. A pretrained one takes a fifth.
 _NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'

@@ -105,7 +105,8 @@ def _weights(study: Study) -> str:
         if result := study.result(Run('weights', images, start)):
             stages = ', '.join(f'{value:.2f}' for value in result['agreement'])
             top1 = '{} (the donor: {})'.format(*result['top1']) if result['top1'] else ''
-            rows.append([images, STARTS[start], str(result['steps']), f'{result["seconds"]:.0f}', stages, top1])
+            seconds = f'{result["seconds"]:.0f}' if result['seconds'] else ''
+            rows.append([images, STARTS[start], str(result['steps']), seconds, stages, top1])
     return _table(['Images', 'Weights', 'Steps', 'Seconds', 'Agreement by stage', 'Right of 250'], rows)
 
 

@@ -1,4 +1,4 @@
-"""The demo's Mask R-CNN heads on the whole GVT-Tiny, for COCO images 192 pixels high."""
+"""The demo's Mask R-CNN heads on the whole GVT-Tiny, for COCO images 160 pixels high."""
 
 _base_ = '../../../configs/demo/mask-rcnn_gvt-nat-pico_shapes.py'
 
@@ -8,7 +8,7 @@ model = dict(
 )
 
 _load, _, _truth, _pack = _base_.test_dataloader.dataset.pipeline
-_sizes = [dict(type='Resize', scale=(side * 4 // 3, side), keep_ratio=True) for side in (160, 192, 224)]
+_sizes = [dict(type='Resize', scale=(side * 4 // 3, side), keep_ratio=True) for side in (128, 160, 192)]
 _augment = [dict(type='RandomChoice', transforms=_sizes), dict(type='RandomFlip', prob=0.5)]
 train_dataloader = dict(batch_size=2, dataset=dict(pipeline=[_load, _truth, *_augment, _pack]))
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=[_load, _sizes[1], _truth, _pack]))
