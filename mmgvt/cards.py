@@ -1,4 +1,4 @@
-"""NVIDIA cards that torch cannot use, which would make a run quietly take the CPU."""
+"""What a machine's cards can do. Those that torch cannot use would make a run quietly take the CPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,12 @@ import torch
 
 CARDS = Path('/dev')  # the driver has a file here for each card that this machine, or this container, was given
 _NO_CARD = ('', '-1')
+_FIRST_WITH_BFLOAT16 = (8, 0)  # compute capability
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a GPU that computes in bfloat16. torch's own test also counts the cards that emulate it."""
+    return device.type == 'cuda' and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16
 
 
 def unusable_cards() -> str | None:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+os.environ['HF_HUB_OFFLINE'] = '1'  # tests download nothing
 os.environ['PYTHONPATH'] = os.path.dirname(__file__)  # for probes.py and sitecustomize.py
 runpy.run_path(os.path.join(os.environ['PYTHONPATH'], 'sitecustomize.py'))
 
@@ -43,6 +44,21 @@ def data(shapes, tmp_path_factory):
     coco, ade = ('--data', shapes[0]), ('--data', shapes[1], '--ignore-label', 0)
     folders = '--data', class_folders(tmp_path_factory.mktemp('classes'))
     return dict(detector=coco, cascade=coco, segmentor=ade, classifier=folders)
+
+
+@pytest.fixture(scope='session')
+def donor(tmp_path_factory):
+    """The file of a small Swin with random weights and a classifier of 1000 classes."""
+    from helpers import shaken
+
+    from mmgvt import GVT
+
+    torch.manual_seed(0)
+    arch = dict(embed_dims=16, depths=(1, 1, 1, 1), num_heads=(1, 1, 2, 2), mlp_ratio=2, stem='patch')
+    state = shaken(GVT(arch, 'swin', groups=1, rescale=False, window_size=3)).state_dict()
+    path = tmp_path_factory.mktemp('donor') / 'donor.pth'
+    torch.save({**state, 'head.weight': torch.randn(1000, 128)}, path)
+    return str(path)
 
 
 @pytest.fixture(scope='session')

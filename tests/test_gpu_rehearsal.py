@@ -55,6 +55,19 @@ def test_every_task_trains_validates_and_resumes_after_the_kernels_were_rejected
 
 
 @pretended
+def test_a_run_inherits_on_the_card_and_settles_the_kernels_once_for_each_precision(tmp_path, data, donor):
+    start = dict(type='Inherit', donor=donor, steps=2)
+    config = small_config('segmentor', tmp_path, model__backbone__arch=SHALLOW, model__backbone__init_cfg=start)
+    train = 'train', config, *data['segmentor'], '--amp', '--iters', 1, '--work-dir', tmp_path / 'run'
+    printed = rehearse(tmp_path, *train)
+    (log,) = (tmp_path / 'run').glob('*/*.log')
+    assert log.read_text().count('GVT runs in plain torch') == printed.count('GVT runs in plain torch') == 2
+    assert 'Distilling, step 2 of 2' in printed and 'use --amp' not in printed
+    (made,) = (tmp_path / 'run/inherited').glob('*.pth')
+    assert all(tensor.isfinite().all() for tensor in read_checkpoint(made)['state_dict'].values())
+
+
+@pretended
 def test_a_classifier_trains_through_the_kernels(tmp_path, data):
     backbone = dict(arch=SHALLOW, groups=2, out_indices=(0,))
     settings = {f'model__backbone__{name}': value for name, value in backbone.items()}
@@ -69,8 +82,9 @@ def test_a_classifier_trains_through_the_kernels(tmp_path, data):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason='it needs a GPU')
 @pytest.mark.parametrize('kind', ['detector', 'segmentor', 'classifier'])
-def test_a_real_card(tmp_path, data, kind):
-    train = 'train', small_config(kind, tmp_path), *data[kind], '--amp', '--iters', 4, '--work-dir', tmp_path / 'run'
+def test_a_real_card(tmp_path, data, donor, kind):
+    config = small_config(kind, tmp_path, model__backbone__init_cfg=dict(type='Inherit', donor=donor, steps=2))
+    train = 'train', config, *data[kind], '--amp', '--iters', 4, '--work-dir', tmp_path / 'run'
     card = dict(CUDA_VISIBLE_DEVICES=os.environ.get('CUDA_VISIBLE_DEVICES', '0'))
     printed = script(sys.executable, '-m', 'mmgvt', *train, **card)
     assert ('GVT takes its fused GPU kernels' in printed) == (verdict.unfit(0, torch.float16) is None)

@@ -118,7 +118,7 @@ def _set_pretrained(cfg: Config, source: str) -> None:
         raise InputError(f'load_from={cfg.load_from!r} would overwrite --pretrained: give only one')
     for backbone in backbones:
         if source == RANDOM:
-            backbone['init_cfg'] = None
+            backbone.pop('init_cfg', None)  # mmengine would refuse to override a None with a dict
         elif source != INHERIT:
             backbone['init_cfg'] = dict(type='Pretrained', checkpoint=source)
         else:  # with any of its settings that the config or --cfg-options gives

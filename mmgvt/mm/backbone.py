@@ -61,6 +61,7 @@ class GVTBackbone(GVT, BaseModule):
 
     _is_init: bool
     has_runner = False  # one that will make inherited weights
+    is_loaded = False  # and so has no need to inherit
 
     def __init__(self, *args: Any, init_cfg: object = None, pretrained: str | None = None, **kwargs: Any) -> None:
         if pretrained is not None:
@@ -80,12 +81,13 @@ class GVTBackbone(GVT, BaseModule):
 
     def init_weights(self) -> None:
         """Loads the weights of `init_cfg`. Without one, the random weights of the constructor stay."""
-        if self._is_init or (self.inheritance and self.has_runner):
+        if self._is_init or (self.inheritance and (self.has_runner or self.is_loaded)):
             return
         if self.inheritance:
             raise InputError(
-                "init_cfg=dict(type='Inherit') needs the run's images, and so runner_type='GVTRunner'. Without that "
-                "runner, give init_cfg=None or weights from `mmgvt inherit` as dict(type='Pretrained', checkpoint=...)."
+                "init_cfg=dict(type='Inherit') needs the run's images, and so runner_type='GVTRunner', which "
+                'mmengine.registry.RUNNERS.build(cfg) obeys and Runner.from_cfg(cfg) does not. Without that runner, '
+                "give init_cfg=None or weights from `mmgvt inherit` as dict(type='Pretrained', checkpoint=...)."
             )
         entry = _pretrained(self.init_cfg)
         if entry is None:
@@ -110,3 +112,4 @@ class GVTBackbone(GVT, BaseModule):
         if prefix:  # without one, the caller is `load_weights`, which knows the source
             print_log(summary, 'current')
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        self.is_loaded = True

@@ -11,9 +11,11 @@ from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
 from torch import nn
 
 from .. import files
+from ..cards import has_bfloat16
 from ..errors import InputError
 from ..mm.engine.distributed import wait_for_all_ranks
 from ..weights import read_checkpoint
+from ..weights.publish import state_on_the_cpu
 from .distiller import GVTDistiller
 from .fitting import Crops
 from .muon import Muon, parameter_groups
@@ -40,7 +42,7 @@ def inherit_and_distil(
 
     def save(step: int) -> None:
         with files.output(progress) as partial:
-            torch.save(dict(step=step, model=model.state_dict(), optimizer=optimizer.state_dict()), partial)
+            torch.save(dict(step=step, model=state_on_the_cpu(model), optimizer=optimizer.state_dict()), partial)
 
     if is_main_process() and not files.is_ours(progress):
         model.inherit(crops)
@@ -56,12 +58,11 @@ def inherit_and_distil(
     wrapped: nn.Module = model.train()
     if get_world_size() > 1:
         wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
-    in_half = device.type == 'cuda' and torch.cuda.is_bf16_supported()
     last_save = time.monotonic()
     for step in range(saved['step'], steps):
         for group in optimizer.param_groups:
             group['lr'] = _rate(step, steps)
-        with torch.autocast(device.type, torch.bfloat16, enabled=in_half):
+        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
             loss = torch.stack(list(wrapped(crops(BATCH).to(device), mode='loss').values())).sum()
         loss.backward()
         gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)

@@ -16,6 +16,7 @@ from mmengine.registry import HOOKS, METRICS, MODELS, OPTIM_WRAPPER_CONSTRUCTORS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
+from ..cards import has_bfloat16
 from ..errors import CheckpointError, InputError
 from ..mm.model import unwrap
 from .crops import NO_LABEL
@@ -160,7 +161,9 @@ class GVTDistiller(BaseModel):
 
     def _pairs(self, pixels: Tensor, maps: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Per stage, the prediction and its target, both (B, H, W, C)."""
-        with torch.autocast('cuda', torch.bfloat16) if _has_bfloat16(pixels) else nullcontext():
+        # A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower.
+        in_half = has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
+        with torch.autocast('cuda', torch.bfloat16) if in_half else nullcontext():
             targets = self.teacher(pixels)
         pairs = []
         for ours, theirs, project, standardise in zip(maps, targets, self.projections, self.standardisers):
@@ -187,11 +190,6 @@ class GVTDistiller(BaseModel):
             for score, guess, label in zip(scores, guesses, labels):
                 score.update({} if label == NO_LABEL else dict(right=(guess == label).tolist()))
         return scores
-
-
-def _has_bfloat16(pixels: Tensor) -> bool:
-    """A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower."""
-    return pixels.is_cuda and not torch.is_autocast_enabled() and torch.cuda.is_bf16_supported()
 
 
 def _name_the_teacher(model: GVTDistiller, state: object, prefix: str, metadata: dict[str, str]) -> None:

@@ -13,6 +13,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import set_random_seed
 
 from .. import files
+from ..cards import has_bfloat16
 from ..errors import CheckpointError, DownloadError, InputError
 from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config import backbones_in, dicts_in, type_name
@@ -45,7 +46,7 @@ _WAYS_ON = (
 
 @HOOKS.register_module()
 class InheritHook(Hook):
-    """`GVTRunner` adds it to every run. It does nothing in one that resumes, or that loads a whole model."""
+    """`GVTRunner` adds it to every run. It does nothing in one that resumes, or whose backbone has been loaded."""
 
     priority = 'VERY_LOW'  # after every check that could refuse the run
 
@@ -59,7 +60,7 @@ class InheritHook(Hook):
         """Afterwards, the run draws the same random numbers whether the weights were made or found."""
         model = unwrap(runner.model)
         heirs = [module for module in model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
-        if not heirs or runner.has_loaded:
+        if all(heir.is_loaded for heir in heirs):
             return
         set_random_seed(runner.seed + get_rank())
         if isinstance(model, GVTDistiller):
@@ -126,7 +127,9 @@ def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) 
             std=student.std,
             bgr=student.bgr and not is_normalised,
             shares_input=is_normalised,
-        ).to(next(backbone.parameters()).device)
+        ).to(device := next(backbone.parameters()).device)
+        if steps and has_bfloat16(device):
+            runner.kernels.settle(runner, torch.bfloat16)
         crops = DatasetCrops(runner.train_dataloader, size, reverse_channels=not is_normalised)  # toolboxes load BGR
         progress = path.with_name(f'progress-{path.name}')
         inherit_and_distil(model, crops, steps, progress, runner.logger.info)

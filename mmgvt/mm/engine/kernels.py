@@ -22,7 +22,8 @@ class AgreeOnKernelsHook(Hook):
     def __init__(self) -> None:
         self._settled: set[torch.dtype] = set()
 
-    def _settle(self, runner: Runner, dtype: torch.dtype) -> None:
+    def settle(self, runner: Runner, dtype: torch.dtype) -> None:
+        """Every rank must call it."""
         networks = [module for module in runner.model.modules() if isinstance(module, GVT) and module.backend == 'auto']
         device = next(networks[0].parameters()).device if networks else None
         if device is None or device.type != 'cuda' or dtype in self._settled:
@@ -34,12 +35,12 @@ class AgreeOnKernelsHook(Hook):
         self._settled.add(dtype)
 
     def _settle_for(self, runner: Runner, loop: BaseLoop) -> None:
-        self._settle(runner, evaluation_dtype(runner.cfg) if getattr(loop, 'fp16', False) else torch.float32)
+        self.settle(runner, evaluation_dtype(runner.cfg) if getattr(loop, 'fp16', False) else torch.float32)
 
     def before_train(self, runner: Runner) -> None:
         """For the precision of training."""
         wrapper = runner.optim_wrapper
-        self._settle(
+        self.settle(
             runner, (wrapper.cast_dtype or torch.float16) if isinstance(wrapper, AmpOptimWrapper) else torch.float32
         )
 

@@ -154,8 +154,8 @@ class GVTRunner(Runner):
         if type_name(chosen['checkpoint']) == 'CheckpointHook':
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
-        best = KeepBestHook()
-        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), TryValidationHook(), AgreeOnKernelsHook(), best
+        best, self.kernels = KeepBestHook(), AgreeOnKernelsHook()
+        checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), TryValidationHook(), self.kernels, best
         helpers = LeanPredictionHook(), dict(type='InheritHook'), ShareBuffersHook()
         last = SaveConfigHook(), PlainCheckpointHook(), IntroduceHook(), ReportHook(best), StopHook(), self._start
         for hook in (GuardModulesHook(), *checks, *helpers, *last):  # those of one priority run in this order

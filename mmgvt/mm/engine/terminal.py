@@ -97,7 +97,7 @@ def _weights(runner: GVTRunner) -> str:
         return 'as the config has them'
     if type_name(starts[0]) == 'Inherit':
         donors = [module.donor for module in runner.model.modules() if isinstance(module, GVT)]
-        return f'inherited from {donors[0]}'
+        return f'inherited from {donors[0]}' if donors[0] else 'as they were loaded'
     return next((f'backbone from {node["checkpoint"]}' for node in dicts_in(starts) if 'checkpoint' in node), 'random')
 
 

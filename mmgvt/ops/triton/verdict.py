@@ -118,6 +118,12 @@ def adopt(device_index: int, dtype: torch.dtype, verdict: Verdict, log: Callable
         log(f'GVT runs in plain torch, without its fused GPU kernels: {verdict.detail}. `mmgvt doctor` checks again.')
 
 
+def expect_float32(device: torch.device) -> None:
+    """For work that needs float32 whatever the run's precision, so that no line advises --amp."""
+    if device.type == 'cuda':
+        _known[device.index, torch.float32] = examine(device.index, torch.float32)
+
+
 @torch.compiler.assume_constant_result
 def refusal(device_index: int, dtype: torch.dtype) -> str | None:
     """Why `auto` does not take the kernels. The first call may run the check."""
