@@ -5,14 +5,14 @@ import zipfile
 
 import pytest
 import torch
-from helpers import ROOT, SMALL, shaken
-from mmengine.registry import MODELS
+from helpers import ROOT, SMALL, small
+from mmengine.registry import MODELS, RUNNERS
 from probes import At
-from toolbox import mmgvt, scalars, small_config, tool, weights
+from toolbox import SHIPPED, forget_managers, mmgvt, scalars, small_config, tool, weights
 
-from mmgvt import GVT
+from mmgvt import load_weights
 from mmgvt.errors import InputError
-from mmgvt.mm.config import load_config
+from mmgvt.mm.config import load_config, shipped_configs
 from mmgvt.mm.loading import ListedDataset
 from mmgvt.pretrain import brief, crops, starting
 from mmgvt.pretrain.distiller import GVTDistiller
@@ -26,16 +26,6 @@ NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val', 
 @pytest.fixture(autouse=True)
 def few_tokens(monkeypatch):
     monkeypatch.setattr(walk, 'TOKENS', (4096, 1024, 1024, 512))
-
-
-@pytest.fixture(scope='module')
-def donor(tmp_path_factory):
-    torch.manual_seed(0)
-    arch = dict(embed_dims=16, depths=(1, 1, 1, 1), num_heads=(1, 1, 2, 2), mlp_ratio=2, stem='patch')
-    state = shaken(GVT(arch, 'swin', groups=1, rescale=False, window_size=3)).state_dict()
-    path = tmp_path_factory.mktemp('donor') / 'donor.pth'
-    torch.save({**state, 'head.weight': torch.randn(1000, 128)}, path)
-    return str(path)
 
 
 def heir(kind, folder, donor, steps=4, **settings):
@@ -111,24 +101,37 @@ def test_two_ranks_start_from_the_same_weights(donor, data, tmp_path):
 
 
 def test_offline_is_an_error_that_names_both_ways_on(data, tmp_path, monkeypatch, capsys):
-    def offline(*_, **__):
-        raise ConnectionError('no route')
-
-    monkeypatch.setattr('huggingface_hub.hf_hub_download', offline)
-    command = (
-        'train',
-        small_config('segmentor', tmp_path),
-        *data['segmentor'],
-        '--iters',
-        1,
-        '--work-dir',
-        tmp_path / 'r',
-    )
-    assert mmgvt(*command, '--pretrained', 'inherit') == 2
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path / 'empty'))
+    shipped = load_config(SHIPPED['segmentor']).model.backbone.init_cfg
+    config = small_config('segmentor', tmp_path, model__backbone__init_cfg=shipped)
+    command = 'train', config, *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
+    assert mmgvt(*command) == 2
     error = capsys.readouterr().err
     assert 'swin_tiny' in error and 'init_cfg.donor=FILE' in error and '--pretrained none' in error
-    assert mmgvt(*command, '--pretrained', 'none', '--cfg-options', 'model.backbone.init_cfg.type=Inherit') == 0
-    assert 'RANDOM' in capsys.readouterr().out and not (tmp_path / 'r' / starting.FOLDER).exists()
+    assert mmgvt(*command, '--pretrained', 'none') == 0
+    assert 'RANDOM' in capsys.readouterr().out and not (tmp_path / 'run' / starting.FOLDER).exists()
+
+
+def test_detectors_and_segmentors_inherit_unless_they_are_demos_or_have_published_weights():
+    for path in shipped_configs():
+        start = (load_config(path).model.backbone.get('init_cfg') or {}).get('type')
+        if path.parent.name in ('demo', 'imagenet'):
+            assert start is None, path.name
+        else:
+            assert start == ('Inherit' if '_gvt-' in path.name else 'Pretrained'), path.name
+
+
+def test_weights_that_were_put_into_the_backbone_are_kept(donor, trained, tmp_path):
+    torch.save(own := small().state_dict(), tmp_path / 'own.pth')
+    settings = dict(work_dir=str(tmp_path / 'run'), custom_hooks=[dict(type='At', step=1)])
+    cfg, started = load_config(trained('segmentor')[0], settings), []
+    cfg.model.backbone.init_cfg = dict(type='Inherit', donor=donor)
+    forget_managers()
+    runner = RUNNERS.build(cfg)
+    load_weights(runner.model.backbone, tmp_path / 'own.pth')
+    At.action = lambda runner: started.extend(x.clone() for x in runner.model.backbone.state_dict().values())
+    runner.train()
+    assert len(started) == len(own) and all(map(torch.equal, started, own.values()))
 
 
 def test_without_our_runner_it_does_not_stay_random_in_silence():

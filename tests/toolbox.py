@@ -59,6 +59,7 @@ def small_config(kind, folder, **settings):
     """Returns the path. Settings are as for --cfg-options, with __ for a dot."""
     cfg = load_config(SHIPPED[kind])
     cfg.model.backbone.arch = SMALL
+    cfg.model.backbone.pop('init_cfg', None)
     shrink(cfg)
     if kind == 'segmentor':
         cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = WIDTHS, WIDTHS[2]

@@ -29,7 +29,7 @@ model = dict(
         pad_size_divisor=32,
         pad_mask=True,
     ),
-    backbone=dict(type='GVTBackbone', drop_path_rate=0.2),
+    backbone=dict(type='GVTBackbone', drop_path_rate=0.2, init_cfg=dict(type='Inherit')),
     neck=dict(type='FPN', in_channels=[128, 256, 512, 1024], out_channels=256, num_outs=5),
     rpn_head=dict(
         type='RPNHead',

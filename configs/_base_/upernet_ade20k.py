@@ -15,7 +15,7 @@ model = dict(
         size=(512, 512),
         seg_pad_val=255,
     ),
-    backbone=dict(type='GVTBackbone', drop_path_rate=0.3),
+    backbone=dict(type='GVTBackbone', drop_path_rate=0.3, init_cfg=dict(type='Inherit')),
     decode_head=dict(type='UPerHead', in_channels=[128, 256, 512, 1024], in_index=[0, 1, 2, 3], channels=512, **_head),
     auxiliary_head=dict(
         type='FCNHead',

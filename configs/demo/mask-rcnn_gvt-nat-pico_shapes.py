@@ -5,7 +5,10 @@ _base_ = ['../_base_/mask_rcnn.py', '../_base_/coco.py']
 _few = dict(nms_pre=200, max_per_img=64)
 model = dict(
     backbone=dict(
-        arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2), drop_path_rate=0.0
+        _delete_=True,  # it starts from random weights, and downloads nothing
+        type='GVTBackbone',
+        arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2),
+        drop_path_rate=0.0,
     ),
     neck=dict(in_channels=[64, 128, 256, 512], out_channels=48),
     rpn_head=dict(in_channels=48, feat_channels=48, anchor_generator=dict(scales=[4])),

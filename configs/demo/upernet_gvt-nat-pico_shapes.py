@@ -7,7 +7,10 @@ _bold = dict(type='Normal', std=0.3, override=dict(name='conv_seg'))
 model = dict(
     data_preprocessor=dict(size=(128, 128)),
     backbone=dict(
-        arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2), drop_path_rate=0.0
+        _delete_=True,  # it starts from random weights, and downloads nothing
+        type='GVTBackbone',
+        arch=dict(embed_dims=64, depths=(1, 1, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2),
+        drop_path_rate=0.0,
     ),
     decode_head=dict(in_channels=[64, 128, 256, 512], channels=48, init_cfg=_bold),
     auxiliary_head=dict(in_channels=256, channels=32, init_cfg=_bold),
