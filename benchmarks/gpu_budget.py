@@ -1,26 +1,23 @@
 """Counts a bf16 step on a GPU, with no GPU, and estimates its time on an H100: python benchmarks/gpu_budget.py
 
-It traces the path that `auto` takes once the kernels have passed their check. It needs `make env`'s CPU build of torch.
+It traces the path that `auto` takes once the kernels have passed their self-test.
 """
 
 from __future__ import annotations
-
-from gpu_model import pretend
-
-# isort: split
 
 import argparse
 import json
 from pathlib import Path
 
 import torch
-from gpu_model.counting import CountingCard
+from gpu_model.counting import CountingGPU
 from gpu_model.estimate import estimate
+from gpu_model.pretend import pretending
+from gpu_model.self_test import assume_self_test_passed
 
 from mmgvt.analysis import peers
 from mmgvt.api.benchmarking import Case
 from mmgvt.files import require_writable, write_text
-from mmgvt.ops.triton import verdict
 
 CASES = ['train:2x800x1344', 'train:128x224x224', 'infer:2x800x1344']
 PEER = 'mmdet-swin'
@@ -33,16 +30,16 @@ def main(cases: list[str], models: list[str], json_file: Path | None, counts_onl
     entries = peers.all_entries()
     networks = {name: entries[name].build((224, 224)) for name in models}  # none depends on the size
     print(
-        '| Case | Model | Launches | GB moved | GB saved | Estimated ms | Card busy | Host busy | If nothing overlaps |'
+        '| Case | Model | Launches | GB moved | GB saved | Estimated ms | GPU busy | Host busy | If nothing overlaps |'
     )
     print('|---|---' + '|--:' * 7 + '|')
-    with pretend.pretending(CountingCard()) as card:
-        verdict.adopt(0, torch.bfloat16, verdict.Verdict(True, 'assumed'), log=lambda line: None)
+    with pretending(CountingGPU()) as gpu:
+        assume_self_test_passed()
         for case in map(Case.parse, cases):
             images = torch.empty(case.batch, 3, *case.size, device='cuda')
             for name, network in networks.items():
-                card.step(network.cuda(), images, False, torch.bfloat16)  # fills the caches of constants
-                step = card.step(network, images, case.train, torch.bfloat16)
+                gpu.step(network.cuda(), images, False, torch.bfloat16)  # fills the caches of constants
+                step = gpu.step(network, images, case.train, torch.bfloat16)
                 row = results[case.name][name] = step.totals()
                 times = ['' for _ in range(4)]
                 if not counts_only:

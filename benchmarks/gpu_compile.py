@@ -1,26 +1,24 @@
 """Compiles the presets' kernels, with no GPU, and checks the machine code: python benchmarks/gpu_compile.py
 
-It fails if a kernel spills, uses atomics, outgrows a card's shared memory, multiplies matrices without tensor cores,
+It fails if a kernel spills, uses atomics, outgrows a GPU's shared memory, multiplies matrices without tensor cores,
 or would be compiled again for another size of image.
 """
 
 from __future__ import annotations
-
-from gpu_model import pretend
-
-# isort: split
 
 import argparse
 import sys
 
 import torch
 from gpu_model import machine_code
-from gpu_model.counting import CountingCard
+from gpu_model.counting import CountingGPU
+from gpu_model.pretend import pretending
+from gpu_model.runtime import Runtime
+from gpu_model.self_test import assume_self_test_passed
 from gpu_model.triton_costs import Launch
 
 from mmgvt import GVT
 from mmgvt.network import presets
-from mmgvt.ops.triton import verdict
 
 # Between them, every width of a group and every head size that a preset has, and each base block.
 PRESETS = ['nat:tiny', 'swin:swin-tiny', 'swin:tiny', 'nat:tiny-2x48', 'nat:tiny-8x24', 'nat:nat-small', 'nat:nat-base']
@@ -30,7 +28,7 @@ SHAPE, OTHER_SHAPES = (2, 3, 480, 640), [(1, 3, 97, 131), (16, 3, 224, 224), (3,
 
 
 def launches_of(
-    preset: str, dtype: torch.dtype, card: CountingCard, stages: list[int], shape: tuple[int, ...] = SHAPE
+    preset: str, dtype: torch.dtype, gpu: CountingGPU, stages: list[int], shape: tuple[int, ...] = SHAPE
 ) -> dict[str, tuple[Launch, int]]:
     """By variant, each with its arithmetic. Three blocks to a stage launch all that more would."""
     block, name = preset.split(':')
@@ -38,7 +36,7 @@ def launches_of(
     arch = {key: fixed.pop(key) for key in list(fixed) if key not in ('block', 'groups', 'global_groups', 'rescale')}
     network, calls = GVT(arch, **{'block': block, **fixed}, out_indices=max(stages)).cuda(), []
     for train in True, False:
-        calls += card.step(network, torch.empty(shape, device='cuda'), train, dtype).calls
+        calls += gpu.step(network, torch.empty(shape, device='cuda'), train, dtype).calls
     widths = [network.architecture.channels(stage) // network.architecture.grouping.groups for stage in stages]
     wanted = [call for call in calls if call.triton and call.triton.arguments.get('WIDTH', widths[0]) in widths]
     return {machine_code.variant(call.triton): (call.triton, call.flops) for call in wanted}
@@ -48,13 +46,13 @@ def check(architecture: int, names: list[str], dtypes: list[str], stages: list[i
     """Prints each kernel, and returns the faults."""
     launches: dict[str, tuple[Launch, int]] = {}
     faults = []
-    with pretend.pretending(CountingCard(), divmod(architecture, 10)) as card:
+    with pretending(CountingGPU(Runtime(capability=divmod(architecture, 10)))) as gpu:
+        assume_self_test_passed()
         for dtype in (getattr(torch, name) for name in dtypes):
-            verdict.adopt(0, dtype, verdict.Verdict(True, 'assumed'), log=lambda line: None)
             for preset in names:
-                launches.update(launches_of(preset, dtype, card, stages))
+                launches.update(launches_of(preset, dtype, gpu, stages))
                 for shape in OTHER_SHAPES:
-                    again = launches_of(preset, dtype, card, stages, shape).keys() - launches.keys()
+                    again = launches_of(preset, dtype, gpu, stages, shape).keys() - launches.keys()
                     faults += [f'{preset} at {shape} compiles again: {variant}' for variant in again]
     for launch, flops in (found for found in launches.values() if kernels in found[0].kernel.__name__):
         code, given = machine_code.compiled(launch, architecture), launch.arguments

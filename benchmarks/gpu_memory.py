@@ -6,21 +6,18 @@ leaves out what lives only within a layer, the losses, the allocator's slack and
 
 from __future__ import annotations
 
-from gpu_model import pretend
-
-# isort: split
-
 import sys
 from pathlib import Path
 
 import torch
-from gpu_model.counting import CountingCard
+from gpu_model.counting import CountingGPU
+from gpu_model.pretend import pretending
+from gpu_model.self_test import assume_self_test_passed
 from mmengine.config import Config
 from mmengine.registry import MODELS, init_default_scope
 from torch import Tensor, nn
 
 from mmgvt.mm.config import load_config
-from mmgvt.ops.triton import verdict
 
 CONFIGS = Path(__file__).parents[1] / 'configs'
 USUAL = ['mask_rcnn/*1x*.py', 'cascade_mask_rcnn/*.py', 'upernet/*512.py', 'imagenet/*.py']  # the rest repeat these
@@ -64,15 +61,14 @@ def main(names: list[str]) -> None:
         init_default_scope(cfg.default_scope)
         with torch.device('meta'):
             layers, figures = Layers(cfg), []
-        with pretend.pretending(CountingCard()) as card:
-            for dtype in torch.bfloat16, torch.float32:
-                verdict.adopt(0, dtype, verdict.Verdict(dtype == torch.bfloat16, 'assumed'), log=lambda line: None)
+        with pretending(CountingGPU()) as gpu:
+            assume_self_test_passed()
             images = torch.empty(cfg.train_dataloader.batch_size, 3, *SIZES[cfg.default_scope], device='cuda')
             weights = BYTES_FOR_A_WEIGHT * sum(weight.numel() for weight in layers.to_empty(device='cuda').parameters())
             for dtype, with_cp in (torch.bfloat16, False), (torch.bfloat16, True), (None, False):
                 for stage in layers.model.backbone.stages:
                     stage.with_cp = with_cp
-                figures.append(weights + card.forward(layers, images, True, dtype)[1])
+                figures.append(weights + gpu.forward(layers, images, True, dtype)[1])
         print(f'| {name} | {" | ".join(f"{figure / 1e9:.1f}" for figure in figures)} |', flush=True)
 
 

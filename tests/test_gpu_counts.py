@@ -5,11 +5,9 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from helpers import ROOT
 
 pytest.importorskip('triton')
-pytestmark = pytest.mark.skipif(torch.version.cuda is not None, reason="the pretended card needs torch's CPU build")
 
 
 def benchmark(name, *arguments):

@@ -1,4 +1,4 @@
-"""Counts what a step launches on the pretended card, and the bytes that it moves and saves.
+"""Counts what a step launches on the pretended GPU, and the bytes that it moves and saves.
 
 A kernel's bytes are its distinct inputs and its outputs, each once. There is no credit for the L2 cache between
 kernels, and no charge for reading a tensor twice within one.
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from . import triton_costs
-from .pretend import Card, CardTensor, behind
+from .pretend import GPU, GPUTensor, behind
+from .runtime import Runtime
 
 _NO_KERNEL = {'empty', 'empty_like', 'empty_strided', 'new_empty', 'new_empty_strided', '_unsafe_view', 'lift_fresh'}
 _READ_NOTHING = {'fill_', 'zero_', 'bernoulli_', 'new_zeros', 'new_ones', 'new_full', 'zeros_like', 'ones_like'}
@@ -53,8 +54,8 @@ def size(tensor: Tensor) -> int:
     return tensor.element_size() * math.prod(length for length, step in zip(tensor.shape, tensor.stride()) if step)
 
 
-def _on_card(tree: object) -> list[Tensor]:
-    return [x for x in tree_leaves(tree) if isinstance(x, CardTensor)]
+def _on_gpu(tree: object) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, GPUTensor)]
 
 
 def _operator_call(name: str, arguments: tuple, inputs: list[Tensor], outputs: list[Tensor]) -> Call:
@@ -88,20 +89,20 @@ def _operator_call(name: str, arguments: tuple, inputs: list[Tensor], outputs: l
     return Call(name, 1, read + written)
 
 
-class CountingCard(Card):
+class CountingGPU(GPU):
     """Keeps a `Call` for everything that runs. It has shapes, and no values."""
 
-    def __init__(self) -> None:
-        super().__init__(with_values=False)
+    def __init__(self, runtime: Runtime | None = None) -> None:
+        super().__init__(with_values=False, runtime=runtime)
         self.calls: list[Call] = []
 
     def ran(self, operator, arguments: tuple, named: dict, out: object) -> None:
         """Counts one of torch's operators."""
-        name, outputs = operator.overloadpacket.__name__, _on_card(out)
+        name, outputs = operator.overloadpacket.__name__, _on_gpu(out)
         if operator.is_view or name in _NO_KERNEL or not outputs:
             self.calls.append(Call(name))
         else:
-            self.calls.append(_operator_call(name, arguments, _on_card(arguments), outputs))
+            self.calls.append(_operator_call(name, arguments, _on_gpu(arguments), outputs))
 
     def start_kernel(self, kernel, programs: int, resources, arguments: dict) -> None:
         """Counts a Triton kernel."""

@@ -1,4 +1,4 @@
-"""Compiles a Triton launch for a card that is not here, exactly as the JIT would, and reads the machine code."""
+"""Compiles a Triton launch for a GPU that is not here, exactly as the JIT would, and reads the machine code."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class MachineCode(NamedTuple):
 
 
 class _Pointer(MockTensor):
-    """A tensor that is aligned as it would be on a card, whose allocations all start at a multiple of 512."""
+    """A tensor that is aligned as it would be on a GPU, whose allocations all start at a multiple of 512."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.dtype)
