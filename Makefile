@@ -1,6 +1,10 @@
 # `make test STACK=upstream` uses OpenMMLab's last releases in place of the maintained fork.
-# `make env STACK=cuda` builds the maintained one for NVIDIA cards.
 STACK ?= current
+ifeq ($(STACK),cuda)
+$(error The default stack now runs on GPUs too. Leave out STACK=cuda, use .envs/current, and delete .envs/cuda)
+else ifeq ($(filter $(STACK),current upstream),)
+$(error STACK must be current or upstream, not '$(STACK)')
+endif
 ENV := .envs/$(STACK)
 RUN := PATH="$(CURDIR)/$(ENV)/bin:$$PATH" PYTHONNOUSERSITE=1
 
@@ -20,10 +24,15 @@ lint: env
 	$(RUN) mypy
 	$(RUN) clang-format --dry-run --Werror mmgvt/ops/cpu/csrc/*
 
-$(ENV)/.built: envs/$(STACK).yml envs/$(STACK).txt
-	bash envs/build.sh $(STACK)
+.envs/current/.stack: requirements.txt requirements-dev.txt envs/opencv-python/pyproject.toml \
+		mmcv_stand_in/pyproject.toml mmcv_stand_in/mmcv/_ext.py
+	bash envs/current.sh
 	touch $@
 
-$(ENV)/.installed: $(ENV)/.built pyproject.toml setup.py $(wildcard mmgvt/ops/cpu/csrc/*)
+.envs/upstream/.stack: envs/upstream.yml envs/upstream.txt
+	bash envs/upstream.sh
+	touch $@
+
+$(ENV)/.installed: $(ENV)/.stack pyproject.toml setup.py $(wildcard mmgvt/ops/cpu/csrc/*)
 	$(RUN) python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@

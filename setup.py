@@ -1,5 +1,7 @@
 """Build steps that pyproject.toml cannot state: the optional CPU kernels and the packaged configs."""
 
+from __future__ import annotations
+
 import os
 import platform
 import shutil
@@ -10,6 +12,11 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 from setuptools.command.editable_wheel import editable_wheel
+
+try:
+    from setuptools.command.bdist_wheel import bdist_wheel
+except ImportError:  # a setuptools before 70.1, with build isolation turned off
+    from wheel.bdist_wheel import bdist_wheel
 
 SOURCES = 'mmgvt/ops/cpu/csrc'
 FLAGS = ['-std=c++17', '-O3', '-g0', '-ffp-contract=fast', '-fno-math-errno', '-fvisibility=hidden', '-pthread']
@@ -63,8 +70,20 @@ class EditableForMim(editable_wheel):
         Path(self.dist_info_dir, 'top_level.txt').write_text(f'{Path("mmgvt").resolve()}\nmmgvt\n', encoding='utf-8')
 
 
+class WheelForEveryPython(bdist_wheel):
+    """Tags the wheel py3-none-PLATFORM, since the kernels do not use Python's C interface."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return 'py3', 'none', super().get_tag()[2]
+
+
 setup(
-    cmdclass={'build_ext': BuildKernels, 'build_py': BuildWithConfigs, 'editable_wheel': EditableForMim},
+    cmdclass={
+        'bdist_wheel': WheelForEveryPython,
+        'build_ext': BuildKernels,
+        'build_py': BuildWithConfigs,
+        'editable_wheel': EditableForMim,
+    },
     ext_modules=[
         Extension(
             f'mmgvt.ops.cpu.libkernels_{name}',

@@ -6,13 +6,21 @@ if ! [[ $1 =~ ^[1-9][0-9]*$ ]]; then
     echo "The number of processes must be a positive integer, not '$1'" >&2
     exit 2
 fi
-# The active environment if it has mmengine, else one that `make env` built, the CUDA one first.
-python=${PYTHON:-python3}
-if [ -z "${PYTHON:-}" ] &&
+# $PYTHON if it is set, else the active environment if it has mmengine, else the one that `make env` built.
+python=${PYTHON:-}
+built=$tools/../.envs/current/bin/python
+if [ -z "$python" ] && [ -x "$built" ] &&
     ! python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("mmengine"))' 2>/dev/null; then
-    for built in "$tools"/../.envs/{current,cuda}/bin/python; do
-        if [ -x "$built" ]; then python=$built; fi
-    done
+    python=$built
+fi
+if [ -z "$python" ]; then
+    python=python3
+elif found=$(command -v "$python"); then
+    # As if it were activated, so that the ranks find that environment's programs, such as its compiler.
+    PATH=$(cd "$(dirname "$found")" && pwd):$PATH
+else
+    echo "PYTHON=$python is not a program" >&2
+    exit 2
 fi
 exec "$python" -m torch.distributed.run \
     --nnodes "${NNODES:-1}" --node_rank "${NODE_RANK:-0}" --nproc_per_node "$1" \
