@@ -11,6 +11,7 @@ from mmengine.device import get_device
 from mmengine.dist import is_main_process
 
 from ..mm.config import Overrides, dicts_in, load_config, type_name
+from ..mm.engine.precision import is_float32_throughout
 from ..mm.model import build_model
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size, timm_settings
@@ -70,6 +71,7 @@ def distill(
     if not (labels and run.checkpoint and is_main_process()):
         return Distilled(*run, None)
     model = build_model(cfg, run.checkpoint).to(get_device())
+    model.may_use_half = not is_float32_throughout(load_config(run.work_dir))
     return Distilled(*run, score_top1(model.classify, labels, model.size))
 
 

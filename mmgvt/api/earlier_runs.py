@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, is_main_process
 
@@ -19,10 +17,7 @@ def config_being_resumed(cfg: Config, folder: RunFolder) -> Config | None:
     """The config that the run saved when it began, as rank 0 has it."""
     shared = [None]
     if cfg.get('resume') and is_main_process():
-        places = [Path(cfg.work_dir)] if folder.checkpoints() else []
-        places += [Path(cfg.load_from).parent] if cfg.get('load_from') else []
-        paths = (place / Path(cfg.filename or 'config.py').with_suffix('.py').name for place in places)
-        saved = (Config.fromfile(path) for path in paths if path.is_file())
+        saved = map(Config.fromfile, folder.configs_to_resume(cfg))
         shared = [next((each.to_dict() for each in saved if 'launcher' in each), None)]
     broadcast_object_list(shared)
     return Config(shared[0]) if shared[0] else None

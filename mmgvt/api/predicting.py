@@ -44,7 +44,7 @@ def predict(
     out: str | Path = 'predictions',
     score_thr: float = SCORE_THRESHOLD,
     device: str | None = None,
-    amp: bool = False,
+    amp: bool | None = None,
     cfg_options: Overrides = None,
 ) -> Predictions:
     """Writes a picture and a JSON file below `out` for each of `images`, which are images, videos and folders.

@@ -20,8 +20,8 @@ from ..data.names import VAL
 from ..data.scoring import CHOICES
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides, backbones_in, dicts_in, type_name
-from ..mm.engine.amp import enable_amp_in_testing
 from ..mm.engine.outputs import SavePerImageHook, below_common_folder, label_map_names
+from ..mm.engine.precision import set_precision
 from ..mm.engine.runner import GVTRunner
 from ..mm.engine.terminal import scores_in_a_line, table
 from ..mm.inference import meta_of_the_config
@@ -31,7 +31,7 @@ from ..results import SegmentationResult
 from ..runs import checkpoint_for
 from ..weights.read import dataset_meta_of, read_checkpoint
 from . import own_data
-from .launching import launch
+from .launching import amp_flag, config_of_the_run, join_ranks
 from .predicting import OVERLAY
 
 
@@ -42,7 +42,7 @@ def test(
     cfg_options: Overrides = None,
     work_dir: str | Path | None = None,
     launcher: str = 'none',
-    amp: bool = False,
+    amp: bool | None = None,
     amp_dtype: str | None = None,
     tta: bool = False,
     show_dir: str | Path | None = None,
@@ -53,8 +53,10 @@ def test(
     crowds: str | None = None,
 ) -> dict[str, float]:
     """Scores a checkpoint, and returns the metrics. Each argument is the `mmgvt test` flag of its name."""
-    cfg = launch(config, cfg_options, work_dir, launcher)
+    cfg = config_of_the_run(config, cfg_options, work_dir, launcher)
     cfg.load_from, cfg.resume = str(checkpoint_for(config, checkpoint)), False
+    cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
+    join_ranks(cfg)
     hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir))] if show_dir else []
     with ExitStack() as writing, ExitStack() as undo:
         if data is not None or split is not None:
@@ -72,8 +74,6 @@ def test(
             _dump_results(cfg, toolbox_task_of(cfg), Path(out), writing)
         if tta:
             enable_tta(cfg)
-        if amp or amp_dtype:
-            enable_amp_in_testing(cfg, amp_dtype)
         runner = GVTRunner.from_cfg(cfg)
         for hook in hooks:
             runner.register_hook(hook)

@@ -15,13 +15,14 @@ from ..errors import InputError
 from ..mm import schedule
 from ..mm.backbone import Inheritance
 from ..mm.config import ConfigSource, Overrides, backbones_in
-from ..mm.engine.amp import enable_amp
+from ..mm.engine.precision import set_precision
+from ..mm.engine.resuming import precision_in_the_work_folder
 from ..mm.engine.run_folder import RunFolder
 from ..mm.engine.runner import GVTRunner
 from ..mm.tasks import task_of
 from ..runs import checkpoint_for, is_run
 from . import earlier_runs, own_data
-from .launching import launch
+from .launching import amp_flag, config_of_the_run, join_ranks
 
 INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
 
@@ -41,7 +42,7 @@ def train(
     launcher: str = 'none',
     pretrained: str | Path | None = None,
     resume: bool | str | Path = False,
-    amp: bool = False,
+    amp: bool | None = None,
     amp_dtype: str | None = None,
     batch_size: int | None = None,
     auto_scale_lr: bool = False,
@@ -56,24 +57,26 @@ def train(
     """Trains a config, on its own data or on the folder `data`. Each argument is the `mmgvt train` flag of its name.
 
     `resume` is True to continue from the last whole checkpoint, or the one to continue from. If `config` is a work
-    folder and the run is not resumed, the new run starts from that folder's weights.
+    folder and the run is not resumed, the new run starts from that folder's weights. `amp=False` is --no-amp.
     """
     if data is None and (ignore_label is not None or channels or crowds != 'auto' or not tiles):
         raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
     if epochs and iters:
         raise InputError('Give the length in epochs or in iterations, not both')
-    cfg = launch(config, cfg_options, work_dir, launcher)
+    cfg = config_of_the_run(config, cfg_options, work_dir, launcher)
     if resume:
         cfg.resume, cfg.load_from = True, _resume_point(config, resume, cfg)
     elif is_run(config) and 'load_from' not in (cfg_options or {}):
         cfg.load_from = None if pretrained else str(checkpoint_for(config, None))
     if pretrained:
         _set_pretrained(cfg, str(pretrained))
+    amp = amp_flag(amp, amp_dtype, cfg_options)
+    if dtype := (cfg_options or {}).get('optim_wrapper.dtype'):  # it outranks the --amp-dtype of a resumed run
+        cfg.amp_dtype = dtype
+    join_ranks(set_precision(cfg, amp, amp_dtype, earlier=precision_in_the_work_folder(cfg)))
     folder = RunFolder.of(cfg)
     earlier = earlier_runs.config_being_resumed(cfg, folder)
     task_of(cfg).choose_recipe(cfg, earlier)
-    if amp or amp_dtype:
-        enable_amp(cfg, amp_dtype)
     _set_batch(cfg, batch_size, auto_scale_lr, has_own_data=data is not None)
     folder.require_free(cfg.get('resume', False), cfg.get('load_from'))
 
@@ -92,7 +95,7 @@ def train(
         if data is not None or epochs or iters:
             schedule.rescale(cfg, _steps_per_epoch(cfg, inventory), epochs, iters)
         earlier_runs.keep_earlier_recipe(cfg, earlier, cfg_options)
-        runner = GVTRunner.from_cfg(cfg)
+        runner = GVTRunner.from_cfg(cfg, amp, amp_dtype)
         with runner.no_trace_unless_started(undo.pop_all()):
             runner.train()
     return Run(Path(cfg.work_dir), next(iter(folder.checkpoints()), None))

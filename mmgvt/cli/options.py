@@ -95,9 +95,17 @@ def add_data_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument('--channels', type=positive, help="the model's input channels (default: the images')")
 
 
+def add_amp_switch(parser: argparse.ArgumentParser) -> None:
+    """--amp and --no-amp. With neither, `amp` is None."""
+    either = parser.add_mutually_exclusive_group()
+    text = 'mixed precision, which the fused GPU kernels need (default: on a GPU, with the shipped configs)'
+    either.add_argument('--amp', action='store_true', default=None, help=text)
+    either.add_argument('--no-amp', dest='amp', action='store_false', default=None, help='float32 throughout')
+
+
 def add_amp(parser: argparse.ArgumentParser) -> None:
-    """--amp and its type."""
-    parser.add_argument('--amp', action='store_true', help='mixed precision, which the fused GPU kernels need')
+    """--amp, --no-amp and --amp-dtype."""
+    add_amp_switch(parser)
     text = "default: the config's, or float16; bfloat16 on a CPU"
     parser.add_argument('--amp-dtype', choices=['float16', 'bfloat16'], help=text)
 

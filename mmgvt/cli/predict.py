@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--score-thr', type=float, default=SCORE_THRESHOLD, help='for detections (default: %(default)s)'
     )
     parser.add_argument('--device', help='default: a GPU if there is one')
-    parser.add_argument('--amp', action='store_true', help='half precision, which the fused GPU kernels need')
+    options.add_amp_switch(parser)
 
 
 def run(args: argparse.Namespace) -> int:

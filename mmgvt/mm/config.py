@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import copy
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Iterator, Mapping, Optional, Sequence, Union
+from typing import Iterable, Iterator, Mapping, Optional, Sequence, Union
 
 from mmengine.config import Config
+from mmengine.config.config import RESERVED_KEYS
 
 from ..errors import InputError
 from ..files import write_text
@@ -80,6 +83,27 @@ def config_text(cfg: Config) -> str:
     """The config as one Python file."""
     # mmengine fills in {{ templates }} even inside strings, such as a class name.
     return cfg.pretty_text.replace('{{', r'{\x7b')
+
+
+def settings_in(text: str) -> Config:
+    """The plain values in the text of a saved config, read without running it. Anything else is left out."""
+
+    def plain(named: Iterable[tuple[str | None, ast.expr]]) -> dict:
+        found = {}
+        for name, node in named:
+            if isinstance(node, ast.Call) and getattr(node.func, 'id', None) == 'dict':
+                found[name] = plain((keyword.arg, keyword.value) for keyword in node.keywords if keyword.arg)
+            else:
+                with suppress(ValueError, TypeError):
+                    found[name] = ast.literal_eval(node)
+        return found
+
+    try:
+        assignments = [node for node in ast.parse(text).body if isinstance(node, ast.Assign)]
+    except (SyntaxError, ValueError):
+        return Config()
+    names = ((node.targets[0].id, node.value) for node in assignments if isinstance(node.targets[0], ast.Name))
+    return Config(plain((name, value) for name, value in names if name not in RESERVED_KEYS))
 
 
 def save_config(cfg: Config, path: Path) -> None:

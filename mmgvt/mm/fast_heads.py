@@ -6,9 +6,9 @@ last, and RoIAlign reads them so. No weight is kept between calls, and the modul
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -131,30 +131,19 @@ def _takes_any_layout(module: nn.Module) -> bool:
     return (is_listed or is_plain) and _is_untouched(module, type(module))
 
 
-def _takes_the_kernels(model: nn.Module) -> bool:
+def takes_the_cpu_kernels(model: nn.Module) -> bool:
+    """Whether the model's backbone is a GVT that the CPU kernels serve."""
     backbone = getattr(model, 'backbone', None)
     if not isinstance(backbone, GVT):
         return False
     return backends.cpu_layer_refusal(Mode.of(backbone.backend, next(backbone.parameters()))) is None
 
 
-def emulates_half_precision(model: nn.Module) -> bool:
-    """Whether autocast would only slow this model's prediction down."""
-    return _takes_the_kernels(model) and library.bfloat16_level() == library.NO_BFLOAT16
-
-
-def autocast_for_prediction(model: nn.Module, dtype: torch.dtype | None) -> ContextManager[object]:
-    """Autocast to `dtype`, if that is given and can help."""
-    if dtype is None or emulates_half_precision(model):
-        return nullcontext()
-    return torch.autocast(next(model.parameters()).device.type, dtype)
-
-
 @contextmanager
 def fast_heads(model: nn.Module) -> Iterator[None]:
     """It lasts for the block, and changes nothing unless the model's backbone is a GVT that takes the CPU kernels."""
     with ExitStack() as patches:
-        if _takes_the_kernels(model) and not global_hook():
+        if takes_the_cpu_kernels(model) and not global_hook():
             own = {model, *model.get_submodule('backbone').modules()}
             others = [module for module in model.modules() if module not in own]
             is_known = type(model).__module__.startswith(_TOOLBOXES) and all(map(_takes_any_layout, others))

@@ -20,9 +20,9 @@ from ..errors import InputError
 from ..results import Result
 from ..runs import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
-from .engine.amp import evaluation_dtype
+from .engine.amp import autocast_to, dtype_that_pays
 from .engine.guards import keep_boxes_in_float32
-from .fast_heads import autocast_for_prediction
+from .engine.precision import prediction_dtype
 from .inference import Inference
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
@@ -37,7 +37,8 @@ class Predictor:
         checkpoint: By default, the work folder's best.
         device: By default, a GPU if there is one.
         score_thr: Detections under it are left out.
-        amp: Computes in half precision, which the fused GPU kernels need.
+        amp: True for mixed precision, and False for float32. By default the config decides: the shipped ones take mixed
+            precision on a GPU, where the fused kernels need it.
         batch_size: How many images of one size go through the model at once.
         cfg_options: Overrides of the config, by dotted key.
 
@@ -54,7 +55,7 @@ class Predictor:
         *,
         device: str | torch.device | None = None,
         score_thr: float = SCORE_THRESHOLD,
-        amp: bool = False,
+        amp: bool | None = None,
         batch_size: int = 1,
         cfg_options: Overrides = None,
     ) -> None:
@@ -65,8 +66,8 @@ class Predictor:
         self._inference = Inference(cfg, checkpoint_for(config, checkpoint))
         self.task, self.classes = self._inference.task, list(self._inference.meta['classes'])
         self.model = self._inference.model.to(self.device)
-        self._half = (evaluation_dtype(cfg) if self.device.type == 'cuda' else torch.bfloat16) if amp else None
-        if amp:
+        self._dtype = dtype_that_pays(self.model, prediction_dtype(cfg, amp, self.device), training=False)
+        if self._dtype != torch.float32:
             keep_boxes_in_float32(self.model)
 
     def __call__(self, images: ImageSource | Iterable[ImageSource]) -> Any:
@@ -82,7 +83,7 @@ class Predictor:
         """The results one by one, for more images than fit in memory."""
         waiting = (self._read(image) for image in images)
         while batch := list(islice(waiting, self.batch_size)):
-            with autocast_for_prediction(self.model, self._half):
+            with autocast_to(self.model, self._dtype):
                 samples = self._inference([pixels for _, pixels in batch])
             for (source, _), sample in zip(batch, samples):
                 yield self.task.result(source, sample, self._inference.meta, self.score_thr)

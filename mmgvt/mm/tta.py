@@ -75,7 +75,8 @@ class MaskTTAModel(BaseTTAModel):
         total, order = weights.sum(1).sort(descending=True, stable=True)
         total, order = total[: self.max_per_img], order[: self.max_per_img]
         shares = weights[order] / total[:, None]
-        merged = InstanceData(bboxes=shares @ boxes, scores=total / len(views), labels=labels[leaders[order]])
+        voted = (shares[..., None] * boxes).sum(1)  # autocast would round a matrix product to half precision
+        merged = InstanceData(bboxes=voted, scores=total / len(views), labels=labels[leaders[order]])
         if 'masks' in views[0]:
             masks = [mask for view in views for mask in view.masks]
             votes = ([row[voter] * masks[voter] for voter in row.nonzero()[:, 0].tolist()] for row in shares)

@@ -8,8 +8,9 @@ import torch
 
 from ..analysis.speed import Step
 from .config import load_config
+from .engine.amp import autocast_to, dtype_that_pays
 from .engine.guards import keep_boxes_in_float32
-from .fast_heads import autocast_for_prediction, fast_heads
+from .fast_heads import fast_heads, takes_the_cpu_kernels
 from .model import build_model
 
 CONFIGS = {'mask-rcnn': 'mask-rcnn_gvt-nat-t_fpn_1x_coco', 'upernet': 'upernet_gvt-nat-t_8xb2-160k_ade20k-512x512'}
@@ -40,11 +41,13 @@ def make_step(kind: str, backbone: str, images: torch.Tensor, dtype: torch.dtype
     else:
         from mmseg.structures import SegDataSample as Sample
     pixels = list((images * 64 + 128).clamp(0, 255).byte())
+    if takes_the_cpu_kernels(model):  # as `Predictor` would; a peer is timed in the type that was asked for
+        dtype = dtype_that_pays(model, dtype, training=False)
 
     @torch.no_grad()
     def step() -> object:
         samples = [Sample(metainfo=dict(img_shape=size, ori_shape=size, scale_factor=(1, 1))) for _ in pixels]
-        with fast_heads(model), autocast_for_prediction(model, None if dtype == torch.float32 else dtype):
+        with fast_heads(model), autocast_to(model, dtype):
             return model.test_step(dict(inputs=pixels, data_samples=samples))
 
     return step

@@ -62,7 +62,7 @@ def inherit_and_distil(
     for step in range(saved['step'], steps):
         for group in optimizer.param_groups:
             group['lr'] = _rate(step, steps)
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=model.may_use_half and has_bfloat16(device)):
             loss = torch.stack(list(wrapped(crops(BATCH).to(device), mode='loss').values())).sum()
         loss.backward()
         gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)

@@ -114,6 +114,7 @@ class GVTDistiller(BaseModel):
         self.projections = nn.ModuleList(map(nn.Linear, self.backbone.out_channels, widths))
         self.standardisers = nn.ModuleList(map(Standardiser, widths))
         self.taught = len(widths)  # how many stages the loss covers
+        self.may_use_half = True  # on a GPU, unasked; --no-amp clears it
         self.backbone.donor = built.credit
         self._register_state_dict_hook(_name_the_teacher)
 
@@ -162,7 +163,7 @@ class GVTDistiller(BaseModel):
     def _pairs(self, pixels: Tensor, maps: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Per stage, the prediction and its target, both (B, H, W, C)."""
         # A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower.
-        in_half = has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
+        in_half = self.may_use_half and has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
         with torch.autocast('cuda', torch.bfloat16) if in_half else nullcontext():
             targets = self.teacher(pixels)
         pairs = []

@@ -18,6 +18,7 @@ from ..errors import CheckpointError, DownloadError, InputError
 from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config import backbones_in, dicts_in, type_name
 from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
+from ..mm.engine.precision import is_float32_throughout
 from ..mm.engine.runner import GVTRunner
 from ..mm.model import unwrap
 from ..weights import read_checkpoint
@@ -51,10 +52,12 @@ class InheritHook(Hook):
     priority = 'VERY_LOW'  # after every check that could refuse the run
 
     def before_run(self, runner: GVTRunner) -> None:
-        """Tells each heir that its weights will come."""
+        """Tells each backbone that its weights will come, and a distiller whether it must keep to float32."""
         for module in runner.model.modules():
             if isinstance(module, GVTBackbone):
                 module.has_runner = True
+            elif isinstance(module, GVTDistiller):
+                module.may_use_half = not is_float32_throughout(runner.cfg)
 
     def before_train(self, runner: GVTRunner) -> None:
         """Afterwards, the run draws the same random numbers whether the weights were made or found."""
@@ -128,7 +131,8 @@ def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) 
             bgr=student.bgr and not is_normalised,
             shares_input=is_normalised,
         ).to(device := next(backbone.parameters()).device)
-        if steps and has_bfloat16(device):
+        model.may_use_half = not is_float32_throughout(runner.cfg)
+        if steps and model.may_use_half and has_bfloat16(device):
             runner.kernels.settle(runner, torch.bfloat16)
         crops = DatasetCrops(runner.train_dataloader, size, reverse_channels=not is_normalised)  # toolboxes load BGR
         progress = path.with_name(f'progress-{path.name}')

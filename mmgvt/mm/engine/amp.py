@@ -1,24 +1,26 @@
-"""Mixed precision, in training and in evaluation."""
+"""Mixed precision on the device at hand: what `precision.py` asks for, unless float32 would be faster."""
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import ContextManager, Iterator
 
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.logging import print_log
-from mmengine.optim import OptimWrapper
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from mmengine.runner import BaseLoop
 from torch import nn
 
-from ...errors import InputError
+from ...ops.cpu import library
 from ..config import type_name
-from ..fast_heads import emulates_half_precision
+from ..fast_heads import takes_the_cpu_kernels
+from .precision import CPU_WRAPPER, GPU_WRAPPER, GPU_WRAPPER_KEYS, PLAIN_WRAPPER, evaluation_dtype
 
-_NO_FLOAT16 = 'float16 needs a GPU; a CPU takes --amp-dtype bfloat16'
+FEWEST_PARAMETERS = 10_000_000  # in a smaller model, converting the maps costs more than the products save
+_BLOCKS_TRAINED_IN_KERNELS = ('nat', 'swin')
 
 
 @OPTIM_WRAPPERS.register_module()
@@ -32,51 +34,76 @@ class CPUAmpOptimWrapper(OptimWrapper):
             yield
 
 
-def _is_plain_loop(loop: dict | None, name: str) -> bool:
-    return loop is not None and type_name({'type': name, **loop}) == name
+def has_fast_bfloat16() -> bool:
+    """Whether this processor, as torch uses it, multiplies faster in bfloat16: AMD's from Zen 4, or one with AMX."""
+    has_amx = getattr(torch.cpu, '_is_amx_tile_supported', lambda: False)()
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_fast = library.bfloat16_level() == library.FAST_BFLOAT16 or has_amx
+    return bool(is_fast and has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def evaluation_dtype(cfg: Config) -> torch.dtype:
-    """The type that a loop with `fp16=True` computes in: the config's `amp_dtype`, if it has one."""
-    if get_device() == 'cpu':
-        return torch.bfloat16
-    return getattr(torch, cfg.get('amp_dtype') or 'float16')
+def cpu_amp_refusal(model: nn.Module, training: bool) -> str | None:
+    """Why bfloat16 would not speed this model up on this CPU, or None if it would. docs/training.md has the times."""
+    if not has_fast_bfloat16():
+        return 'this processor has no fast bfloat16'
+    if not takes_the_cpu_kernels(model):
+        return "on a CPU, bfloat16 pays only with GVT's own kernels"
+    if sum(parameter.numel() for parameter in model.parameters()) < FEWEST_PARAMETERS:
+        return 'on a CPU, a model this small is no faster in bfloat16'
+    block = model.get_submodule('backbone').architecture.block  # type: ignore[union-attr]
+    if training and block not in _BLOCKS_TRAINED_IN_KERNELS:
+        return f'on a CPU, {block} blocks train more slowly in bfloat16'
+    return None
+
+
+def dtype_that_pays(model: nn.Module, dtype: torch.dtype, training: bool) -> torch.dtype:
+    """`dtype`, or float32 if the model is on a CPU and is no faster in `dtype`. The log then says why."""
+    if dtype == torch.float32 or next(model.parameters()).device.type != 'cpu':
+        return dtype
+    if refusal := cpu_amp_refusal(model, training):
+        print_log(
+            f'{"Training" if training else "Prediction"} ignores --amp and stays in float32: {refusal}', 'current'
+        )
+    return torch.float32 if refusal else dtype
+
+
+def autocast_to(model: nn.Module, dtype: torch.dtype) -> ContextManager[object]:
+    """Autocast on the model's device. For float32 it changes nothing."""
+    return nullcontext() if dtype == torch.float32 else torch.autocast(next(model.parameters()).device.type, dtype)
+
+
+def wrapper_for_this_device(settings: dict, model: nn.Module) -> dict:
+    """The optimiser wrapper's settings to build. The config keeps its own, so that a run can return to a GPU."""
+    kind = type_name(settings) or PLAIN_WRAPPER
+    if get_device() != 'cpu' or kind not in (PLAIN_WRAPPER, GPU_WRAPPER, CPU_WRAPPER):
+        return settings
+    if kind == GPU_WRAPPER:
+        print_log(f'Training stays in float32, since {GPU_WRAPPER} needs a GPU', 'current')
+    plain = {key: value for key, value in settings.items() if key not in GPU_WRAPPER_KEYS}
+    if kind == PLAIN_WRAPPER or (kind == CPU_WRAPPER and dtype_that_pays(model, torch.bfloat16, True) != torch.float32):
+        return plain
+    return {**plain, 'type': PLAIN_WRAPPER}
+
+
+def dtype_of_wrapper(wrapper: object) -> torch.dtype:
+    """The type that a built optimiser wrapper trains in."""
+    if isinstance(wrapper, AmpOptimWrapper):
+        return wrapper.cast_dtype or torch.float16
+    return torch.bfloat16 if isinstance(wrapper, CPUAmpOptimWrapper) else torch.float32
+
+
+def dtype_of_loop(loop: BaseLoop, cfg: Config) -> torch.dtype:
+    """The type that a built validation or test loop computes in."""
+    return evaluation_dtype(cfg) if getattr(loop, 'fp16', False) else torch.float32
 
 
 def in_evaluation_dtype(loop: BaseLoop, cfg: Config, model: nn.Module) -> BaseLoop:
-    """mmengine's loops take autocast's present type, which an autocast that is switched off still sets."""
-    if getattr(loop, 'fp16', False) and emulates_half_precision(model):
-        print_log('This processor has no bfloat16, so evaluation stays in float32, which is faster', 'current')
-        loop.fp16 = False
-    if getattr(loop, 'fp16', False) and get_device() == 'cuda':
-        loop.run = torch.autocast('cuda', evaluation_dtype(cfg), enabled=False)(loop.run)
+    """Makes a loop with `fp16=True` compute in the config's type, or in float32 if that is faster."""
+    if not getattr(loop, 'fp16', False):
+        return loop
+    dtype = dtype_that_pays(model, evaluation_dtype(cfg), training=False)
+    loop.fp16 = dtype != torch.float32
+    if loop.fp16 and get_device() == 'cuda':
+        # mmengine's loops take autocast's present type, which an autocast that is switched off still sets.
+        loop.run = torch.autocast('cuda', dtype, enabled=False)(loop.run)
     return loop
-
-
-def enable_amp_in_testing(cfg: Config, dtype: str | None) -> None:
-    """By default in the precision that the config was trained in."""
-    if not _is_plain_loop(cfg.get('test_cfg'), 'TestLoop'):
-        raise InputError("--amp needs the config's test_cfg to be a TestLoop")
-    if dtype == 'float16' and get_device() == 'cpu':
-        raise InputError(_NO_FLOAT16)
-    cfg.test_cfg['fp16'], cfg.amp_dtype = True, dtype or cfg.get('amp_dtype')
-
-
-def enable_amp(cfg: Config, dtype: str | None) -> None:
-    """Swaps in this device's wrapper. `dtype` is 'float16' or 'bfloat16'; by default the config's, or the first.
-
-    On a GPU, validation takes the same precision unless the config sets `val_cfg.fp16`.
-    """
-    if cfg.optim_wrapper.get('type', 'OptimWrapper') not in ('OptimWrapper', 'AmpOptimWrapper', 'CPUAmpOptimWrapper'):
-        raise InputError(f'--amp cannot replace the optim_wrapper {cfg.optim_wrapper.type}')
-    if get_device() != 'cpu':
-        cfg.optim_wrapper.update(type='AmpOptimWrapper', dtype=dtype or cfg.optim_wrapper.get('dtype') or 'float16')
-        cfg.amp_dtype = str(cfg.optim_wrapper.dtype).replace('torch.', '')
-        if _is_plain_loop(cfg.get('val_cfg'), 'ValLoop'):
-            cfg.val_cfg.setdefault('fp16', True)
-    elif dtype == 'float16':
-        raise InputError(_NO_FLOAT16)
-    else:
-        cfg.optim_wrapper.type = 'CPUAmpOptimWrapper'
-        for key in 'loss_scale', 'dtype':
-            cfg.optim_wrapper.pop(key, None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Sequence
 
+import torch
 from mmengine.fileio import BaseStorageBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
@@ -12,6 +13,7 @@ from mmengine.runner import Runner
 
 from ...errors import InputError
 from ...runs import STOPPED
+from .amp import dtype_of_wrapper
 from .run_folder import RunFolder
 
 
@@ -21,10 +23,10 @@ class DivergedError(InputError):
     def __init__(self, runner: Runner, what: str) -> None:
         saved = [hook.last_good for hook in runner.hooks if isinstance(hook, SafeCheckpointHook) and hook.last_good]
         last = f'The last good checkpoint is {saved[0]}.' if saved else 'No checkpoint had been saved yet.'
-        super().__init__(
-            f'Training stopped at iteration {runner.iter + 1}: {what}. {last} '
-            'Try a lower learning rate, gradient clipping, or --amp-dtype bfloat16 in place of float16.'
-        )
+        remedy = 'Try a lower learning rate, or gradient clipping.'
+        if dtype_of_wrapper(runner.optim_wrapper) == torch.float16:
+            remedy += ' If float16 overflowed, add --amp-dtype bfloat16 or --no-amp: --resume takes either.'
+        super().__init__(f'Training stopped at iteration {runner.iter + 1}: {what}. {last} {remedy}')
 
 
 class _LateRemoval:

@@ -24,6 +24,7 @@ from ..config import config_text
 from ..fast_heads import fast_heads
 from ..model import unwrap
 from ..tasks import task_of
+from .amp import autocast_to, dtype_of_loop
 from .checkpoints import DivergedError
 
 _FRAMES_SHOWN = 3
@@ -99,7 +100,9 @@ class TryValidationHook(Hook):
                     network.set_backend('torch')
             try:
                 batch = loader.collate_fn([loader.dataset[0]])
-                evaluator.process(data_samples=model.eval().val_step(batch)[:1], data_batch=batch)
+                with autocast_to(model, dtype_of_loop(runner.val_loop, runner.cfg)):
+                    samples = model.eval().val_step(batch)[:1]
+                evaluator.process(data_samples=samples, data_batch=batch)
             except (InputError, torch.cuda.OutOfMemoryError):
                 raise
             except Exception as error:

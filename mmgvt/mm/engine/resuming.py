@@ -7,16 +7,19 @@ import tempfile
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence, TypeVar, cast
 
+from mmengine.config import Config
 from mmengine.dist import all_gather_object, broadcast_object_list, get_rank
 from mmengine.optim import OptimWrapperDict
 from mmengine.runner import Runner
 
 from ...errors import CheckpointError, InputError
 from ...weights.read import read_checkpoint
+from ..config import settings_in
 from .checkpoints import SafeCheckpointHook
 from .distributed import wait_for_all_ranks
 from .optimizer import with_own_implementation
-from .run_folder import Saved
+from .precision import GPU_WRAPPER
+from .run_folder import RunFolder, Saved
 
 NO_TRAINING_STATE = '{} holds no training state to resume. Start from it with load_from.'
 
@@ -81,6 +84,24 @@ def agreed_between_ranks(own: Saved | None) -> Saved | None:
         copy.write(cast(bytes, sent[1]))
         copy.flush()
         return Saved(str(sent[0]), read_checkpoint(copy.name))
+
+
+def precision_of(saved: Saved) -> Config:
+    """The settings that a checkpoint was trained with, as `set_precision` takes them for `earlier`."""
+    settings = settings_in(str(saved.checkpoint['meta'].get('cfg', '')))
+    if 'optim_wrapper' not in settings and 'loss_scaler' in saved.checkpoint.get('optimizer', {}):
+        settings.optim_wrapper = dict(type=GPU_WRAPPER)
+    return settings
+
+
+def precision_in_the_work_folder(cfg: Config) -> Config | None:
+    """As `precision_of`, from the saved config on this disk, for use before the ranks agree on a checkpoint.
+
+    It is None if `cfg` resumes nothing, or if this disk has no such file.
+    """
+    paths = RunFolder.of(cfg).configs_to_resume(cfg) if cfg.get('resume') else []
+    found = (settings_in(path.read_text(errors='replace')) for path in paths)
+    return next((settings for settings in found if 'launcher' in settings), None)
 
 
 def _require_the_same_optimiser(runner: Runner, saved: Saved) -> None:

@@ -51,6 +51,13 @@ class RunFolder:
         """Newest first."""
         return numbered_checkpoints(self.local_path, self._name)
 
+    def configs_to_resume(self, cfg: Config) -> list[Path]:
+        """The files on this disk that may be the saved config of the run which `cfg` resumes, the likeliest first."""
+        places = [self._work_dir] if self.checkpoints() else []
+        places += [Path(cfg.load_from).parent] if cfg.get('load_from') else []
+        paths = (place / Path(cfg.filename or 'config.py').with_suffix('.py').name for place in places)
+        return [path for path in paths if path.is_file()]
+
     def require_free(self, resume: bool, source: str | None) -> None:
         """Refuses any run that would write over checkpoints, be they another run's or later ones of its own."""
         earlier = [*self.checkpoints(), *self.path.glob('best_*.pth'), *self._work_dir.glob(BEST)]

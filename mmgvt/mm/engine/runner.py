@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence, Union
 
 import torch
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.evaluator import Evaluator
@@ -33,7 +34,7 @@ from ..model import WRAPPER_PREFIX, model_state, require_whole, unwrap
 from ..tasks import task_of
 from ..widths import check_widths
 from . import resuming
-from .amp import in_evaluation_dtype
+from .amp import dtype_of_wrapper, in_evaluation_dtype, wrapper_for_this_device
 from .best import KeepBestHook
 from .decay import exempt_from_decay, with_our_layer_decay
 from .distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
@@ -52,6 +53,7 @@ from .kernels import AgreeOnKernelsHook
 from .loops import ResumingEpochLoop, ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
 from .plain import PlainCheckpointHook
+from .precision import set_precision, training_dtype
 from .reporting import ReportHook
 from .run_folder import RunFolder, Saved
 from .stopping import StopHook, start_worker
@@ -60,9 +62,11 @@ from .terminal import IntroduceHook, keep_details_off_the_terminal
 MapLocation = Union[str, torch.device, Callable]
 _LOG_FOLDER = '%Y%m%d_%H%M%S'  # as mmengine names it
 OUT_OF_MEMORY = (
-    'The GPU ran out of memory. --amp needs the least. --cfg-options model.backbone.with_cp=True saves more and keeps '
-    'the results, and --batch-size scales the learning rate with the batch.'
+    'The GPU ran out of memory. --cfg-options model.backbone.with_cp=True saves some and keeps the results, and '
+    '--batch-size scales the learning rate with the batch.'
 )
+_IN_FLOAT32 = ' This run is in float32, and would need far less with --amp.'
+_PRECISION_KEYS = ('amp', 'amp_dtype', 'optim_wrapper', 'val_cfg', 'test_cfg')
 
 
 @RUNNERS.register_module()
@@ -75,6 +79,8 @@ class GVTRunner(Runner):
 
     optim_wrapper: BaseOptimWrapper | dict
     param_schedulers: list | dict | None
+    _val_loop: BaseLoop | dict | None
+    _test_loop: BaseLoop | dict | None
     _load_from: str | None
     _randomness_cfg: dict
 
@@ -90,8 +96,18 @@ class GVTRunner(Runner):
         self._resume_point: Saved | None = None  # read before the loaders are built, and kept until it is loaded
         self._loaded_keys: list[str] = []
         self._partly_loaded: CheckpointError | None = None
+        self._with_precision: Callable[..., Config] | None = None  # `set_precision`, for this run's config and flags
         with self.no_trace_unless_started():
             super().__init__(*args, **kwargs)
+
+    @classmethod
+    def from_cfg(cls, cfg: Config | dict, amp: bool | None = None, amp_dtype: str | None = None) -> GVTRunner:
+        """Builds a runner in the precision that the config's `amp` key, or the flags of `mmgvt train`, ask for."""
+        given = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        with_precision = partial(set_precision, given, amp, amp_dtype)
+        runner = super().from_cfg(with_precision(earlier=resuming.precision_in_the_work_folder(given)))
+        runner._with_precision = with_precision
+        return runner
 
     @contextmanager
     def no_trace_unless_started(self, undo: ExitStack | None = None) -> Iterator[None]:
@@ -215,9 +231,8 @@ class GVTRunner(Runner):
         """As mmengine's, but a step takes a few launches, and the backbone has its say in the decay."""
         if not isinstance(optim_wrapper, dict):
             return super().build_optim_wrapper(optim_wrapper)
-        built = super().build_optim_wrapper(
-            with_fused_optimizer(with_our_layer_decay(optim_wrapper, self.model), self.model)
-        )
+        settings = with_our_layer_decay(wrapper_for_this_device(optim_wrapper, unwrap(self.model)), self.model)
+        built = super().build_optim_wrapper(with_fused_optimizer(settings, self.model))
         if isinstance(built, OptimWrapper) and 'optimizer' in optim_wrapper:
             saved = self._resume_point.checkpoint.get('optimizer', {}) if self._resume_point else {}
             # A run that an earlier release began keeps its groups.
@@ -269,7 +284,8 @@ class GVTRunner(Runner):
                 with self.at_the_end:
                     return super().train()
             except torch.cuda.OutOfMemoryError as error:
-                raise InputError(f'{OUT_OF_MEMORY} torch said: {error}') from error
+                in_float32 = _IN_FLOAT32 * (dtype_of_wrapper(self.optim_wrapper) == torch.float32)
+                raise InputError(f'{OUT_OF_MEMORY}{in_float32} torch said: {error}') from error
 
     def _find_resume_point(self, folder: RunFolder) -> None:
         if not self._load_from:
@@ -293,6 +309,29 @@ class GVTRunner(Runner):
         self._randomness_cfg = {**self._randomness_cfg, 'seed': saved.checkpoint['meta']['seed']}
         self.set_randomness(**self._randomness_cfg)
         self._skip_pretrained_weights()
+        self._keep_precision(resuming.precision_of(saved))
+
+    def _keep_precision(self, earlier: Config) -> None:
+        """Takes the precision of the checkpoint that every rank resumes, unless a flag or the config changes it."""
+        if self._with_precision is None or not isinstance(self.optim_wrapper, dict):
+            return
+        cfg = self._with_precision(earlier=earlier)
+        for key in (key for key in _PRECISION_KEYS if cfg.get(key) != self.cfg.get(key)):
+            self.cfg.pop(key, None)
+            self.cfg.update({key: copy.deepcopy(cfg[key])} if key in cfg else {})
+            if key == 'optim_wrapper':
+                self.optim_wrapper = cfg.optim_wrapper
+            elif key == 'val_cfg' and isinstance(self._val_loop, dict):
+                self._val_loop = cfg.val_cfg
+            elif key == 'test_cfg' and isinstance(self._test_loop, dict):
+                self._test_loop = cfg.test_cfg
+        before, now, anew = (
+            str(training_dtype(each)).replace('torch.', '') for each in (earlier, cfg, self._with_precision())
+        )
+        if now != before:
+            self.logger.warning(f"The run changes from {before} to {now}, and keeps its optimiser's state")
+        elif now != anew:
+            self.logger.info(f'The run keeps its precision, {now}. --amp, --amp-dtype or --no-amp would change it.')
 
     def _skip_pretrained_weights(self) -> None:
         for module in self.model.modules():
