@@ -66,7 +66,7 @@ def test_a_conda_environment_is_replaced_and_a_virtual_one_is_updated(clone, mar
     [(True, '', 'bin'), (False, '', '.envs/current/bin'), (True, 'other/python', 'other')],
 )
 def test_the_launcher_puts_the_environment_that_it_chooses_on_path(clone, has_mmengine, python, chosen):
-    body = f'[ "$1" = -c ] && exit {int(not has_mmengine)}; dirname "$0"; echo "$PATH"'
+    body = f'[ "$3" = mmengine ] && exit {int(not has_mmengine)}; [ "$1" = -c ] && exit; dirname "$0"; echo "$PATH"'
     for path in 'bin/python3', '.envs/current/bin/python', 'other/python':
         program(clone / path, body)
     status, printed = run(clone, 'bash tools/dist_train.sh config.py 2', PYTHON=python)
@@ -75,7 +75,9 @@ def test_the_launcher_puts_the_environment_that_it_chooses_on_path(clone, has_mm
     assert path.split(os.pathsep)[0] == str(clone / chosen)
 
 
-def test_the_launcher_names_a_python_that_does_not_exist(clone):
+def test_the_launcher_names_a_python_that_it_cannot_use(clone):
+    program(clone / 'bin/python3', 'exit 1')
+    assert 'python3 has no torch. Run `make env`' in run(clone, 'bash tools/dist_train.sh config.py 2')[1]
     assert run(clone, 'bash tools/dist_train.sh config.py 2', PYTHON='gone') == (2, 'PYTHON=gone is not a program\n')
 
 

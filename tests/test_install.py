@@ -1,8 +1,10 @@
 import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from importlib.metadata import distribution
 
 import pytest
@@ -10,7 +12,7 @@ import torch
 from helpers import ROOT
 from toolbox import mmgvt, script
 
-from mmgvt.api.diagnosis import known_faults
+from mmgvt.api.installation import known_faults
 
 
 def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
@@ -30,6 +32,8 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     printed = script(sys.executable, '-c', check, cwd=tmp_path, PYTHONPATH=str(tmp_path / 'site'))
     assert f'True 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
     assert (tmp_path / 'site/mmgvt/py.typed').exists()
+    (wheel,) = (tmp_path / 'site').glob('*.dist-info/WHEEL')
+    assert f'Tag: py3-none-{re.sub("[-.]", "_", sysconfig.get_platform())}' in wheel.read_text()
     assert os.access(tmp_path / 'site/mmgvt/.mim/tools/dist_train.sh', os.X_OK)
 
 

@@ -16,6 +16,8 @@ ORDER = [
     'errors',
     'arguments',
     'packages',
+    'remedies',
+    'chatter',
     'cards',
     'progress',
     'files',

@@ -6,11 +6,14 @@ if ! [[ $1 =~ ^[1-9][0-9]*$ ]]; then
     echo "The number of processes must be a positive integer, not '$1'" >&2
     exit 2
 fi
+has() { # has PACKAGE PYTHON
+    "$2" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1" 2>/dev/null
+}
+
 # $PYTHON if it is set, else the active environment if it has mmengine, else the one that `make env` built.
 python=${PYTHON:-}
 built=$tools/../.envs/current/bin/python
-if [ -z "$python" ] && [ -x "$built" ] &&
-    ! python3 -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("mmengine"))' 2>/dev/null; then
+if [ -z "$python" ] && [ -x "$built" ] && ! has mmengine python3; then
     python=$built
 fi
 if [ -z "$python" ]; then
@@ -20,6 +23,10 @@ elif found=$(command -v "$python"); then
     PATH=$(cd "$(dirname "$found")" && pwd):$PATH
 else
     echo "PYTHON=$python is not a program" >&2
+    exit 2
+fi
+if ! has torch "$python"; then
+    echo "$python has no torch. Run \`make env\` in a clone of mmgvt, or set PYTHON to an environment's python." >&2
     exit 2
 fi
 exec "$python" -m torch.distributed.run \

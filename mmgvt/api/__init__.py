@@ -6,17 +6,19 @@ A function's module is imported when it is first asked for, since some need Open
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ..chatter import without_chatter
+
 if TYPE_CHECKING:
     from ..data import take_inventory as check
     from ..weights.publish import publish
     from .benchmarking import benchmark
     from .counting import cost
     from .demonstration import demo
-    from .diagnosis import doctor
     from .distilling import distill
     from .exporting import export
     from .features import diversity
     from .inheriting import inherit
+    from .installation import doctor
     from .predicting import predict
     from .testing import test
     from .training import train
@@ -44,7 +46,7 @@ _HOMES = {
     'demo': '.demonstration:demo',
     'distill': '.distilling:distill',
     'diversity': '.features:diversity',
-    'doctor': '.diagnosis:doctor',
+    'doctor': '.installation:doctor',
     'export': '.exporting:export',
     'inherit': '.inheriting:inherit',
     'predict': '.predicting:predict',
@@ -58,4 +60,4 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     module, function = _HOMES[name].split(':')
-    return getattr(import_module(module, __name__), function)
+    return without_chatter()(getattr(import_module(module, __name__), function))

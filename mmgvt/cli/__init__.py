@@ -11,10 +11,10 @@ import sys
 from importlib import import_module
 from typing import Sequence
 
+from ..chatter import without_chatter
 from ..errors import InputError
-from ..ops import BackendError
+from ..remedies import core_problem, import_problem
 from ..version import __version__
-from .chatter import without_chatter
 
 INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives
 REFUSED = 2  # the exit status for bad input, as argparse gives
@@ -39,7 +39,9 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser('mmgvt', description='The Group Vision Transformer for OpenMMLab')
+    parser = argparse.ArgumentParser(
+        'mmgvt', description='The Group Vision Transformer for OpenMMLab', epilog=core_problem()
+    )
     parser.add_argument('--version', action='version', version=__version__)
     commands = parser.add_subparsers(required=True, metavar='COMMAND')
     parsers = {name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()}
@@ -47,15 +49,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(argv or ['--help'])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may have letters that the terminal lacks
         sys.stdout.reconfigure(errors='backslashreplace')
-    try:
-        command = import_module(f'.{argv[0]}', __name__)
-        command.add_arguments(parsers[argv[0]])
-        with without_chatter():
-            return command.run(parser.parse_args(argv)) or 0
-    except (InputError, BackendError) as error:
-        print(f'mmgvt {argv[0]}: error: {error}', file=sys.stderr)
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except ImportError as error:
-        print(f'mmgvt {argv[0]}: error: {error}. `mmgvt doctor` says what to do.', file=sys.stderr)
+    problem = None if argv[0] == 'doctor' else core_problem()
+    if problem is None:
+        try:
+            command = import_module(f'.{argv[0]}', __name__)
+            command.add_arguments(parsers[argv[0]])
+            with without_chatter():
+                return command.run(parser.parse_args(argv)) or 0
+        except KeyboardInterrupt:
+            return INTERRUPTED
+        except Exception as error:
+            problem = _message_for(error)
+            if problem is None:
+                raise
+    print(f'mmgvt {argv[0]}: error: {problem}', file=sys.stderr)
     return REFUSED
+
+
+def _message_for(error: Exception) -> str | None:
+    """Returns what to tell the user about an error that they can mend. Any other error keeps its traceback."""
+    from ..ops import BackendError  # which needs torch
+
+    if isinstance(error, (InputError, BackendError)):
+        return str(error)
+    if problem := import_problem(error):
+        return f'{problem}. `mmgvt doctor` says what else is wrong.'
+    return f'{error}. `mmgvt doctor` says what to do.' if isinstance(error, ImportError) else None

@@ -14,6 +14,7 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DATASETS, init_default_scope
 from mmengine.structures import BaseDataElement
 
+from ..chatter import without_chatter
 from ..errors import InputError
 from .config import dicts_in, loads_labels, pipeline_of, type_name
 from .fast_heads import fast_heads
@@ -32,6 +33,7 @@ def meta_of_the_config(cfg: Config) -> dict:
 class Inference:
     """`meta` is what is known of the classes. `normaliser` is None if the model takes 8-bit colour images."""
 
+    @without_chatter()  # building the model imports its toolbox
     def __init__(self, cfg: Config, checkpoint: str | Path) -> None:
         self.task, self.model = toolbox_task_of(cfg), build_model(cfg, checkpoint)
         self.meta = self.model.dataset_meta if self.model.dataset_meta.get('classes') else meta_of_the_config(cfg)

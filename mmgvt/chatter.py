@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from contextlib import redirect_stdout
-from typing import ContextManager, TextIO, cast
+from contextlib import contextmanager, redirect_stdout
+from typing import Iterator, TextIO, cast
 
 _CHATTER = re.compile(
     r'loading annotations into memory|creating index|index created|Loading and preparing results|(Done|DONE) \(t='
@@ -25,6 +25,8 @@ class _WithoutChatter:
         return len(text) if ends_chatter or self._was_chatter else self._stream.write(text)
 
 
-def without_chatter() -> ContextManager[object]:
-    """For the length of a command."""
-    return redirect_stdout(cast(TextIO, _WithoutChatter(sys.stdout)))
+@contextmanager
+def without_chatter() -> Iterator[None]:
+    """Filters standard output for the length of a block, or of each call of a function that it decorates."""
+    with redirect_stdout(cast(TextIO, _WithoutChatter(sys.stdout))):
+        yield
