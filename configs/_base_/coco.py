@@ -41,6 +41,7 @@ train_dataloader = dict(
 val_dataloader = test_dataloader = dict(
     batch_size=1,
     num_workers=2,
+    persistent_workers=True,
     sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(
         type='CocoDataset',

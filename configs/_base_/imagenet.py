@@ -3,6 +3,7 @@
 _base_ = 'runtime.py'
 default_scope = 'mmpretrain'
 data_root = 'data/imagenet'
+env_cfg = dict(cudnn_benchmark=True)  # the training crops have one size
 
 data_preprocessor = dict(num_classes=1000, to_rgb=True, mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
 model = dict(
@@ -50,6 +51,7 @@ def _loader(root, split, steps):
         batch_size=128,
         num_workers=6,
         persistent_workers=True,
+        pin_memory=True,
         collate_fn=dict(type='default_collate'),
         sampler=dict(type='DefaultSampler', shuffle=split == 'train'),
         dataset=dict(type='ImageNet', data_root=root, split=split, pipeline=pipeline),

@@ -3,6 +3,7 @@
 _base_ = 'runtime.py'
 default_scope = 'mmseg'
 data_root = 'data/ade/ADEChallengeData2016'
+env_cfg = dict(cudnn_benchmark=True)  # the training crops have one size
 
 _head = dict(num_classes=150, norm_cfg=dict(type='SyncBN'), dropout_ratio=0.1, align_corners=False)
 model = dict(
@@ -47,14 +48,15 @@ _augment = [
 ]
 train_dataloader = dict(
     batch_size=2,
-    num_workers=2,
+    num_workers=4,
     persistent_workers=True,
     sampler=dict(type='InfiniteSampler', shuffle=True),
     dataset=dict(_split('training', [_load, _truth, *_augment, _pack]), data_root=data_root),
 )
 val_dataloader = test_dataloader = dict(
     batch_size=1,
-    num_workers=2,
+    num_workers=4,
+    persistent_workers=True,
     sampler=dict(type='DefaultSampler', shuffle=False),
     dataset=dict(_split('validation', [_load, _test_sizes[2], _truth, _pack]), data_root=data_root),
 )

@@ -2,6 +2,7 @@
 
 _base_ = '../_base_/runtime.py'
 default_scope = 'mmengine'
+env_cfg = dict(cudnn_benchmark=True)  # the training crops have one size
 _size = 224
 
 model = dict(
@@ -19,6 +20,7 @@ def _loader(size, training):
         batch_size=32,
         num_workers=4,
         persistent_workers=training,
+        pin_memory=True,
         collate_fn=dict(type='default_collate'),
         sampler=dict(type='InfiniteSampler' if training else 'DefaultSampler', shuffle=training),
         dataset=dict(

@@ -8,7 +8,7 @@ from typing import Callable
 
 import torch
 from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
-from torch import nn
+from torch import Tensor, nn
 
 from .. import files
 from ..cards import has_bfloat16
@@ -32,6 +32,11 @@ SECONDS_BETWEEN_SAVES = 120
 def _rate(step: int, steps: int) -> float:
     peak = PEAK_RATE * min(1, steps / _STEPS_FOR_THE_PEAK) ** 0.5
     return peak * min(1, (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / (_DECAY_SHARE * steps))
+
+
+def _sent_to(device: torch.device, pixels: Tensor) -> Tensor:
+    """Copies the pixels to the device. A copy from memory that is not pinned would first wait for the last step."""
+    return pixels.pin_memory().to(device, non_blocking=True) if device.type == 'cuda' else pixels.to(device)
 
 
 def inherit_and_distil(
@@ -59,19 +64,24 @@ def inherit_and_distil(
     if get_world_size() > 1:
         wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     last_save = time.monotonic()
+    # The steps before the first gradient that is not finite. Reading it waits for the GPU, so that is done rarely.
+    sound_steps = torch.tensor(saved['step'], device=device)
     for step in range(saved['step'], steps):
         for group in optimizer.param_groups:
             group['lr'] = _rate(step, steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=model.may_use_half and has_bfloat16(device)):
-            loss = torch.stack(list(wrapped(crops(BATCH).to(device), mode='loss').values())).sum()
+            loss = torch.stack(list(wrapped(_sent_to(device, crops(BATCH)), mode='loss').values())).sum()
         loss.backward()
         gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)
-        if not gradient.isfinite():  # on every rank alike, since they share their gradients
-            raise InputError(f'Distillation diverged at step {step + 1}. Do the training images hold NaN?')
+        sound_steps += gradient.isfinite() & (sound_steps == step)
         optimizer.step()
         optimizer.zero_grad()
-        if (step + 1) % max(1, steps // _LOG_LINES) == 0:
+        if (step + 1) % max(1, steps // _LOG_LINES) == 0 or step + 1 == steps:
+            if sound_steps <= step:  # on every rank alike, since they share their gradients
+                raise InputError(
+                    f'Distillation diverged at step {int(sound_steps) + 1}. Do the training images hold NaN?'
+                )
             log(f'Distilling, step {step + 1} of {steps}: loss {loss.item():.3f}')
-        if is_main_process() and time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
+        if is_main_process() and time.monotonic() - last_save > SECONDS_BETWEEN_SAVES and sound_steps > step:
             save(step + 1)
             last_save = time.monotonic()

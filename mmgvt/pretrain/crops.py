@@ -16,9 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..data.unlabelled import list_images, scored_part
 from .images import centre_crop, random_crop, random_window, read_colour
 from .top1 import imagenet_labels
+from .unlabelled_view import without_masks
 
 NO_LABEL = -1
 _MOST_WINDOWS = 4  # from each image that is loaded
+_CROPS_AHEAD = 32  # that the workers keep ready: several steps' worth, since images differ in the time that they take
 
 
 @DATASETS.register_module()
@@ -62,17 +64,18 @@ class _Windows(IterableDataset):
     def __iter__(self) -> Iterator[Tensor]:
         for _ in count():
             image = self.dataset[int(torch.randint(len(self.dataset), ()))]['inputs']
-            image = image.flip(0) if self.reverse_channels else image
             for _ in range(max(1, min(_MOST_WINDOWS, image.shape[1:].numel() // (2 * self.size) ** 2))):
-                yield random_window(image, self.size, self.size)
+                window = random_window(image, self.size, self.size)
+                yield window.flip(0) if self.reverse_channels else window
 
 
 class DatasetCrops:
     """Draws batches of windows of a training dataset's images, at the scale that its own pipeline gives them."""
 
     def __init__(self, loader: DataLoader, size: int, reverse_channels: bool) -> None:
-        windows = _Windows(loader.dataset, size, reverse_channels)
-        self._windows = iter(DataLoader(windows, batch_size=None, num_workers=loader.num_workers))
+        windows, workers = _Windows(without_masks(loader.dataset), size, reverse_channels), loader.num_workers
+        ahead = max(2, -(-_CROPS_AHEAD // workers)) if workers else None
+        self._windows = iter(DataLoader(windows, batch_size=None, num_workers=workers, prefetch_factor=ahead))
 
     def __call__(self, number: int) -> Tensor:
         """(number, channels, size, size) pixels."""

@@ -188,8 +188,8 @@ class GVTDistiller(BaseModel):
         scores: list[dict[str, object]] = [dict(losses=a, cosines=b) for a, b in zip(losses.tolist(), cosines.tolist())]
         if labels is not None and self.teacher.classes == IMAGENET_CLASSES and (labels != NO_LABEL).any():
             guesses = torch.stack(self.classify(inputs, pairs[-1]), 1).argmax(2)
-            for score, guess, label in zip(scores, guesses, labels):
-                score.update({} if label == NO_LABEL else dict(right=(guess == label).tolist()))
+            for score, right, label in zip(scores, (guesses == labels[:, None]).tolist(), labels.tolist()):
+                score.update({} if label == NO_LABEL else dict(right=right))
         return scores
 
 

@@ -36,6 +36,7 @@ from ..widths import check_widths
 from . import resuming
 from .amp import dtype_of_wrapper, in_evaluation_dtype, wrapper_for_this_device
 from .best import KeepBestHook
+from .cudnn import CudnnBenchmarkHook
 from .decay import exempt_from_decay, with_our_layer_decay
 from .distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
 from .guards import GuardModulesHook
@@ -128,7 +129,8 @@ class GVTRunner(Runner):
         start_distributed(self._launcher, env_cfg)
         while Path(self.work_dir, time.strftime(_LOG_FOLDER)).exists():  # a run of this same second has logs there
             time.sleep(0.1)
-        super().setup_env(env_cfg)
+        self._tunes_cudnn = bool(env_cfg.get('cudnn_benchmark'))  # CudnnBenchmarkHook sees to it
+        super().setup_env({**env_cfg, 'cudnn_benchmark': False})
         self._spans_nodes = spans_nodes()
         log_dir = Path(self.work_dir, self.timestamp)
         self._new_log_dir = None if log_dir.exists() else log_dir
@@ -176,6 +178,8 @@ class GVTRunner(Runner):
         last = SaveConfigHook(), PlainCheckpointHook(), IntroduceHook(), ReportHook(best), StopHook(), self._start
         for hook in (GuardModulesHook(), *checks, *helpers, *last):  # those of one priority run in this order
             self.register_hook(hook)
+        if self._tunes_cudnn:
+            self.register_hook(CudnnBenchmarkHook())
 
     @staticmethod
     def build_dataloader(
@@ -184,6 +188,8 @@ class GVTRunner(Runner):
         """As mmengine's, but `num_workers=0` needs no change to `persistent_workers`, and workers outlast a signal."""
         if isinstance(dataloader, dict) and not dataloader.get('num_workers'):
             dataloader = {**dataloader, 'persistent_workers': False}
+        if isinstance(dataloader, dict) and get_device() == 'cpu':  # torch would warn that there is no GPU to pin for
+            dataloader = {**dataloader, 'pin_memory': False}
         built = Runner.build_dataloader(dataloader, seed, diff_rank_seed)
         if built is not dataloader:
             built.worker_init_fn = partial(start_worker, built.worker_init_fn)
