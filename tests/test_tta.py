@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,3 +77,11 @@ def test_views_vote_by_score():
     assert_close(merged.scores, torch.tensor([0.6, 0.4, 0.2]))
     assert_close(merged.bboxes[0], torch.tensor([0.5, 0, 10.5, 10]))
     assert torch.equal(merged.masks, torch.stack([*first.masks, second.masks[1]]))
+
+
+def test_autocast_does_not_round_the_merged_boxes():
+    boxes = torch.tensor([[1001.25, 703.5, 1203.25, 901.5]])
+    views = [InstanceData(bboxes=boxes + shift, scores=torch.ones(1), labels=torch.tensor([0])) for shift in (0, 1)]
+    with torch.autocast('cpu', torch.bfloat16):
+        merged = MaskTTAModel.merge(SimpleNamespace(iou_threshold=0.5, max_per_img=9), views)
+    assert torch.equal(merged.bboxes, boxes + 0.5)
