@@ -1,52 +1,66 @@
-"""Runs commands on a pretended GPU, with real values: python benchmarks/gpu_rehearse.py train CONFIG --amp [+ test ...]
+"""Runs commands on pretended GPUs, with real values.
 
-CUDA autocast, the loss scaler, the fused optimiser and every CUDA branch run, in one process, so without NCCL or DDP.
-It needs torch's CPU build. A first `--verdict passed` takes the kernels, in Triton's slow interpreter, and
-`--verdict MODULE` runs that module as their check.
+    python benchmarks/gpu_rehearse.py --gpus 2 -- tools/dist_train.sh CONFIG 2
+    python benchmarks/gpu_rehearse.py train CONFIG + test RUN
+
+After `--` comes any command, and each Python process under it sees the GPUs. Without `--`, mmgvt's commands run one
+after another in this process. CUDA autocast, the loss scaler, the fused optimiser, DistributedDataParallel,
+SyncBatchNorm and every CUDA branch run. The CPU computes torch's operators, gloo serves for NCCL, and the Triton
+kernels run in Triton's slow interpreter.
 """
 
 from __future__ import annotations
 
+import argparse
 import os
-
-os.environ['TRITON_INTERPRET'] = '1'
-
-from gpu_model import pretend
-
-# isort: split
-
+import subprocess
 import sys
 from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import mmcv._ext
-import mmengine.device.utils
-import mmengine.runner.runner
-
-from mmgvt import cli
-from mmgvt.ops import choices
-from mmgvt.ops.triton import verdict
-
-_MMCV_OPERATORS = ('nms', 'roi_align_forward', 'roi_align_backward', 'bbox_overlaps')
+from gpu_model.rehearsal import Rehearsal
 
 
-def main(arguments: list[str]) -> int:
-    check, arguments = (arguments[1], arguments[2:]) if arguments[0] == '--verdict' else ('refused', arguments)
-    commands = [list(words) for between, words in groupby(arguments, lambda word: word == '+') if not between]
-    mmengine.device.utils.DEVICE, mmengine.runner.runner.collect_env = 'cuda', dict
-    for name in _MMCV_OPERATORS:
-        setattr(mmcv._ext, name, pretend.on_the_host(getattr(mmcv._ext, name)))
-    if check in ('passed', 'refused'):
-        verdict._run_check = lambda *_: (verdict.Verdict(check == 'passed', 'this is a rehearsal'), False)
-    verdict.CHECK = check
-    with pretend.pretending(pretend.Card(with_values=True)):
-        for command in commands:
-            with choices.recording() as made:
-                status = cli.main(command)
-            print(f'{command[0]} took the paths {sorted({choice.path for choice in made})}', flush=True)
-            if status:
-                return status
+def run_mmgvt(words: list[str]) -> int:
+    """Runs commands that are joined by +, until one fails. It prints the paths that each took through the model."""
+    from mmgvt import cli
+    from mmgvt.ops import choices
+
+    for command in (list(part) for between, part in groupby(words, lambda word: word == '+') if not between):
+        with choices.recording() as made:
+            status = cli.main(command)
+        print(f'{command[0]} took the paths {sorted({choice.path for choice in made})}', flush=True)
+        if status:
+            return status
     return 0
 
 
+def main(command: list[str], gpus: int, self_test: str, record: Path | None, exclusive: bool) -> int:
+    with TemporaryDirectory() as locks:
+        rehearsal = Rehearsal(gpus, self_test, str(record.resolve()) if record else None, locks if exclusive else None)
+        rehearsal.export()
+        if command[0] == '--':
+            return subprocess.call(command[1:], env={'PYTHON': sys.executable, **os.environ})
+        rehearsal.start()
+        return run_mmgvt(command)
+
+
 if __name__ == '__main__':
-    sys.exit(main(sys.argv[1:]))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument('--gpus', type=int, default=1, metavar='N')
+    parser.add_argument(
+        '--self-test',
+        choices=['run', 'passed', 'failed'],
+        default='run',
+        help="run the kernels' self-test, or assume its result; with 'failed', GVT runs in plain torch, which is quick",
+    )
+    parser.add_argument(
+        '--record', type=Path, metavar='FILE', help='append a line of JSON for each CUDA context and Triton launch'
+    )
+    parser.add_argument('--exclusive', action='store_true', help='let only one process at a time use each GPU')
+    parser.add_argument('command', nargs=argparse.REMAINDER)
+    arguments = parser.parse_args()
+    if arguments.command in ([], ['--']):
+        parser.error('give a command')
+    sys.exit(main(**vars(arguments)))

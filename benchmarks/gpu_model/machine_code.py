@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import KernelInterface
-from triton.runtime.jit import MockTensor, create_function_from_signature
+from triton.runtime.jit import JITFunction, MockTensor, create_function_from_signature
 
 from .triton_costs import Launch
 
@@ -55,6 +55,8 @@ class _Pointer(MockTensor):
 @lru_cache(maxsize=None)
 def _binder(kernel: KernelInterface, architecture: int) -> tuple:
     backend = make_backend(GPUTarget('cuda', architecture, _WARP))
+    if not isinstance(kernel, JITFunction):  # Triton's interpreter is on
+        kernel = JITFunction(kernel.fn, **kernel.kwargs)
     return backend, create_function_from_signature(kernel.signature, kernel.params, backend)
 
 

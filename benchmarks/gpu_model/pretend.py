@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
-from typing import Iterator
+from typing import Callable, Iterator
 from unittest import mock
 
 import torch
@@ -17,13 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime import KernelInterface
 
 from mmgvt.ops import backends
 from mmgvt.ops.triton import launch
 
-from . import cuda_operators, toolboxes
+from . import cuda_operators, nccl, toolboxes
 from .runtime import Runtime
 
 _MIX_DEVICES = {'copy_', '_to_copy', 'index', 'index_put', 'index_put_', '_index_put_impl_'}
@@ -64,9 +63,18 @@ class GPUTensor(Tensor):
         return self.cpu().tolist()
 
 
+def _map_tensors(function: Callable[[Tensor], object], tree: object) -> object:
+    """Applies `function` within lists, tuples and dicts. torch's `tree_map_only` is several times slower."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([_map_tensors(function, x) for x in tree])
+    return {key: _map_tensors(function, x) for key, x in tree.items()} if type(tree) is dict else tree
+
+
 def behind(tree: object) -> object:
     """The same nesting, with each `GPUTensor` replaced by the tensor behind it."""
-    return tree_map_only(GPUTensor, lambda tensor: tensor.behind, tree)
+    return _map_tensors(lambda tensor: getattr(tensor, 'behind', tensor), tree)
 
 
 @lru_cache(maxsize=None)
@@ -83,6 +91,10 @@ class GPU(TorchDispatchMode):
         super().__init__()
         self.storage, self.runtime = torch.device('cpu' if with_values else 'meta'), runtime or Runtime()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it slows every operator
+
     def ran(self, operator: OpOverload, arguments: tuple, named: dict, out: object) -> None:
         """Called after each of torch's operators that touched a GPU."""
 
@@ -90,6 +102,9 @@ class GPU(TorchDispatchMode):
         self, kernel: KernelInterface, programs: int, resources: launch.Resources, arguments: dict
     ) -> None:
         """Called for each Triton kernel. With values, Triton's interpreter must be on."""
+        devices = {x.device for x in arguments.values() if isinstance(x, Tensor)}
+        if any(device.type == 'cuda' for device in devices) and devices != {torch.device('cuda', self.runtime.index())}:
+            raise ValueError(f'{kernel.__name__} starts on cuda:{self.runtime.index()}, with tensors on {devices}')
         if self.storage.type == 'cpu':
             with _disable_current_modes():
                 kernel[(programs,)](**behind(arguments))
@@ -99,7 +114,10 @@ class GPU(TorchDispatchMode):
 
     def run(self, operator: OpOverload, arguments: tuple, named: dict) -> object:
         """Runs one operator on the tensors behind its arguments."""
-        tensors = [x for x in tree_leaves((arguments, named)) if isinstance(x, Tensor)]
+        tensors: list[Tensor] = []
+        _map_tensors(tensors.append, (arguments, named))
+        if operator.namespace == 'c10d':
+            nccl.check_collective(arguments, tensors)
         source, target = next((x.device for x in tensors if isinstance(x, GPUTensor)), None), named.get('device')
         destination = source if target is None else torch.device(target)
         lands_on_gpu = destination is not None and destination.type == 'cuda'
@@ -112,22 +130,24 @@ class GPU(TorchDispatchMode):
             with self:
                 return operator.decompose(*arguments, **named)
         self._check(operator, tensors)
+        if source is not None and source.index not in self.runtime.contexts:  # it was unpickled from another rank
+            self.runtime.create_context(source, 'tensor')
         placed = named
         if target is not None and lands_on_gpu:
             destination = torch.device('cuda', self.runtime.create_context(destination, 'tensor'))
             placed = {**named, 'device': self.storage}
         out = cuda_operators.as_cuda_would(operator, behind(arguments), behind(placed))
-        given = {
-            id(getattr(x, 'behind', x)): x for x in tensors
-        }  # an in-place operator returns its argument
+        given = {id(getattr(x, 'behind', x)): x for x in tensors}  # an in-place operator returns its argument
         if torch.Tag.inplace_view in operator.tags and operator is not torch.ops.aten.detach_.default:
             with torch._C._DisableTorchDispatch():
+                if operator is torch.ops.aten.resize_.default:  # which may outgrow the storage
+                    arguments[0].data = GPUTensor(out, source)
                 arguments[0].as_strided_(out.shape, out.stride(), out.storage_offset())
 
         def wrap(x: Tensor) -> Tensor:
             return given[id(x)] if id(x) in given else GPUTensor(x, destination) if lands_on_gpu else x
 
-        out = tree_map_only(Tensor, wrap, out)
+        out = _map_tensors(wrap, out)
         self.ran(operator, arguments, named, out)
         return out
 
@@ -152,7 +172,7 @@ def pretending(gpu: GPU) -> Iterator[GPU]:
         patches.enter_context(gpu.runtime.installed())
         patches.enter_context(toolboxes.on_cuda())
         patches.enter_context(mock.patch.object(backends, 'PLAIN_TENSORS', (*backends.PLAIN_TENSORS, GPUTensor)))
-        patches.enter_context(mock.patch.object(launch, 'start', gpu.start_kernel))
+        patches.enter_context(mock.patch.multiple(launch, start=gpu.start_kernel, DIRECT=False, create=True))
         patches.enter_context(mock.patch.object(F, 'scaled_dot_product_attention', attention))
         with torch.autograd.set_multithreading_enabled(False), gpu:
             yield gpu

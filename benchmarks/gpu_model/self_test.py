@@ -1,4 +1,4 @@
-"""Takes the kernels' self-test as done, for scripts that count what a run would launch."""
+"""Skips the kernels' self-test, for scripts that count or rehearse what a run would do after it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ import torch
 from mmgvt.ops.triton import verdict
 
 
-def assume_self_test_passed() -> None:
-    """Lets `backend='auto'` take the fused kernels in half precision on each pretended GPU, and print nothing."""
-    for index in range(torch.cuda.device_count()):
-        for dtype in torch.float16, torch.bfloat16, torch.float32:
-            verdict.adopt(index, dtype, verdict.Verdict(dtype != torch.float32, 'assumed'), log=lambda line: None)
+def assume_self_test_passed(passed: bool = True) -> None:
+    """Gives each self-test of this process that result. A GPU or a precision that is never tested is still refused."""
+
+    def examine(device_index: int, dtype: torch.dtype, afresh: bool = False) -> verdict.Verdict:
+        reason = verdict.unfit(device_index, dtype)
+        assumed = f'their self-test is assumed to have {"passed" if passed else "failed"}'
+        return verdict.Verdict(passed and reason is None, reason or assumed)
+
+    verdict.examine = examine
