@@ -8,7 +8,7 @@ endif
 ENV := .envs/$(STACK)
 RUN := PATH="$(CURDIR)/$(ENV)/bin:$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: env demo test lint
+.PHONY: env demo test lint bundle
 
 env: $(ENV)/.installed
 
@@ -23,6 +23,10 @@ lint: env
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) clang-format --dry-run --Werror mmgvt/ops/cpu/csrc/*
+
+# Wheels and one command for a GPU machine that has no network, in dist/bundle.
+bundle: env
+	$(RUN) python benchmarks/bundle/build.py
 
 .envs/current/.stack: requirements.txt requirements-dev.txt envs/opencv-python/pyproject.toml \
 		mmcv_stand_in/pyproject.toml mmcv_stand_in/mmcv/_ext.py
