@@ -39,11 +39,19 @@ def check(backend, tensors, kernel, dilation, dtype=torch.float32, tolerance=1e-
     assert_close(found, wanted, tolerance)
 
 
+def require_natten(monkeypatch):
+    """On a CPU, NATTEN calls torch's uncompiled FlexAttention. That has gradients, which torch 2.11 refuses to give."""
+    pytest.importorskip('natten')
+    monkeypatch.setattr('torch.nn.attention.flex_attention._validate_device', lambda *_: None)
+
+
 @pytest.mark.parametrize('case', CASES)
 @pytest.mark.parametrize('backend', ['torch', 'cpu', 'triton', 'natten'])
-def test_every_backend_equals_brute_force(backend, case):
-    if backend in ('triton', 'natten'):
+def test_every_backend_equals_brute_force(backend, case, monkeypatch):
+    if backend == 'triton':
         pytest.importorskip(backend)
+    elif backend == 'natten':
+        require_natten(monkeypatch)
     batch = 1 if backend == 'triton' and case[5] > 1 else 2
     check(backend, inputs(*case[:5], batch, biased=backend != 'natten'), *case[4:])
 
@@ -160,8 +168,8 @@ def test_auto_takes_the_kernels_where_they_are_built(monkeypatch):
         GVT(backend='cpu')
 
 
-def test_natten_serves_a_rope_network_and_never_drops_a_bias():
-    pytest.importorskip('natten')
+def test_natten_serves_a_rope_network_and_never_drops_a_bias(monkeypatch):
+    require_natten(monkeypatch)
     ours, theirs = small(position='rope', backend='torch'), small(position='rope', backend='natten')
     theirs.load_state_dict(ours.state_dict())
     images = torch.randn(1, 3, 40, 52)
