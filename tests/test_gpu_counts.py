@@ -1,11 +1,13 @@
 """What a step would launch and move on a GPU, and the kernels' machine code. Neither needs a GPU, or times anything."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 from helpers import ROOT
+from toolbox import SHIPPED
 
 pytest.importorskip('triton')
 
@@ -34,3 +36,11 @@ def test_the_first_stage_compiles_well_and_a_new_size_compiles_nothing():
     printed = benchmark('gpu_compile.py', '--presets=nat:tiny', '--architectures=80', '--dtypes=float16', '--stages=0')
     assert all(name in printed for name in ('attention_key_grads', 'projection_ffn_backward', 'weight_grads'))
     assert printed.endswith(' 0 faults\n')
+
+
+def test_each_kernel_variant_of_a_default_run_was_probed_inheriting_included():
+    configs = [SHIPPED['detector'], SHIPPED['classifier'], 'mask-rcnn_gvt-caformer-m_fpn_1x_coco']
+    printed = benchmark(ROOT / 'tests/probed_variants.py', *configs, 'mask-rcnn_swin-t_fpn_1x_coco')
+    counts = re.findall(r'(\d+) variants, all probed; shipped: (\w+)', printed)
+    assert [shipped for _, shipped in counts] == ['True', 'True', 'False', 'False']
+    assert int(counts[0][0]) > int(counts[1][0]) > 50  # the classifier does not inherit

@@ -3,14 +3,16 @@
 import json
 import os
 import re
+import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from helpers import ROOT, SMALL
 from toolbox import free_port, metrics, scalars, script, small_config
 
-from mmgvt.ops.triton import verdict
+from mmgvt.ops.triton import self_test, self_test_process
 from mmgvt.weights import read_checkpoint
 
 pytest.importorskip('triton')
@@ -51,7 +53,7 @@ def test_every_task_trains_validates_and_resumes_after_the_kernels_were_rejected
 
     # One line for each run, so validation took the precision of training.
     assert printed.count('their self-test is assumed to have failed') == 5
-    assert printed.count('GVT runs in plain torch') == 5 and 'triton fused' not in printed
+    assert printed.count(f'WARNING - {self_test.FALLBACK}') == 5 and 'triton fused' not in printed
     assert 'Resumed at' in printed and (tmp_path / 'segmentor/iter_3.pth').exists()
     for kind in 'detector', 'segmentor', 'classifier':
         optimiser = read_checkpoint(tmp_path / kind / 'iter_2.pth')['optimizer']
@@ -60,14 +62,15 @@ def test_every_task_trains_validates_and_resumes_after_the_kernels_were_rejected
         assert torch.tensor(list(scalars(tmp_path / kind, 'loss').values())).isfinite().all()
 
 
-def test_a_run_inherits_on_the_gpu_and_settles_the_kernels_once_for_each_precision(tmp_path, data, donor):
+def test_a_run_that_inherits_asks_for_all_its_probes_at_once(tmp_path, data, donor):
     start = dict(type='Inherit', donor=donor, steps=2)
     config = small_config('segmentor', tmp_path, model__backbone__arch=SHALLOW, model__backbone__init_cfg=start)
-    train = 'train', config, *data['segmentor'], '--amp', '--iters', 1, '--work-dir', tmp_path / 'run'
+    train = 'train', config, *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
     printed = rehearse(tmp_path, '--self-test', 'failed', *train)
     (log,) = (tmp_path / 'run').glob('*/*.log')
-    assert log.read_text().count('GVT runs in plain torch') == printed.count('GVT runs in plain torch') == 2
+    assert log.read_text().count(self_test.FALLBACK) == printed.count(self_test.FALLBACK) == 2  # float16 and bfloat16
     assert 'Distilling, step 2 of 2' in printed and 'use --amp' not in printed
+    assert printed.count('The self-test would run here') == 2  # the probes, and then their fallbacks
     (made,) = (tmp_path / 'run/inherited').glob('*.pth')
     assert all(tensor.isfinite().all() for tensor in read_checkpoint(made)['state_dict'].values())
 
@@ -95,6 +98,32 @@ def test_the_launch_scripts_train_and_test_through_the_kernels_on_two_gpus(tmp_p
 
     rehearse(tmp_path, *machine, ROOT / 'tools/dist_test.sh', run, 2, '--amp', '--work-dir', tmp_path / 'test')
     assert metrics(tmp_path / 'test')['accuracy/top1'] == scalars(run, 'accuracy/top1')[1]
+
+
+def test_a_shipped_config_with_no_flag_takes_the_fused_kernels_on_exclusive_gpus(tmp_path, shapes):
+    """Nothing is patched: the self-test runs for real. The run is stopped after its first step."""
+    (tmp_path / 'data/ade').mkdir(parents=True)
+    (tmp_path / 'data/ade/ADEChallengeData2016').symlink_to(shapes[1])
+    machine = sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', '--exclusive', '--record', tmp_path / 'record', '--'
+    command = ROOT / 'tools/dist_train.sh', ROOT / 'configs/demo/upernet_gvt-nat-pico_shapes.py', '1'
+    environment = dict(os.environ, TORCH_HOME=str(tmp_path), PORT=free_port(), PYTHONUNBUFFERED='1')
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    printed = ''
+    with subprocess.Popen([*machine, *command], cwd=tmp_path, env=environment, **pipes) as job:
+        try:
+            for line in job.stdout:
+                printed += line
+                if 'Backend:' in line:
+                    break
+        finally:
+            for process in psutil.Process(job.pid).children(recursive=True):
+                process.kill()
+    assert 'mixed precision; triton fused blocks in 100% of the blocks' in printed, printed[-4000:]
+    assert 'GVT takes its fused GPU kernels in torch.float16: 8 probes passed' in printed
+    probed, launched = set(), set()
+    for event in events(tmp_path / 'record', 'launch'):
+        (probed if self_test_process.MODULE in event['argv'] else launched).add(event['variant'])
+    assert len(launched) > 30 and launched <= probed
 
 
 def test_a_segmentor_keeps_its_sync_batch_norm_on_two_gpus(tmp_path, data):
@@ -141,5 +170,5 @@ def test_a_real_gpu(tmp_path, data, donor, kind):
     train = 'train', config, *data[kind], '--amp', '--iters', 4, '--work-dir', tmp_path / 'run'
     gpu = dict(CUDA_VISIBLE_DEVICES=os.environ.get('CUDA_VISIBLE_DEVICES', '0'))
     printed = script(sys.executable, '-m', 'mmgvt', *train, **gpu)
-    assert ('GVT takes its fused GPU kernels' in printed) == (verdict.unfit(0, torch.float16) is None)
+    assert ('GVT takes its fused GPU kernels' in printed) == (self_test.unsupported_reason(0, torch.float16) is None)
     assert (tmp_path / 'run/iter_4.pth').exists()

@@ -172,7 +172,7 @@ def pretending(gpu: GPU) -> Iterator[GPU]:
         patches.enter_context(gpu.runtime.installed())
         patches.enter_context(toolboxes.on_cuda())
         patches.enter_context(mock.patch.object(backends, 'PLAIN_TENSORS', (*backends.PLAIN_TENSORS, GPUTensor)))
-        patches.enter_context(mock.patch.multiple(launch, start=gpu.start_kernel, DIRECT=False, create=True))
+        patches.enter_context(mock.patch.multiple(launch, start=gpu.start_kernel, DIRECT=False))
         patches.enter_context(mock.patch.object(F, 'scaled_dot_product_attention', attention))
         with torch.autograd.set_multithreading_enabled(False), gpu:
             yield gpu

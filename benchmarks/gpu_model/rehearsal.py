@@ -48,4 +48,4 @@ class Rehearsal(NamedTuple):
         if self.self_test != 'run':
             from .self_test import assume_self_test_passed
 
-            assume_self_test_passed(self.self_test == 'passed')
+            assume_self_test_passed(self.self_test == 'passed', log=True)

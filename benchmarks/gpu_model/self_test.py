@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Iterable
 
-from mmgvt.ops.triton import verdict
+from mmgvt.ops.triton import self_test
+from mmgvt.ops.triton.probes import Probe
+from mmgvt.ops.triton.self_test_process import FAILED, PASSED, Result
 
 
-def assume_self_test_passed(passed: bool = True) -> None:
-    """Gives each self-test of this process that result. A GPU or a precision that is never tested is still refused."""
+def assume_self_test_passed(passed: bool = True, log: bool = False) -> None:
+    """Gives each probe of this process that result. With `log`, it prints a line wherever probes would have run."""
+    status = PASSED if passed else FAILED
 
-    def examine(device_index: int, dtype: torch.dtype, afresh: bool = False) -> verdict.Verdict:
-        reason = verdict.unfit(device_index, dtype)
-        assumed = f'their self-test is assumed to have {"passed" if passed else "failed"}'
-        return verdict.Verdict(passed and reason is None, reason or assumed)
+    def assume(probes: Iterable[Probe], device_index: int) -> self_test.Results:
+        if log:
+            print(f'The self-test would run here, on cuda:{device_index}', flush=True)
+        return dict.fromkeys(probes, Result(status, f'their self-test is assumed to have {status}'))
 
-    verdict.examine = examine
+    self_test._test, self_test._cached = assume, lambda path: None

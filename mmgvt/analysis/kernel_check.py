@@ -1,143 +1,105 @@
-"""Tries the Triton kernels on a card: python -m mmgvt.analysis.kernel_check cuda:0 bfloat16
+"""Runs the probes of the kernels' self-test, which `mmgvt.ops.triton.self_test` sends as lines of JSON.
 
-They pass if their errors against float32 are at most twice plain torch's own, and if they are faster. The last line of
-the output is the verdict, in JSON. `mmgvt.ops.triton.verdict` runs this, and keeps what it says.
+A probe builds the smallest modules that launch its kernel variants. It passes if the kernels' errors against float32,
+in the output and in every gradient, are at most twice those of plain torch in the same precision.
 """
 
 from __future__ import annotations
 
 import json
 import sys
-from typing import Iterator, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
-from ..fusion.triton_blocks import TritonBlocks
-from ..fusion.triton_halves import TritonHalves
-from ..network import GVT
-from ..ops import choices
-from ..ops.triton.verdict import INCONCLUSIVE, Verdict
-from .speed import make_step, median_seconds
+from ..ops.triton import operators
+from ..ops.triton.probes import Probe
+from ..ops.triton.self_test_process import ANSWER, FAILED, PASSED, Result
+from .probe_modules import ProbeModule, Shape, probe_module
 
 ALLOWED_ERROR = 2  # times plain torch's
-_TIMED_STEPS = 5
-_ARCH = dict(embed_dims=128, depths=(3, 3, 3, 3), num_heads=(2, 4, 8, 16), mlp_ratio=None)  # GVT-Tiny's widths
-
-
-class Probe(NamedTuple):
-    """One stage of a network, on (B, H, W) maps."""
-
-    settings: dict
-    stage: int
-    size: tuple[int, int, int]
-
-
-# Odd maps, maps that are smaller than a neighbourhood, and maps in which every token is near a border.
-PROBES = (
-    Probe(dict(arch=_ARCH), 0, (2, 37, 45)),
-    Probe(dict(arch=_ARCH), 0, (3, 2, 3)),
-    Probe(dict(arch=_ARCH), 1, (2, 19, 8)),
-    Probe(dict(arch=_ARCH), 2, (2, 9, 13)),
-    Probe(dict(arch=_ARCH), 3, (3, 7, 5)),
-    Probe(dict(arch=_ARCH, block='swin'), 0, (2, 17, 23)),
-    Probe(dict(arch=_ARCH, block='caformer'), 0, (2, 11, 9)),
-)
-TIMED = Probe(dict(arch='tiny'), 3, (2, 512, 512))  # here the size is that of images, which pass through every stage
+FEWEST_VALUES = 64  # in a tensor that is judged alone
+SMALL_TENSORS = 'the pool of the smallest gradients'
 
 
 class Error(NamedTuple):
-    """Of one result against float32, each as a share of that result's length."""
+    """How far one result is from float32's, as a share of its length."""
 
     name: str
     of_kernels: float
     of_torch: float
 
     def ratio(self, dtype: torch.dtype) -> float:
-        """No result can be asked to be closer than its type's rounding."""
+        """The kernels' error over torch's, or over the rounding of `dtype` if torch is closer than that."""
         return self.of_kernels / max(self.of_torch, torch.finfo(dtype).eps)
 
 
-def _network(probe: Probe, device: torch.device) -> GVT:
-    """Its parameters are moved off their start, where zeros and ones would hide mistakes."""
+def _results(module: ProbeModule, x: Tensor, dtype: torch.dtype, fused: bool) -> dict[str, Tensor]:
+    """The output and, in training, every gradient."""
+    weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    inputs = {'the input': x.detach().requires_grad_(), **weights}
+    with torch.set_grad_enabled(module.training), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+        out = module.fused(inputs['the input']) if fused else module(inputs['the input'])
+    results = {'the output': out.detach()}
+    if module.training:
+        dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+        grads = torch.autograd.grad(out, list(inputs.values()), dout)
+        results.update({f'the gradient of {name}': grad for name, grad in zip(inputs, grads)})
+    return {name: tensor.float().flatten() for name, tensor in results.items()}
+
+
+def errors(probe: Probe, device: torch.device, maps: Sequence[Shape] | None = None) -> list[Error]:
+    """Compares the kernels and plain torch with float32, on the probe's own maps or on those of these (B, H, W).
+
+    The error of a few values is mostly luck. So each result is judged on all the maps together, and the smallest
+    gradients are judged as one.
+    """
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # the reference is true float32
     torch.manual_seed(0)
-    network = GVT(**probe.settings, out_indices=probe.stage, drop_path_rate=0.2, init='small')
-    with torch.no_grad():
-        for weight in network.parameters():
-            weight.add_(torch.randn_like(weight), alpha=min(0.1, 0.6 / weight.shape[1:].numel() ** 0.5))
-    return network.to(device)
+    dtype, input_dtype = getattr(torch, probe.dtype), getattr(torch, probe.input_dtype)
+    module = probe_module(probe).to(device, input_dtype)
+    pools: dict[str, list[list[Tensor]]] = {}
+    for size in maps or module.maps:
+        x = torch.randn(*size, *module.token_shape).to(device, input_dtype)
+        exact = _results(module.float(), x.float(), torch.float32, fused=False)
+        fused, plain = (_results(module.to(input_dtype), x, dtype, fused) for fused in (True, False))
+        for name, wanted in exact.items():
+            pool = name if len(wanted) >= FEWEST_VALUES else SMALL_TENSORS
+            pools.setdefault(pool, []).append([wanted, fused[name], plain[name]])
+    return [_error(name, *map(torch.cat, zip(*results))) for name, results in pools.items()]
 
 
-def _results(network: GVT, index: int, x: Tensor, backend: str, dtype: torch.dtype) -> dict[str, Tensor]:
-    network.set_backend(backend)
-    stage, inputs = network.stages[index], {'the input': x, **dict(network.stages[index].named_parameters())}
-    autocast = torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32)
-    with torch.no_grad(), autocast:
-        inferred = stage.eval()(x)
-    torch.manual_seed(1)  # for drop path
-    with autocast:
-        out = stage.train()(x)
-    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(2)).to(out)
-    grads = torch.autograd.grad(out, list(inputs.values()), weights)
-    named = {f'the gradient of {name}': grad for name, grad in zip(inputs, grads)}
-    return {'the output in inference': inferred, 'the output in training': out.detach(), **named}
+def _error(name: str, exact: Tensor, fused: Tensor, plain: Tensor) -> Error:
+    length = exact.norm().clamp(min=torch.finfo(exact.dtype).tiny)
+    return Error(name, float((fused - exact).norm() / length), float((plain - exact).norm() / length))
 
 
-def errors(probe: Probe, device: torch.device, dtype: torch.dtype) -> Iterator[Error]:
-    """Of the outputs, and of every gradient."""
-    network = _network(probe, device)
-    x = torch.randn(*probe.size, network.out_channels[-1]).to(device).requires_grad_()
-    wanted = _results(network, probe.stage, x, 'torch', torch.float32)
-    plain = _results(network, probe.stage, x, 'torch', dtype)
-    with choices.recording() as made:
-        ours = _results(network, probe.stage, x, 'triton', dtype)
-    if not any(choice.path in (TritonBlocks.name, TritonHalves.name) for choice in made):
-        raise RuntimeError(f'The fused kernels did not run: {made}')
-    where = f'{probe.settings.get("block", "nat")} stage {probe.stage + 1} on {probe.size}'
-    for name, exact in wanted.items():
-        length = exact.norm().clamp(min=torch.finfo(exact.dtype).tiny)
-        yield Error(f'{name} ({where})', *(float((found[name] - exact).norm() / length) for found in (ours, plain)))
+def check(probe: Probe, device: torch.device, maps: Sequence[Shape] | None = None) -> Result:
+    """Runs one probe. An exception is no result, and is left to the caller."""
+    dtype, worst = getattr(torch, probe.dtype), 0.0
+    for error in errors(probe, device, maps):
+        if not error.ratio(dtype) <= ALLOWED_ERROR:  # NaN too
+            return Result(
+                FAILED, f'{error.name} is off by {error.of_kernels:.2g}, and by {error.of_torch:.2g} in torch'
+            )
+        worst = max(worst, error.ratio(dtype))
+    return Result(PASSED, f"at most {worst:.2f} times plain torch's error")
 
 
-def _speed(timed: Probe, device: torch.device, dtype: torch.dtype) -> float:
-    """Of a training step with the kernels, where plain torch has 1."""
-    images = torch.randn(timed.size[0], 3, *timed.size[1:]).to(device)
-    networks = {backend: _network(timed, device).set_backend(backend) for backend in ('torch', 'triton')}
-    steps = {backend: make_step(network, images, True, dtype) for backend, network in networks.items()}
-    seconds = median_seconds(steps, device, _TIMED_STEPS)
-    return seconds['torch'] / seconds['triton']
+def _answer(result: Result) -> None:
+    print(f'\n{ANSWER}{json.dumps(result)}', flush=True)
 
 
-def check(device: torch.device, dtype: torch.dtype, probes: Sequence[Probe] = PROBES, timed: Probe = TIMED) -> Verdict:
-    """Parity, and then speed."""
-    worst = 0.0
-    for probe in probes:
-        for error in errors(probe, device, dtype):
-            if not error.ratio(dtype) <= ALLOWED_ERROR:  # NaN too
-                return Verdict(
-                    False, f'{error.name} is off by {error.of_kernels:.2g}, and by {error.of_torch:.2g} in torch'
-                )
-            worst = max(worst, error.ratio(dtype))
-    speed = _speed(timed, device, dtype)
-    if speed <= 1:
-        return Verdict(False, f'they are slower than plain torch, at {speed:.2f} times its speed')
-    return Verdict(
-        True, f"in {dtype} they had {speed:.1f} times plain torch's speed, and at most {worst:.1f} times its error"
-    )
-
-
-def main(device: str, dtype: str) -> int:
-    """Returns the exit status."""
-    torch.backends.cudnn.allow_tf32 = False  # the reference must be true float32
-    try:
-        torch.cuda.set_device(device)
-        print(json.dumps(check(torch.device(device), getattr(torch, dtype), PROBES, TIMED)))
-    except RuntimeError as error:
-        if 'out of memory' in str(error):  # CUDA's own, or that of torch's allocator
-            return INCONCLUSIVE
-        raise
-    return 0
+def main(device: torch.device) -> None:
+    """Answers once when a first kernel has run, and then once for each probe on standard input."""
+    torch.cuda.set_device(device)
+    ones = torch.ones(1, 1, 1, 16, device=device)
+    operators.grouped_norm(ones, ones.flatten(), ones.flatten(), 1, 1e-5, torch.float16).cpu()
+    _answer(Result(PASSED, 'ready'))
+    for line in sys.stdin:
+        _answer(check(Probe.from_json(json.loads(line)), device))
 
 
 if __name__ == '__main__':
-    sys.exit(main(*sys.argv[1:]))
+    main(torch.device(sys.argv[1]))

@@ -16,6 +16,7 @@ from ..analysis.speed import Timing
 from ..analysis.speed_plot import plot as draw
 from ..errors import InputError
 from ..files import require_writable, write_text
+from ..network.probes import self_test_ahead
 
 CASES = [f'{mode}:{shape}' for mode in ('infer', 'train') for shape in ('8x224x224', '2x512x512', '1x800x1344')]
 WHOLE_MODELS = ('mask-rcnn', 'upernet')  # as a case's kind, in place of infer or train
@@ -67,6 +68,7 @@ def benchmark(
     names = _names(models, no_compile, entries, installed)
     served = {case: _serving(case, names) for case in parsed}
     peer = next((name for name in ('mmdet-swin', 'timm-swin') if name in names), names[0])
+    _self_test_ahead([entries[name.partition('+')[0]] for name in names], parsed, device, precision)
     peak = speed.peak_macs_per_second(device, precision)
     title = f'{speed.hardware(device)}; torch {torch.__version__}; {dtype}; median of {rounds}'
     print(f'{title}; matrix-product peak {2 * peak / 1e9:.0f} GFLOP/s\n')
@@ -86,6 +88,15 @@ def benchmark(
     if plot:
         draw(rows, title, Path(plot))
     return rows
+
+
+def _self_test_ahead(
+    entries: Sequence[peers.Entry], cases: Sequence[Case], device: torch.device, dtype: torch.dtype
+) -> None:
+    if device.type == 'cuda':
+        with torch.device('meta'):
+            models = torch.nn.ModuleList(entry.build((224, 224)) for entry in entries)
+        self_test_ahead(models, device, dtype, training=any(case.train for case in cases))
 
 
 def _names(

@@ -11,8 +11,10 @@ from ..ops import backends
 from ..ops.cpu import library
 from ..ops.mode import Mode
 from ..ops.neighborhood import choose_path
-from ..ops.triton import verdict
+from ..ops.triton import self_test
+from ..ops.triton.self_test_process import PASSED
 from ..remedies import problem_in_new_process
+from .shipped_probes import TRAINING_DTYPE, shipped_probes
 
 _MMCV_OPERATORS = """
 import torch
@@ -30,14 +32,17 @@ def mmcv_operators_fault(device: str) -> str | None:
 
 
 def _report_gpu() -> list[str]:
-    """Checks the kernels afresh, and returns the faults. A card or a torch that is too old for them is none."""
-    faults = [mmcv_operators_fault('cuda')] if find_spec('mmcv') else []
-    for dtype in verdict.HALF_PRECISION:
-        found = verdict.examine(0, dtype, afresh=True)
-        print(f"  {str(dtype):16}'auto' takes {'the fused kernels' if found.passed else 'plain torch'}: {found.detail}")
-        if not (found.passed or verdict.unfit(0, dtype)):
-            faults.append(f'The GPU kernels were rejected in {dtype}: {found.detail}. Training works, but more slowly.')
-    return list(filter(None, faults))
+    """Runs the self-test afresh, and returns the faults. A GPU or a torch that the kernels do not support is none."""
+    faults = list(filter(None, [mmcv_operators_fault('cuda')])) if find_spec('mmcv') else []
+    if reason := self_test.unsupported_reason(0, TRAINING_DTYPE):
+        print(f"'auto' takes plain torch, and not the fused kernels: {reason}")
+        return faults
+    probes = shipped_probes()
+    self_test.forget(probes, 0)
+    results = self_test.run(probes, 0)
+    passed = sum(result.status == PASSED for result in results.values())
+    print(f"The fused kernels' self-test: {passed} of {len(probes)} probes passed")
+    return faults + [f'{self_test.FALLBACK}: {problem}' for problem in self_test.problems(results)]
 
 
 def _report_backends(device: str) -> None:

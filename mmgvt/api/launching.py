@@ -8,6 +8,7 @@ from mmengine.config import Config
 
 from ..mm.config import ConfigSource, Overrides, load_config
 from ..mm.engine.distributed import start_distributed
+from ..mm.engine.kernels import self_test_before_cuda
 from ..mm.engine.precision import PLAIN_WRAPPER
 
 
@@ -31,6 +32,11 @@ def amp_flag(amp: bool | None, amp_dtype: str | None, cfg_options: Overrides) ->
     return False if amp is None and not amp_dtype and asks_for_float32 else amp
 
 
-def join_ranks(cfg: Config) -> None:
-    """Joins the other ranks. `cfg` states the run's precision and its starting weights, and no GPU is in use yet."""
+def join_ranks(cfg: Config, testing: bool = False) -> None:
+    """Joins the other ranks. `cfg` must state the run's precision and its starting weights.
+
+    Joining takes this rank's GPU, so the kernels' self-test comes first. A single process checks its data before that.
+    """
+    if cfg.launcher != 'none':
+        self_test_before_cuda(cfg, testing)
     start_distributed(cfg.launcher, cfg.get('env_cfg', {}))

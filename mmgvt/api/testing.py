@@ -56,7 +56,7 @@ def test(
     cfg = config_of_the_run(config, cfg_options, work_dir, launcher)
     cfg.load_from, cfg.resume = str(checkpoint_for(config, checkpoint)), False
     cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
-    join_ranks(cfg)
+    join_ranks(cfg, testing=True)
     hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir))] if show_dir else []
     with ExitStack() as writing, ExitStack() as undo:
         if data is not None or split is not None:
@@ -74,7 +74,7 @@ def test(
             _dump_results(cfg, toolbox_task_of(cfg), Path(out), writing)
         if tta:
             enable_tta(cfg)
-        runner = GVTRunner.from_cfg(cfg)
+        runner = GVTRunner.from_cfg(cfg, testing=True)
         for hook in hooks:
             runner.register_hook(hook)
         with runner.no_trace_unless_started(undo.pop_all()):

@@ -4,7 +4,8 @@
 `Mode`, and either runs or says why it will not. `plan` asks the fusions in turn, and falls back on the modules.
 """
 
-from .plan import run_blocks
+from .plan import PlanCache, run_blocks
 from .resamplers import run_downsampler, run_stem
+from .triton_probes import probes_of
 
-__all__ = ['run_blocks', 'run_downsampler', 'run_stem']
+__all__ = ['PlanCache', 'probes_of', 'run_blocks', 'run_downsampler', 'run_stem']

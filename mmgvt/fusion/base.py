@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from typing import ContextManager, Sequence
+from functools import partial
+from typing import Callable, ContextManager, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from .parts import Block
 
 MODULES = 'modules'  # the path of what no fusion takes
 REFERENCE = "backend='torch' is the plain reference"
+
+PreparedBlocks = Callable[[Sequence[DropPathMasks], Tensor], Tensor]  # from each block's masks and the input
 
 
 def autocast_if_it_pays(backend: str, x: Tensor) -> ContextManager[object]:
@@ -49,3 +52,7 @@ class Fusion(ABC):
     @abstractmethod
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
         """Computes consecutive blocks that it has accepted, each with its own drop-path masks."""
+
+    def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
+        """`run` for these blocks. A fusion may do here, once, the work that depends on no tensor's values."""
+        return partial(self.run, blocks, mode=mode)

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence
 
-import torch
 from torch import Tensor
 
 from ..blocks import DropPathMasks
-from ..layers.gate import GATE_OFFSET
 from ..ops import backends
 from ..ops.mode import Mode
 from ..ops.triton import operators
+from ..ops.triton.probes import BLOCKS, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_GROUP, Attention, Geometry
-from .base import Fusion, alike_runs
+from .base import Fusion, PreparedBlocks, alike_runs
 from .parts import (
     Block,
     DenseMixer,
     FeedForward,
     FFNHalf,
     Gate,
-    Linear,
     MixerHalf,
     NeighborhoodMixer,
     Norm,
@@ -28,6 +26,7 @@ from .parts import (
     first_opaque_reason,
     opaque_reason,
 )
+from .triton_packing import Packer
 
 
 class _Form(NamedTuple):
@@ -36,7 +35,9 @@ class _Form(NamedTuple):
     geometry: Geometry
     mixer_eps: float
     ffn_eps: float
+    scaled: bool
     gated: bool
+    training: bool  # drop path takes training's kernels, even with no gradients
 
 
 def local_attention_of(mixer: NeighborhoodMixer | WindowMixer, groups: int) -> tuple[Attention, int]:
@@ -45,11 +46,6 @@ def local_attention_of(mixer: NeighborhoodMixer | WindowMixer, groups: int) -> t
     if isinstance(mixer, WindowMixer):
         return Attention(groups, 0, mixer.heads, head_size, mixer.window, windows=1, grid=0), mixer.shift
     return Attention(groups, 0, mixer.heads, head_size, mixer.kernel_size, windows=0, grid=0), mixer.dilation
-
-
-def table_of(mixer: NeighborhoodMixer | WindowMixer) -> Tensor:
-    """(groups * heads, entries)."""
-    return mixer.table.t() if isinstance(mixer, WindowMixer) else mixer.table.flatten(1)
 
 
 def _attention_of(half: MixerHalf) -> tuple[Attention, int]:
@@ -82,12 +78,7 @@ def ffn_refusal(half: FFNHalf) -> str | None:
     return f'its groups are wider than {WIDEST_GROUP}' if half.ffn.fc1.weight.shape[1] > WIDEST_GROUP else None
 
 
-def bias_of(layer: Linear | Norm) -> Tensor:
-    """Zeros, if it has none."""
-    return layer.weight.new_zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias
-
-
-def _form(block: Block, with_mixer: bool) -> _Form:
+def _form(block: Block, mode: Mode, with_mixer: bool) -> _Form:
     half, norm, ffn, mixer_norm = block.ffn, block.ffn.norm, block.ffn.ffn, block.mixer.norm
     assert isinstance(norm, Norm) and isinstance(ffn, FeedForward)
     width, hidden = ffn.fc1.weight.shape[1], ffn.fc2.weight.shape[1]
@@ -96,80 +87,45 @@ def _form(block: Block, with_mixer: bool) -> _Form:
         half.groups, width, hidden, ffn.star_relu is not None, half.shortcut_scale is not None, attention
     )
     mixer_eps = mixer_norm.eps if with_mixer and isinstance(mixer_norm, Norm) else 0.0
-    return _Form(geometry, mixer_eps, norm.eps, isinstance(block.gate, Gate))
+    scaled = half.layer_scale is not None or (with_mixer and block.mixer.layer_scale is not None)
+    training = mode.gradients or block.drop_path > 0
+    return _Form(geometry, mixer_eps, norm.eps, scaled, isinstance(block.gate, Gate), training)
 
 
-def _interleaved(q: Tensor, kv: Tensor, groups: int) -> list[Tensor]:
-    """Each global group's q and kv side by side, as a local group's qkv is."""
-    return [q, kv] if groups == 1 else [part for pair in zip(q.chunk(groups), kv.chunk(groups)) for part in pair]
+def _step(block: Block, with_mixer: bool) -> int:
+    return _attention_of(block.mixer)[1] if with_mixer else 0
 
 
-def _mixer_parameters(half: MixerHalf) -> tuple[list[Tensor], list[Tensor]]:
-    """Its part of a block's `linears` and `vectors`."""
-    local, global_, norm = half.local_mixer, half.global_mixer, half.norm
-    assert isinstance(norm, Norm)
-    qkv_weights, qkv_biases, projections = [], [], []
-    if isinstance(local, (NeighborhoodMixer, WindowMixer)):
-        qkv_weights, qkv_biases, projections = [local.qkv.weight], [bias_of(local.qkv)], [local.proj]
-    if isinstance(global_, DenseMixer):
-        qkv_weights += _interleaved(global_.q.weight, global_.kv.weight, half.global_groups)
-        qkv_biases += _interleaved(bias_of(global_.q), bias_of(global_.kv), half.global_groups)
-        projections.append(global_.proj)
-    linears = [*qkv_weights, *qkv_biases, *(layer.weight for layer in projections)]
-    return linears, [norm.weight, bias_of(norm), *(bias_of(layer) for layer in projections)]
+def block_probes(block: Block, mode: Mode, with_mixer: bool) -> list[Probe]:
+    """The probes that cover every kernel variant which `FusedBlocks` may launch for this block."""
+    form, step = _form(block, mode, with_mixer), _step(block, with_mixer)
+    sizes = form.geometry.to_ints()
+    return probes_for(BLOCKS, sizes, mode.compute_dtype, mode.dtype, form.training, step, form.scaled, form.gated)
 
 
-def _ffn_parameters(half: FFNHalf) -> tuple[list[Tensor], list[Tensor]]:
-    norm, ffn = half.norm, half.ffn
-    assert isinstance(norm, Norm) and isinstance(ffn, FeedForward)
-    star = [x[:, None].expand(-1, ffn.fc2.weight.shape[1]) for x in ffn.star_relu or ()]  # a pair for each unit
-    shortcut = [] if half.shortcut_scale is None else [half.shortcut_scale]
-    linears = [ffn.fc1.weight, bias_of(ffn.fc1), *star, ffn.fc2.weight]
-    return linears, [norm.weight, bias_of(norm), bias_of(ffn.fc2), *shortcut]
+def structure_refusal(block: Block) -> str | None:
+    """Why the kernels cannot take the whole block: they need NAT or Swin, no opaque slot, and narrow enough groups."""
+    reason = first_opaque_reason(block) or ffn_refusal(block.ffn) or _mixer_refusal(block.mixer)
+    return reason or ('the two halves differ in groups' if block.mixer.groups != block.ffn.groups else None)
 
 
-def _factors(listed: Sequence[Tensor | None]) -> Tensor | None:
-    """A row for each, with ones for those that are None. None if all are."""
-    present = [x for x in listed if x is not None]
-    if not present:
-        return None
-    ones = None if len(present) == len(listed) else torch.ones_like(present[0])
-    return torch.cat([ones if x is None else x for x in listed]).view(len(listed), -1)  # type: ignore[misc]
+class FusedBlocks:
+    """Computes whole blocks, or without `with_mixer` their FFN halves. A gate that is opaque is left to the caller."""
 
+    def __init__(self, blocks: Sequence[Block], mode: Mode, with_mixer: bool) -> None:
+        forms = [_form(block, mode, with_mixer) for block in blocks]
+        self._dtype = mode.compute_dtype
+        self._steps = [_step(block, with_mixer) for block in blocks]
+        self._runs = [
+            (start, end, forms[start], Packer(blocks[start:end], with_mixer)) for start, end in alike_runs(forms)
+        ]
 
-def _packed(blocks: Sequence[Block], masks: Sequence[DropPathMasks], with_mixer: bool) -> operators.PackedBlocks:
-    linears, vectors, tables, scales, factors = [], [], [], [], []
-    for block, mask in zip(blocks, masks):
-        for own in ([_mixer_parameters(block.mixer)] if with_mixer else []) + [_ffn_parameters(block.ffn)]:
-            linears += own[0]
-            vectors += own[1]
-        if with_mixer and isinstance(block.mixer.local_mixer, (NeighborhoodMixer, WindowMixer)):
-            tables.append(table_of(block.mixer.local_mixer))
-        scales += [block.mixer.layer_scale if with_mixer else None, block.ffn.layer_scale]
-        factors += [mask.mixer if with_mixer else None, mask.ffn]
-    gates = [block.gate for block in blocks if isinstance(block.gate, Gate)]
-    return operators.PackedBlocks(
-        linears=torch.cat([x.flatten() for x in linears]),
-        tables=torch.cat(tables) if tables else None,
-        vectors=torch.cat(vectors),
-        scales=_factors(scales),
-        gate_weights=torch.cat([gate.weight for gate in gates]).contiguous() if gates else None,
-        gate_biases=torch.cat([gate.bias for gate in gates]) + GATE_OFFSET if gates else None,
-        masks=_factors(factors),
-    )
-
-
-def run_fused(
-    blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode, with_mixer: bool
-) -> Tensor:
-    """Whole blocks, or without `with_mixer` one FFN half. A gate that is opaque is left to the caller."""
-    forms = [_form(block, with_mixer) for block in blocks]
-    for start, end in alike_runs(forms):
-        own, form = blocks[start:end], forms[start]
-        steps = [_attention_of(block.mixer)[1] if with_mixer else 0 for block in own]
-        packed = _packed(own, masks[start:end], with_mixer)
-        x = operators.fused_blocks(x, packed, steps, form.geometry, form.mixer_eps, form.ffn_eps, mode.compute_dtype)
-    return x
+    def run(self, masks: Sequence[DropPathMasks], x: Tensor) -> Tensor:
+        """Calls one operator for each run of blocks of one form."""
+        for start, end, form, packer in self._runs:
+            packed, steps = packer.pack(masks[start:end]), self._steps[start:end]
+            x = operators.fused_blocks(x, packed, steps, form.geometry, form.mixer_eps, form.ffn_eps, self._dtype)
+        return x
 
 
 class TritonBlocks(Fusion):
@@ -182,10 +138,13 @@ class TritonBlocks(Fusion):
         return backends.triton_layer_refusal(mode)
 
     def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs a NAT or Swin block with no opaque slot, in groups that fit in registers."""
-        reason = first_opaque_reason(block) or ffn_refusal(block.ffn) or _mixer_refusal(block.mixer)
-        return reason or ('the two halves differ in groups' if block.mixer.groups != block.ffn.groups else None)
+        """It needs a structure that the kernels have, and their self-test for that structure."""
+        return structure_refusal(block) or backends.self_test_refusal(mode, block_probes(block, mode, with_mixer=True))
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """The parameters are packed anew in each call, so no copy of them goes stale."""
-        return run_fused(blocks, masks, x, mode, with_mixer=True)
+        """For blocks that are computed only once."""
+        return self.prepare(blocks, mode)(masks, x)
+
+    def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
+        """Works out the order of the parameters. They are packed anew in each call, so no copy of them goes stale."""
+        return FusedBlocks(blocks, mode, with_mixer=True).run

@@ -18,10 +18,12 @@ from ..layers import add_branch, split_groups
 from ..ops import backends
 from ..ops.mode import Mode
 from ..ops.triton import operators
+from ..ops.triton.probes import ATTENTION, NORM, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_NORM
 from .base import Fusion
 from .parts import Block, Gate, Mixer, MixerHalf, Norm, Opaque, WindowMixer
-from .triton_blocks import bias_of, ffn_refusal, local_attention_of, run_fused, table_of
+from .triton_blocks import FusedBlocks, block_probes, ffn_refusal, local_attention_of
+from .triton_packing import bias_of, table_of
 
 
 def _still_fits(x: Tensor, norm: Norm | Opaque) -> bool:
@@ -37,20 +39,23 @@ def _normed(norm: Norm | Opaque, x: Tensor, groups: int, mode: Mode) -> Tensor:
     return norm.plain(split_groups(x, groups))
 
 
-def _mixed(mixer: Mixer, x: Tensor) -> Tensor:
-    """On (B, H, W, groups, width). Neighbourhood attention finds its kernel by itself, as a leaf operator."""
+def window_attention(mixer: WindowMixer, x: Tensor) -> Tensor:
+    """Swin's mixer on (B, H, W, groups, width), with its attention by the kernels and its linear layers by torch."""
     images, height, width, groups, _ = x.shape
-    if not isinstance(mixer, WindowMixer):
-        return mixer.plain(x)
     attention, shift = local_attention_of(mixer, groups)
-    if attention.refusal():
-        return mixer.plain(x)
     tokens, padding = x.flatten(0, 2), images * attention.padding(height, width)
     if padding:
         tokens = F.pad(tokens, (0, 0, 0, 0, 0, padding))
     qkv = ops.grouped_linear(tokens, *mixer.qkv, groups, backend='torch').flatten(1)
     mixed = operators.local_attention(qkv, table_of(mixer), (images, height, width), attention, shift)
     return ops.grouped_linear(mixed.view(x.shape), *mixer.proj, groups, backend='torch')
+
+
+def _mixed(mixer: Mixer, x: Tensor) -> Tensor:
+    """On (B, H, W, groups, width). Neighbourhood attention finds its kernel by itself, as a leaf operator."""
+    if isinstance(mixer, WindowMixer) and not local_attention_of(mixer, x.shape[3])[0].refusal():
+        return window_attention(mixer, x)
+    return mixer.plain(x)
 
 
 def _mixer_half(half: MixerHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
@@ -66,6 +71,27 @@ def _mixer_half(half: MixerHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> 
     return add_branch(x, branch, half.shortcut_scale, half.layer_scale, mask)
 
 
+def _norm_probes(norm: Norm | Opaque, groups: int, mode: Mode) -> list[Probe]:
+    if not isinstance(norm, Norm) or len(norm.weight) // groups > WIDEST_NORM:
+        return []
+    return probes_for(NORM, (groups, len(norm.weight) // groups), mode.compute_dtype, mode.dtype, mode.gradients)
+
+
+def half_probes(block: Block, mode: Mode) -> list[Probe]:
+    """The probes that cover every kernel variant which `TritonHalves` itself may launch for this block."""
+    half, dtype = block.mixer, mode.compute_dtype
+    probes = _norm_probes(half.norm, half.groups, mode)
+    for mixer, groups in (half.local_mixer, half.groups - half.global_groups), (half.global_mixer, half.global_groups):
+        if isinstance(mixer, WindowMixer):
+            attention, shift = local_attention_of(mixer, groups)
+            probes += (
+                [] if attention.refusal() else probes_for(ATTENTION, attention, dtype, dtype, mode.gradients, shift)
+            )
+    if ffn_refusal(block.ffn):
+        return probes + _norm_probes(block.ffn.norm, block.ffn.groups, mode)
+    return probes + block_probes(block, mode, with_mixer=False)
+
+
 class TritonHalves(Fusion):
     """Serves training and inference in half precision."""
 
@@ -76,15 +102,15 @@ class TritonHalves(Fusion):
         return backends.triton_layer_refusal(mode)
 
     def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It takes any block that has been described."""
-        return None
+        """It takes any block that has been described, once the kernels for it have passed their self-test."""
+        return backends.self_test_refusal(mode, half_probes(block, mode))
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
         """The block's own `forward`, slot by slot."""
         for block, mask in zip(blocks, masks):
             x, half, gate = _mixer_half(block.mixer, x, mask.mixer, mode), block.ffn, block.gate
             if ffn_refusal(half) is None and _still_fits(x, half.norm):
-                x = run_fused([block], [mask], x, mode, with_mixer=False)
+                x = FusedBlocks([block], mode, with_mixer=False).run([mask], x)
                 gate = None if isinstance(gate, Gate) else gate
             else:
                 branch = half.ffn.plain(_normed(half.norm, x, half.groups, mode)).flatten(3)

@@ -17,6 +17,7 @@ from ..data.drawing import SCORE_THRESHOLD
 from ..data.examining import describe
 from ..data.images import is_deep, read_pixels
 from ..errors import InputError
+from ..network.probes import self_test_ahead
 from ..results import Result
 from ..runs import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
@@ -65,8 +66,10 @@ class Predictor:
         cfg, self.device = load_config(config, cfg_options), torch.device(device or get_device())
         self._inference = Inference(cfg, checkpoint_for(config, checkpoint))
         self.task, self.classes = self._inference.task, list(self._inference.meta['classes'])
+        dtype = prediction_dtype(cfg, amp, self.device)
+        self_test_ahead(self._inference.model, self.device, dtype, training=False)
         self.model = self._inference.model.to(self.device)
-        self._dtype = dtype_that_pays(self.model, prediction_dtype(cfg, amp, self.device), training=False)
+        self._dtype = dtype_that_pays(self.model, dtype, training=False)
         if self._dtype != torch.float32:
             keep_boxes_in_float32(self.model)
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import fusion
 from ..layers import HasBackend
-from ..ops.torch_state import is_transformed
+from ..ops.torch_state import is_compiling, is_transformed
 
 
 @contextmanager
@@ -46,13 +46,15 @@ class Stage(HasBackend, nn.Module):
     def __init__(self, downsample: nn.Module, blocks: Sequence[nn.Module], with_cp: bool) -> None:
         super().__init__()
         self.downsample, self.blocks, self.with_cp = downsample, nn.ModuleList(blocks), with_cp
+        self._plans = fusion.PlanCache()
 
     def forward(self, x: Tensor) -> Tensor:
         """The blocks run through the first fusion that accepts them, or else as modules."""
         x = fusion.run_downsampler(self.downsample, x, self.backend)
+        run = partial(fusion.run_blocks, backend=self.backend, cache=None if is_compiling() else self._plans)
         # torch.func cannot differentiate through a checkpoint.
         if not (self.with_cp and self.training and torch.is_grad_enabled()) or is_transformed():
-            return fusion.run_blocks(list(self.blocks), x, self.backend)
+            return run(list(self.blocks), x)
         for index, block in enumerate(self.blocks):
-            x = _checkpointed(block, partial(fusion.run_blocks, [block], backend=self.backend, first_index=index), x)
+            x = _checkpointed(block, partial(run, [block], first_index=index), x)
         return x

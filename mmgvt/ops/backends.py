@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 from . import natten
 from .cpu import interface, library
 from .mode import Mode
-from .triton import verdict
+from .triton import self_test
+from .triton.probes import Probe
 
 BACKENDS = ('auto', 'torch', 'cpu', 'triton', 'natten')
 NATTEN_HAS_NO_BIAS = "NATTEN has no position bias: build the model with position='rope'"
 
 PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter)  # a subclass may keep its values in any form
 
-_HAS_TRITON = verdict.triton_version() >= verdict.OLDEST_TRITON
+_TRITON_FAULT = self_test.triton_fault()
 _INTERPRETED = os.environ.get('TRITON_INTERPRET') == '1'
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -37,7 +39,7 @@ def missing(backend: str) -> str | None:
     if backend == 'cpu':
         return library.MISSING
     if backend == 'triton':
-        return None if _HAS_TRITON else 'Triton 3.3 or later is not installed'
+        return _TRITON_FAULT
     return natten.MISSING if backend == 'natten' else None
 
 
@@ -63,7 +65,8 @@ def refusal(backend: str, mode: Mode) -> str | None:
     if mode.device != 'cuda':
         return f'the input is on {mode.device}, not on a GPU'
     if backend == 'triton':
-        return inability(backend, mode) or verdict.refusal(mode.device_index, mode.compute_dtype)
+        reason = mode.formula_reason() or self_test.refusal(mode.device_index, mode.compute_dtype)
+        return reason or inability(backend, mode)
     return inability(backend, mode) or (None if natten.has_kernels() else 'NATTEN was installed without its kernels')
 
 
@@ -100,8 +103,13 @@ def autocast_refusal(mode: Mode) -> str | None:
 
 def triton_layer_refusal(mode: Mode) -> str | None:
     """As `refusal`, for the Triton kernels of whole layers. Only the interpreter runs them in float32."""
-    fits = mode.compute_dtype in verdict.HALF_PRECISION or mode.device == 'cpu'
+    fits = mode.compute_dtype in self_test.HALF_PRECISION or mode.device == 'cpu'
     return refusal('triton', mode) or (None if fits else f'it computes in half precision, not {mode.compute_dtype}')
+
+
+def self_test_refusal(mode: Mode, probes: Sequence[Probe]) -> str | None:
+    """Why 'auto' does not take the Triton kernels of these probes. Asked for by name, they run untested."""
+    return self_test.failure(probes, mode.device_index) if mode.backend == 'auto' else None
 
 
 def is_plain_weight(weight: object, shape: tuple[int, ...], x: Tensor) -> bool:

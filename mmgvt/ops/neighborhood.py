@@ -14,6 +14,7 @@ from .mode import Mode
 from .reference import neighborhood_cpu, neighborhood_formula, neighborhood_gpu
 from .registry import Derivative, Gradients, define
 from .triton import operators as triton
+from .triton.probes import ATTENTION, probes_for
 from .triton.shapes import Attention
 
 _QKV_AXIS = 4
@@ -81,16 +82,22 @@ _packed = define(
 )
 
 
-def choose_path(mode: Mode, has_bias: bool, triton_limit: str | None = None) -> str:
+def choose_path(mode: Mode, has_bias: bool, attention: Attention | None = None, dilation: int = 1) -> str:
     """'cpu', 'natten' or 'triton'; or in plain torch, 'torch' in tiles or the slower 'formula'."""
     if has_bias and mode.backend == 'natten':
         backends.require('natten', backends.NATTEN_HAS_NO_BIAS)
+    triton_limit = None if attention is None or mode.exporting else attention.refusal()
     if mode.backend == 'triton' and not mode.formula_reason():
         backends.require('triton', triton_limit)
+    natten_refusal = backends.NATTEN_HAS_NO_BIAS if has_bias else backends.refusal('natten', mode)
+    triton_refusal = triton_limit or backends.refusal('triton', mode._replace(compute_dtype=mode.dtype))
+    if natten_refusal and attention is not None and not triton_refusal:
+        probes = probes_for(ATTENTION, attention, mode.dtype, mode.dtype, mode.gradients, dilation)
+        triton_refusal = backends.self_test_refusal(mode, probes)
     refusals = {
         'cpu': backends.refusal('cpu', mode),
-        'natten': backends.NATTEN_HAS_NO_BIAS if has_bias else backends.refusal('natten', mode),
-        'triton': triton_limit or backends.refusal('triton', mode._replace(compute_dtype=mode.dtype)),
+        'natten': natten_refusal,
+        'triton': triton_refusal,
         'torch': None if mode.device == 'meta' else mode.formula_reason(),  # on meta it only gives the shape
     }
     return choose('neighbourhood attention', refusals, fallback='formula')
@@ -138,8 +145,7 @@ def packed_neighborhood_attention(
     """
     _check_settings(qkv.shape[3] * qkv.shape[5], kernel_size, dilation, bias)
     mode = backends.checked_mode(backend, qkv)
-    limit = None if mode.exporting else _as_triton_takes_it(qkv, kernel_size).refusal()
-    path = choose_path(mode, bias is not None, limit)
+    path = choose_path(mode, bias is not None, _as_triton_takes_it(qkv, kernel_size), dilation)
     if path == 'triton':
         return _by_triton(qkv, bias, kernel_size, dilation)
     if path in ('cpu', 'torch'):
@@ -173,9 +179,7 @@ def neighborhood_attention(
     if any(x.device != q.device or not x.is_floating_point() for x in (q, k, v, bias) if x is not None):
         raise ValueError('q, k, v and bias must be floating-point tensors on one device')
     mode = backends.checked_mode(backend, v)
-    limit = (
-        None if mode.exporting else Attention(1, 0, q.shape[3], q.shape[4], kernel_size, windows=0, grid=0).refusal()
-    )
-    path = choose_path(mode, bias is not None, limit)
+    attention = Attention(1, 0, q.shape[3], q.shape[4], kernel_size, windows=0, grid=0)
+    path = choose_path(mode, bias is not None, attention, dilation)
     q, k, v = (x.to(v.dtype).unsqueeze(3) for x in (q, k, v))
     return _attend(q, k, v, bias, kernel_size, dilation, path).flatten(3, 4)

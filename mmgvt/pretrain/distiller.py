@@ -164,7 +164,7 @@ class GVTDistiller(BaseModel):
         """Per stage, the prediction and its target, both (B, H, W, C)."""
         # A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower.
         in_half = self.may_use_half and has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
-        with torch.autocast('cuda', torch.bfloat16) if in_half else nullcontext():
+        with torch.no_grad(), torch.autocast('cuda', torch.bfloat16) if in_half else nullcontext():
             targets = self.teacher(pixels)
         pairs = []
         for ours, theirs, project, standardise in zip(maps, targets, self.projections, self.standardisers):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 import torch
+from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, get_rank, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
@@ -18,9 +19,13 @@ from ..errors import CheckpointError, DownloadError, InputError
 from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config import backbones_in, dicts_in, type_name
 from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
-from ..mm.engine.precision import is_float32_throughout
+from ..mm.engine.kernels import backbones_without_weights
+from ..mm.engine.precision import inheriting_dtype, is_float32_throughout, training_dtype
 from ..mm.engine.runner import GVTRunner
 from ..mm.model import unwrap
+from ..network import GVT
+from ..network.probes import probes_of_model
+from ..ops.triton.probes import Probe
 from ..weights import read_checkpoint
 from ..weights.load import load_state
 from ..weights.locate import locate
@@ -30,6 +35,7 @@ from .brief import BATCH, inherit_and_distil
 from .crops import DatasetCrops
 from .distiller import GVTDistiller
 from .donor import default_donor
+from .probes import donor_probes
 from .student import Student
 from .teacher import STRIDES
 
@@ -50,6 +56,24 @@ class InheritHook(Hook):
     """`GVTRunner` adds it to every run. It does nothing in one that resumes, or whose backbone has been loaded."""
 
     priority = 'VERY_LOW'  # after every check that could refuse the run
+
+    @staticmethod
+    def probes(cfg: Config) -> list[Probe]:
+        """The probes of the kernels' self-test that inheriting and a teacher will need, beside the run's own."""
+        networks, settings = backbones_without_weights(cfg), backbones_in(cfg.get('model'))
+        if len(networks) != 1 or len(settings) != 1 or is_float32_throughout(cfg):
+            return []
+        student = cast(GVT, networks[0]).architecture
+        if type_name(cfg.model) == 'GVTDistiller':
+            teacher, dtype = cfg.model.get('teacher', {}), training_dtype(cfg)
+            teaching_dtype = torch.bfloat16 if dtype == torch.float32 else dtype
+            return [] if teacher.get('name') else donor_probes(student, teacher.get('weights'), teaching_dtype)
+        if (distilling_dtype := inheriting_dtype(cfg)) is None:
+            return []
+        with torch.device('meta'):
+            whole = Student.of(cfg, settings[0]).build()  # with all four stages
+        donor = settings[0]['init_cfg'].get('donor')
+        return probes_of_model(whole, distilling_dtype, training=True) + donor_probes(student, donor, distilling_dtype)
 
     def before_run(self, runner: GVTRunner) -> None:
         """Tells each backbone that its weights will come, and a distiller whether it must keep to float32."""
@@ -133,7 +157,9 @@ def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) 
         ).to(device := next(backbone.parameters()).device)
         model.may_use_half = not is_float32_throughout(runner.cfg)
         if steps and model.may_use_half and has_bfloat16(device):
-            runner.kernels.settle(runner, torch.bfloat16)
+            probes = probes_of_model(model, torch.bfloat16, training=True)
+            probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
+            runner.kernels.report(runner, probes, torch.bfloat16)
         crops = DatasetCrops(runner.train_dataloader, size, reverse_channels=not is_normalised)  # toolboxes load BGR
         progress = path.with_name(f'progress-{path.name}')
         inherit_and_distil(model, crops, steps, progress, runner.logger.info)

@@ -5,5 +5,6 @@ Each function takes a slot's name, for that reason, and the input `x`, whose typ
 
 from .blocks import describe_block
 from .resamplers import describe_downsampler, describe_tokenizer
+from .snapshot import Snapshot
 
-__all__ = ['describe_block', 'describe_downsampler', 'describe_tokenizer']
+__all__ = ['Snapshot', 'describe_block', 'describe_downsampler', 'describe_tokenizer']

@@ -9,6 +9,8 @@ from ... import layers
 from ...blocks import GroupedBlock, caformer, nat, stvit, swin
 from ...layers import stems
 
+HOOKS = ('_forward_hooks', '_forward_pre_hooks', '_backward_hooks', '_backward_pre_hooks')  # a module's own
+
 # The classes that we know, each with the methods besides `forward` through which it computes.
 _HELPERS: dict[type, tuple[str, ...]] = {
     GroupedBlock: ('draw_masks', 'mixer_half', 'ffn_half', 'mixer_branch', 'ffn_branch'),

@@ -19,6 +19,14 @@ from .single_layers import (
 )
 
 
+def pads_map(module: Slot, x: Tensor) -> bool:
+    """Whether `module` is a local mixer that pads a map as small as `x`, which the kernels would not."""
+    if isinstance(module, nat.NeighborhoodMixer):
+        return module.pads_small_maps and min(x.shape[1:3]) < module.kernel_size * module.dilation
+    is_shifted = isinstance(module, swin.WindowMixer) and module.shift != 0
+    return is_shifted and module.pads_small_maps and min(x.shape[1:3]) <= module.window
+
+
 def _projections(
     module: Slot, name: str, x: Tensor, groups: int, width: int
 ) -> tuple[parts.Linear, parts.Linear] | Opaque:
@@ -39,7 +47,7 @@ def _neighborhood_mixer(module: Slot, name: str, x: Tensor, groups: int, width: 
     table, side = module.relative_position_bias_table, 2 * module.kernel_size - 1
     if table is None:
         return Opaque(module, f'{name} has rotary positions')
-    if module.pads_small_maps and min(x.shape[1:3]) < module.kernel_size * module.dilation:
+    if pads_map(module, x):
         return Opaque(module, f'{name} pads so small a map')
     reason = misfit(name, x, (table, (groups * module.heads, side, side)))
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
@@ -59,7 +67,7 @@ def _window_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
     if isinstance(found, Opaque):
         return found
-    if module.pads_small_maps and module.shift and min(x.shape[1:3]) <= module.window:
+    if pads_map(module, x):
         return Opaque(module, f'{name} shifts so small a map')
     table, settings = module.relative_position_bias_table, (module.heads, module.window, module.shift)
     return parts.WindowMixer(found[0], table, found[1], *settings, module, module.pads_small_maps)

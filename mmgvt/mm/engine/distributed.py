@@ -22,11 +22,22 @@ Result = TypeVar('Result')
 
 _PATIENCE = timedelta(days=7)
 _SECONDS_TO_LET_GO = 0.5
+_LOCAL_RANK_VARIABLES = dict(slurm='SLURM_LOCALID', mpi='OMPI_COMM_WORLD_LOCAL_RANK')
 _meetings = count()
 
 
+def gpu_of_this_rank(launcher: str) -> int:
+    """The index of the GPU that `start_distributed` selects, which is known before any CUDA context exists."""
+    if launcher == 'none' or is_distributed():
+        return torch.cuda.current_device()
+    index, gpus = int(os.environ.get(_LOCAL_RANK_VARIABLES.get(launcher, 'LOCAL_RANK'), 0)), torch.cuda.device_count()
+    if index >= gpus:
+        raise InputError(f'At least {index + 1} processes were started on this node, but it has {gpus} GPU(s)')
+    return index
+
+
 def start_distributed(launcher: str, env_cfg: dict) -> None:
-    """The config's backend on GPUs, and gloo where there is none. It refuses to leave a machine's cards unused."""
+    """The config's backend on GPUs, and gloo where there is none. It refuses to leave a machine's GPUs unused."""
     if fault := unusable_cards():
         raise InputError(fault)
     if launcher == 'none' or is_distributed():
@@ -36,6 +47,7 @@ def start_distributed(launcher: str, env_cfg: dict) -> None:
     else:
         init_dist(launcher, **env_cfg.get('dist_cfg', {}))
     atexit.register(_leave)
+    wait_for_all_ranks()  # some may still be in the kernels' self-test
 
 
 def _leave() -> None:

@@ -1,53 +1,100 @@
-"""Settles before the first step whether a run takes the GPU kernels."""
+"""The self-test of the GPU kernels in a run: before the run takes its GPU, and in its log."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Sequence
+
 import torch
+from mmengine.config import Config
+from mmengine.device import get_device
 from mmengine.dist import all_gather_object
 from mmengine.hooks import Hook
-from mmengine.optim import AmpOptimWrapper
-from mmengine.runner import BaseLoop, Runner
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+from torch import nn
 
 from ...network import GVT
-from ...ops.triton import verdict
-from .amp import evaluation_dtype
-from .distributed import wait_for_all_ranks
+from ...network.probes import automatic_networks, probes_of_model
+from ...ops.triton import self_test
+from ...ops.triton.probes import Probe
+from ..config import backbones_in
+from .amp import dtype_of_loop, dtype_of_wrapper
+from .distributed import gpu_of_this_rank, wait_for_all_ranks
+from .precision import loop_dtype, training_dtype
+
+_NOT_OF_THE_NETWORK = ('type', '_scope_', 'init_cfg', 'pretrained')
 
 
-class AgreeOnKernelsHook(Hook):
-    """All ranks take the kernels, or none does. The log says which, once for each precision of the run."""
+def backbones_without_weights(cfg: Config) -> nn.ModuleList:
+    """The config's GVTs on the meta device. One with a wrong setting is left for the model's own build to report."""
+    networks = nn.ModuleList()
+    for settings in backbones_in(cfg.get('model')):
+        with suppress(TypeError, ValueError, RuntimeError), torch.device('meta'):
+            networks.append(GVT(**{key: value for key, value in settings.items() if key not in _NOT_OF_THE_NETWORK}))
+    return networks
+
+
+def probes_of_run(cfg: Config, testing: bool) -> list[Probe]:
+    """All probes that testing, or else training, will need. The config is one from `set_precision`."""
+    networks = backbones_without_weights(cfg)
+    if testing:
+        return probes_of_model(networks, loop_dtype(cfg, 'test_cfg'), training=False)
+    probes = probes_of_model(networks, training_dtype(cfg), training=True)
+    probes += probes_of_model(networks, loop_dtype(cfg, 'val_cfg'), training=False)
+    return list(dict.fromkeys([*probes, *HOOKS.get('InheritHook').probes(cfg)]))
+
+
+def self_test_before_cuda(cfg: Config, testing: bool) -> None:
+    """Runs the run's probes while this rank has no CUDA context, since a GPU may admit only one process at a time."""
+    if get_device() == 'cuda':
+        self_test.run_supported(probes_of_run(cfg, testing), gpu_of_this_rank(cfg.get('launcher', 'none')))
+
+
+class SelfTestHook(Hook):
+    """Logs whether the run takes the fused GPU kernels. A fallback on any rank is a warning, with its whole cause."""
 
     priority = 'LOW'  # after the quick checks
 
     def __init__(self) -> None:
-        self._settled: set[torch.dtype] = set()
+        self._reported: set[object] = set()
 
-    def settle(self, runner: Runner, dtype: torch.dtype) -> None:
-        """Every rank must call it."""
-        networks = [module for module in runner.model.modules() if isinstance(module, GVT) and module.backend == 'auto']
-        device = next(networks[0].parameters()).device if networks else None
-        if device is None or device.type != 'cuda' or dtype in self._settled:
+    def report(self, runner: Runner, probes: Sequence[Probe], dtype: torch.dtype) -> None:
+        """Runs those of the probes that have not run, and logs the results that are new. Every rank must call it."""
+        device = next(runner.model.parameters()).device
+        if device.type != 'cuda' or self._reported.issuperset([dtype, *probes]):
             return
-        own = verdict.examine(device.index, dtype)
+        self._reported.update([dtype, *probes])
+        unsupported = self_test.unsupported_reason(device.index, dtype)
+        self_test.run_supported(probes, device.index)
         wait_for_all_ranks()
-        agreed = next((found for found in all_gather_object(own) if not found.passed), own)
-        verdict.adopt(device.index, dtype, agreed, runner.logger.info)
-        self._settled.add(dtype)
+        results = self_test.run_supported(probes, device.index)  # another rank may have completed what this one did not
+        self_test.mark_as_reported([unsupported or '', *(result.detail for result in results.values())])
+        ranks_by_cause: dict[str, list[int]] = {}
+        for rank, causes in enumerate(all_gather_object([unsupported] if unsupported else self_test.problems(results))):
+            for cause in causes:
+                ranks_by_cause.setdefault(cause, []).append(rank)
+        for cause, ranks in ranks_by_cause.items():
+            where = f' (on ranks {ranks})' if len(ranks) < runner.world_size else ''
+            runner.logger.warning(f'{self_test.FALLBACK}{where}: {cause}')
+        if results and not ranks_by_cause:
+            runner.logger.info(
+                f'GVT takes its fused GPU kernels in {dtype}: {len(results)} probes passed their self-test'
+            )
 
-    def _settle_for(self, runner: Runner, loop: BaseLoop) -> None:
-        self.settle(runner, evaluation_dtype(runner.cfg) if getattr(loop, 'fp16', False) else torch.float32)
+    def _report_model(self, runner: Runner, dtype: torch.dtype, training: bool) -> None:
+        networks = automatic_networks(runner.model)
+        if networks and next(networks[0].parameters()).is_cuda:
+            self.report(runner, probes_of_model(runner.model, dtype, training), dtype)
 
     def before_train(self, runner: Runner) -> None:
-        """For the precision of training."""
-        wrapper = runner.optim_wrapper
-        self.settle(
-            runner, (wrapper.cast_dtype or torch.float16) if isinstance(wrapper, AmpOptimWrapper) else torch.float32
-        )
+        """Reports on the precision of training."""
+        self._report_model(runner, dtype_of_wrapper(runner.optim_wrapper), training=True)
 
     def before_val(self, runner: Runner) -> None:
-        """For the precision of validation."""
-        self._settle_for(runner, runner.val_loop)
+        """Reports on the precision of validation, if it is another."""
+        self._report_model(runner, dtype_of_loop(runner.val_loop, runner.cfg), training=False)
 
     def before_test(self, runner: Runner) -> None:
-        """For the precision of testing."""
-        self._settle_for(runner, runner.test_loop)
+        """Reports on the precision of testing."""
+        self._report_model(runner, dtype_of_loop(runner.test_loop, runner.cfg), training=False)

@@ -50,7 +50,7 @@ from .hooks import (
     StopOnNaNHook,
     TryValidationHook,
 )
-from .kernels import AgreeOnKernelsHook
+from .kernels import SelfTestHook, self_test_before_cuda
 from .loops import ResumingEpochLoop, ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
 from .plain import PlainCheckpointHook
@@ -102,11 +102,18 @@ class GVTRunner(Runner):
             super().__init__(*args, **kwargs)
 
     @classmethod
-    def from_cfg(cls, cfg: Config | dict, amp: bool | None = None, amp_dtype: str | None = None) -> GVTRunner:
-        """Builds a runner in the precision that the config's `amp` key, or the flags of `mmgvt train`, ask for."""
+    def from_cfg(
+        cls, cfg: Config | dict, amp: bool | None = None, amp_dtype: str | None = None, testing: bool = False
+    ) -> GVTRunner:
+        """Builds a runner in the precision that the config's `amp` key, or the flags of `mmgvt train`, ask for.
+
+        On a GPU, the kernels' self-test runs first. With `testing`, it leaves out the kernels of training.
+        """
         given = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
         with_precision = partial(set_precision, given, amp, amp_dtype)
-        runner = super().from_cfg(with_precision(earlier=resuming.precision_in_the_work_folder(given)))
+        cfg = with_precision(earlier=resuming.precision_in_the_work_folder(given))
+        self_test_before_cuda(cfg, testing)
+        runner = super().from_cfg(cfg)
         runner._with_precision = with_precision
         return runner
 
@@ -172,7 +179,7 @@ class GVTRunner(Runner):
         if type_name(chosen['checkpoint']) == 'CheckpointHook':
             chosen['checkpoint'] = {**chosen['checkpoint'], 'type': 'SafeCheckpointHook'}
         super().register_default_hooks(chosen)
-        best, self.kernels = KeepBestHook(), AgreeOnKernelsHook()
+        best, self.kernels = KeepBestHook(), SelfTestHook()
         checks = CheckDataHook(), CheckBatchHook(), StopOnNaNHook(), TryValidationHook(), self.kernels, best
         helpers = LeanPredictionHook(), dict(type='InheritHook'), ShareBuffersHook()
         last = SaveConfigHook(), PlainCheckpointHook(), IntroduceHook(), ReportHook(best), StopHook(), self._start

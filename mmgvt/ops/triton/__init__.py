@@ -1,4 +1,5 @@
-"""The GPU kernels. `operators` registers them and `verdict` says whether `auto` may take them; neither imports Triton.
+"""The GPU kernels, in `kernels/`, and the code that launches them.
 
-`blocks` and `attention` launch the kernels in `kernels/`, and are imported when first called.
+`operators` registers them with torch, and `self_test` says whether `auto` may take them. Neither imports Triton: the
+files that do are imported at the first launch.
 """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -12,16 +12,22 @@ from .buffers import MaybeTensor
 from .kernels import attention as kernels
 from .kernels.global_attention import TILE
 from .kernels.pooling import pool_forward
-from .launch import launch
+from .launch import Launcher, PerBlock, bind
 from .offsets import SIDE, offsets, pairs_of_entries
 from .shapes import Attention, ceil_div, padded
 
 
 class BiasTiles(NamedTuple):
-    """A block's position bias, as the dense tiles that queries and keys take."""
+    """The blocks' position bias, as the dense tiles that queries and keys take."""
 
-    of_queries: MaybeTensor
-    of_keys: MaybeTensor
+    of_queries: PerBlock | None
+    of_keys: PerBlock | None
+
+
+def _by_step(steps: Sequence[int], bind_step: Callable[[int], Launcher]) -> Launcher:
+    """Launches for each block the kernel that `bind_step` gives for its dilation or shift."""
+    launchers = {step: bind_step(step) for step in dict.fromkeys(steps)}
+    return lambda block: launchers[steps[block]](block)
 
 
 class Maps:
@@ -68,17 +74,19 @@ class Maps:
         """The global groups' programs, when each takes a tile of queries."""
         return self.global_heads * self.images * ceil_div(self.height * self.width, TILE.value)
 
-    def bias_tiles(self, tables: MaybeTensor, blocks: int, backward: bool) -> list[BiasTiles]:
-        """For each block, from (blocks * local heads, entries) tables."""
+    def bias_tiles(self, tables: MaybeTensor, blocks: int, backward: bool) -> BiasTiles:
+        """From (blocks * local heads, entries) tables."""
         if tables is None:
-            return [BiasTiles(None, None)] * blocks
-        tables = tables.float() * self.attention.head_size**0.5  # the kernels scale the sum of it and the product
-        of_queries = tables.index_select(1, self.of_queries.entries).chunk(blocks)
-        of_keys = tables.index_select(1, self.of_keys.entries).chunk(blocks) if backward else [None] * blocks
-        return list(map(BiasTiles, of_queries, of_keys))
+            return BiasTiles(None, None)
+        scaled = tables.float() * self.attention.head_size**0.5  # the kernels scale the sum of it and the product
+
+        def tiles(entries: Tensor) -> PerBlock:
+            return PerBlock(scaled.index_select(1, entries).view(blocks, -1))
+
+        return BiasTiles(tiles(self.of_queries.entries), tiles(self.of_keys.entries) if backward else None)
 
     def new_bias_grads(self, blocks: int, like: Tensor) -> Tensor:
-        """(blocks, shares, local heads, pairs), for `backward` to fill block by block."""
+        """(blocks, shares, local heads, pairs), for the launches of `bind_backward` to fill block by block."""
         pairs = len(self.of_queries.entries)
         return like.new_empty(blocks, self.bias_shares, self.local_heads, pairs, dtype=torch.float32)
 
@@ -88,86 +96,101 @@ class Maps:
         gathered = bias_grads.sum(1).flatten(0, 1).index_select(1, places)
         return torch.sum(gathered.view(-1, *counted.shape) * counted, 2, out=out)
 
-    def forward(
-        self, qkv: Tensor, bias: BiasTiles, step: int, pooled: MaybeTensor, out: Tensor, logsum: MaybeTensor
-    ) -> None:
-        """Fills `pooled`, `out` and `logsum`."""
+    def _bind_pooling(self, qkv: PerBlock, pooled: PerBlock) -> Launcher:
         attention = self.attention
-        if pooled is not None:
-            width = attention.heads * attention.head_size
-            launch(
-                pool_forward,
-                self.images * self.grid_rows * self.grid_columns * attention.global_groups,
-                tuning.POOLING,
-                QKV=qkv,
-                POOLED=pooled,
-                height=self.height,
-                width=self.width,
-                grid_rows=self.grid_rows,
-                grid_columns=self.grid_columns,
-                GROUPS=attention.local_groups + attention.global_groups,
-                GLOBAL_GROUPS=attention.global_groups,
-                WIDTH=width,
-                PADDED=padded(width),
-                BLOCK=tuning.POOLING_VALUES // (2 * padded(width)),
-            )
-        local_programs = self.local_heads * self.of_queries.variants * self._tiles(step)
-        launch(
-            kernels.attention_forward,
-            local_programs + self._query_tiles(),
-            tuning.ATTENTION,
+        width = attention.heads * attention.head_size
+        arguments = dict(
             QKV=qkv,
-            BIAS=bias.of_queries,
             POOLED=pooled,
-            OUT=out,
-            LOGSUM=logsum,
-            first_kind=local_programs,
-            **self._arguments(step),
+            height=self.height,
+            width=self.width,
+            grid_rows=self.grid_rows,
+            grid_columns=self.grid_columns,
+            GROUPS=attention.local_groups + attention.global_groups,
+            GLOBAL_GROUPS=attention.global_groups,
+            WIDTH=width,
+            PADDED=padded(width),
+            BLOCK=tuning.POOLING_VALUES // (2 * padded(width)),
         )
+        programs = self.images * self.grid_rows * self.grid_columns * attention.global_groups
+        return bind(pool_forward, programs, tuning.POOLING, arguments)
 
-    def backward(
+    def bind_forward(
         self,
-        qkv: Tensor,
+        qkv: PerBlock,
         bias: BiasTiles,
-        step: int,
-        pooled: MaybeTensor,
-        out: Tensor,
-        logsum: Tensor,
+        steps: Sequence[int],
+        pooled: PerBlock | None,
+        out: PerBlock,
+        logsum: PerBlock | None,
+    ) -> list[Launcher]:
+        """The launches that fill a block's `pooled`, `out` and `logsum`."""
+
+        def attend(step: int) -> Launcher:
+            local = self.local_heads * self.of_queries.variants * self._tiles(step)
+            own = dict(QKV=qkv, BIAS=bias.of_queries, POOLED=pooled, OUT=out, LOGSUM=logsum, first_kind=local)
+            programs = local + self._query_tiles()
+            return bind(kernels.attention_forward, programs, tuning.ATTENTION, {**own, **self._arguments(step)})
+
+        pooling = [] if pooled is None else [self._bind_pooling(qkv, pooled)]
+        return [*pooling, _by_step(steps, attend)]
+
+    def bind_backward(
+        self,
+        qkv: PerBlock,
+        bias: BiasTiles,
+        steps: Sequence[int],
+        pooled: PerBlock | None,
+        out: PerBlock,
+        logsum: PerBlock,
         dout: Tensor,
         dqkv: Tensor,
-        dbias: MaybeTensor,
-    ) -> MaybeTensor:
-        """Fills `dbias`, and `dqkv` but for the global keys and values. Returns their cells' gradient, per token."""
-        tokens = self.height * self.width
-        shared = dict(QKV=qkv, POOLED=pooled, DOUT=dout, LOGSUM=logsum, DELTA=torch.empty_like(logsum), DQKV=dqkv)
-        tiles, local_programs = self._tiles(step), self.local_heads * self.of_queries.variants * self.bias_shares
-        launch(
-            kernels.attention_query_grads,
-            local_programs + self._query_tiles(),
-            tuning.ATTENTION,
-            BIAS=bias.of_queries,
-            OUT=out,
-            DBIAS=dbias,
-            first_kind=local_programs,
-            tiles=tiles,
-            shares=self.bias_shares,
-            **shared,
-            **self._arguments(step),
-        )
+        bias_grads: MaybeTensor,
+    ) -> tuple[list[Launcher], MaybeTensor]:
+        """The launches that fill a block's `bias_grads`, and `dqkv` but for the global keys and values.
+
+        Also returns the tensor in which they leave the gradient of the global groups' cells, per token.
+        """
+        tokens, delta = self.height * self.width, logsum.stacked.new_empty(logsum.stacked.shape[1:])
+        shared = dict(QKV=qkv, POOLED=pooled, DOUT=dout, LOGSUM=logsum, DELTA=delta, DQKV=dqkv)
         key_tiles = self.global_heads * self.images * ceil_div(self.grid_rows * self.grid_columns, TILE.value)
         most_shares = ceil_div(tuning.ATTENTION_PROGRAMS, max(1, key_tiles))
         queries_per_share = ceil_div(tokens, most_shares * TILE.value) * TILE.value
         shares = ceil_div(tokens, queries_per_share)
-        dpooled = None if pooled is None else pooled.new_empty(shares, *pooled.shape, dtype=torch.float32)
-        launch(
-            kernels.attention_key_grads,
-            shares * key_tiles + self.local_heads * self.of_keys.variants * tiles,
-            tuning.ATTENTION,
-            BIAS=bias.of_keys,
-            DPOOLED=dpooled,
-            first_kind=shares * key_tiles,
-            queries_per_share=queries_per_share,
-            **shared,
-            **self._arguments(step, keys=True),
-        )
-        return dpooled.sum(0) if dpooled is not None and shares > 1 else dpooled
+        dpooled = None if pooled is None else delta.new_empty(shares, *pooled.stacked.shape[1:])
+
+        def query_grads(step: int) -> Launcher:
+            local = self.local_heads * self.of_queries.variants * self.bias_shares
+            arguments = dict(
+                self._arguments(step),
+                BIAS=bias.of_queries,
+                OUT=out,
+                DBIAS=None if bias_grads is None else PerBlock(bias_grads),
+                first_kind=local,
+                tiles=self._tiles(step),
+                shares=self.bias_shares,
+                **shared,
+            )
+            return bind(kernels.attention_query_grads, local + self._query_tiles(), tuning.ATTENTION, arguments)
+
+        def key_grads(step: int) -> Launcher:
+            arguments = dict(
+                self._arguments(step, keys=True),
+                BIAS=bias.of_keys,
+                DPOOLED=dpooled,
+                first_kind=shares * key_tiles,
+                queries_per_share=queries_per_share,
+                **shared,
+            )
+            programs = shares * key_tiles + self.local_heads * self.of_keys.variants * self._tiles(step)
+            return bind(kernels.attention_key_grads, programs, tuning.ATTENTION, arguments)
+
+        launchers = [_by_step(steps, query_grads), _by_step(steps, key_grads)]
+        if dpooled is None or shares == 1:
+            return launchers, dpooled
+        total = delta.new_empty(dpooled.shape[1:])
+
+        def add_shares(block: int) -> None:
+            torch.sum(dpooled, 0, out=total)
+
+        return [*launchers, add_shares], total

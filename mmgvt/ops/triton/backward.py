@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 
 from . import tuning
-from .attention import BiasTiles
-from .buffers import Activations, MaybeTensor, Outputs
+from .buffers import MaybeTensor, Outputs
 from .kernels.gate import gate_backward
 from .kernels.norm_qkv import norm_qkv_backward
 from .kernels.projection_ffn import projection_ffn_backward
 from .kernels.weight_grads import weight_grads
-from .launch import launch
-from .run import Run
-from .shapes import Linears, Vectors, ceil_div, linear_sizes, unpack, vector_sizes
+from .launch import Launcher, bind
+from .run import MaybePerBlock, Run
+from .shapes import Linears, Vectors, ceil_div, linear_sizes, vector_sizes
 
 _FEWEST_BLOCKS_IN_A_SHARE = 4
 
@@ -37,17 +36,17 @@ class Grads(NamedTuple):
 
 
 class _Backward:
-    """The scratch memory that all blocks share, and the launches of one block."""
+    """The scratch memory that all blocks share, and the binding of a block's kernels to it."""
 
     def __init__(self, run: Run, outputs: Outputs) -> None:
-        self.run, self.outputs, geometry, out = run, outputs, run.geometry, outputs.out
+        self.run, self.kept, geometry, out = run, outputs.activations.map(run.per_block), run.geometry, outputs.out
         self.dx = torch.empty_like(out)
         self.ffn_normed, self.dffn = (torch.empty_like(out, dtype=outputs.linears.dtype) for _ in range(2))
         self.mixer_normed, self.dproj, self.dmixed = (
             torch.empty_like(self.dffn) if run.maps else None for _ in range(3)
         )
-        qkv = outputs.activations[0].qkv
-        self.dqkv = None if qkv is None else torch.empty_like(qkv)
+        qkv = outputs.activations.qkv
+        self.dqkv = None if qkv is None else qkv.new_empty(qkv.shape[1:])
 
         tiling, tokens = run.tilings.weight_grads, run.images * run.tokens
         ffn_parts = ceil_div(geometry.hidden, tiling.chunk)
@@ -62,21 +61,21 @@ class _Backward:
         tiles = run.images * run.tiles(run.tilings.projection_ffn_backward)
         self.linear_sums = out.new_empty(run.blocks, self.shares, sum(linear_sizes(geometry)), dtype=torch.float32)
         self.vector_sums = out.new_empty(run.blocks, tiles, sum(vector_sizes(geometry)), dtype=torch.float32)
-        self.dlinears = [Linears(*parts) for parts in unpack(self.linear_sums, linear_sizes(geometry), run.blocks)]
-        self.dvectors = [Vectors(*parts) for parts in unpack(self.vector_sums, vector_sizes(geometry), run.blocks)]
+        self.dlinears = Linears(*run.parts(self.linear_sums.select(1, 0), linear_sizes(geometry)))
+        self.dvectors = Vectors(*run.parts(self.vector_sums.select(1, 0), vector_sizes(geometry)))
 
     def new_logit_sums(self, tiling: tuning.Tiling) -> Tensor:
         return self.vector_sums.new_empty(self.run.images, self.run.tiles(tiling), self.run.channels)
 
-    def second_half(self, index: int, kept: Activations, grad: Tensor, dmean: MaybeTensor) -> None:
-        run, dvectors = self.run, self.dvectors[index]
-        run.launch(
+    def second_half(self, grad: Tensor, dmean: MaybeTensor) -> Launcher:
+        run, dvectors = self.run, self.dvectors
+        return run.bind(
             projection_ffn_backward,
             run.tilings.projection_ffn_backward,
             DOUT=grad,
             DMEAN=dmean,
-            STANDARDISED=kept.ffn_values,
-            STATISTICS=kept.ffn_statistics,
+            STANDARDISED=self.kept.ffn_values,
+            STATISTICS=self.kept.ffn_statistics,
             DY=self.dx,
             DMIXED=self.dmixed,
             NORMED=self.ffn_normed,
@@ -90,40 +89,40 @@ class _Backward:
             tokens=run.tokens,
             HIDDEN=run.geometry.hidden,
             SUMS_STRIDE=self.vector_sums.shape[2],
-            **run.second_half(index),
+            **run.second_half,
         )
 
-    def first_half(
-        self,
-        index: int,
-        kept: Activations,
-        bias: BiasTiles,
-        dbias: MaybeTensor,
-        logits: MaybeTensor,
-        dlogits: MaybeTensor,
-    ) -> None:
-        run, maps, vectors, dvectors = self.run, self.run.maps, self.run.vectors[index], self.dvectors[index]
-        assert maps and kept.qkv is not None and kept.mixed is not None and kept.logsum is not None
-        assert self.dmixed is not None and self.dqkv is not None
-        dpooled = maps.backward(
-            kept.qkv, bias, run.steps[index], kept.pooled, kept.mixed, kept.logsum, self.dmixed, self.dqkv, dbias
+    def attention(self, tables: MaybeTensor, bias_grads: MaybeTensor) -> tuple[list[Launcher], MaybeTensor]:
+        """The attention's launches, and the tensor in which they leave the gradient of the pooled keys and values."""
+        run, kept = self.run, self.kept
+        if not run.maps:
+            return [], None
+        assert kept.qkv and kept.mixed and kept.logsum and self.dmixed is not None and self.dqkv is not None
+        bias = run.maps.bias_tiles(tables, run.blocks, backward=True)
+        return run.maps.bind_backward(
+            kept.qkv, bias, run.steps, kept.pooled, kept.mixed, kept.logsum, self.dmixed, self.dqkv, bias_grads
         )
-        run.launch(
+
+    def first_half(self, dpooled: MaybeTensor, logits: MaybePerBlock, dlogits: MaybeTensor) -> list[Launcher]:
+        run, maps = self.run, self.run.maps
+        if not maps:
+            return []
+        launch = run.bind(
             norm_qkv_backward,
             run.tilings.norm_qkv_backward,
             DOUT=self.dqkv,
             DPOOLED=dpooled,
             DSHORTCUT=self.dx,
-            STANDARDISED=kept.mixer_values,
-            STATISTICS=kept.mixer_statistics,
+            STANDARDISED=self.kept.mixer_values,
+            STATISTICS=self.kept.mixer_statistics,
             LOGITS=logits,
-            NORM_WEIGHT=vectors.mixer_norm_weight,
-            NORM_BIAS=vectors.mixer_norm_bias,
-            WEIGHT=run.linears[index].qkv_weight,
+            NORM_WEIGHT=run.vectors.mixer_norm_weight,
+            NORM_BIAS=run.vectors.mixer_norm_bias,
+            WEIGHT=run.linears.qkv_weight,
             DX=self.dx,
             NORMED=self.mixer_normed,
-            DNORM_WEIGHT=dvectors.mixer_norm_weight,
-            DNORM_BIAS=dvectors.mixer_norm_bias,
+            DNORM_WEIGHT=self.dvectors.mixer_norm_weight,
+            DNORM_BIAS=self.dvectors.mixer_norm_bias,
             DLOGITS=dlogits,
             height=run.height,
             width=run.width,
@@ -132,20 +131,18 @@ class _Backward:
             GLOBAL_GROUPS=maps.attention.global_groups,
             SUMS_STRIDE=self.vector_sums.shape[2],
         )
+        return [launch]
 
-    def weights(self, index: int, kept: Activations) -> None:
-        run, dlinears, tiling = self.run, self.dlinears[index], self.run.tilings.weight_grads
+    def weights(self) -> list[Launcher]:
+        run, dlinears, tiling = self.run, self.dlinears, self.run.tilings.weight_grads
         tokens = run.images * run.tokens
-        launch(
-            weight_grads,
-            run.geometry.groups * self.shares * self.parts,
-            tiling.resources,
+        arguments: dict[str, object] = dict(
             DFFN=self.dffn,
             FFN_NORMED=self.ffn_normed,
             DQKV=self.dqkv,
             MIXER_NORMED=self.mixer_normed,
             DPROJ=self.dproj,
-            MIXED=kept.mixed,
+            MIXED=self.kept.mixed,
             DFC1_WEIGHT=dlinears.fc1_weight,
             DFC1_BIAS=dlinears.fc1_bias,
             DSTAR_SCALE=dlinears.star_scale,
@@ -160,12 +157,19 @@ class _Backward:
             BLOCK=tiling.block,
             CHUNK=tiling.chunk,
             SHARE_STRIDE=self.linear_sums.shape[2],
-            **run.ffn(index),
+            **run.ffn,
             **run.sizes,
         )
-        if run.maps and self.dqkv is not None and dlinears.qkv_bias is not None and len(self.dqkv) > tokens:
-            local = 3 * run.maps.attention.local_groups * run.geometry.width  # only these see Swin's padding
-            dlinears.qkv_bias[:local] += self.dqkv[tokens:, :local].sum(0, dtype=torch.float32)
+        launch = bind(weight_grads, run.geometry.groups * self.shares * self.parts, tiling.resources, arguments)
+        if not (run.maps and self.dqkv is not None and dlinears.qkv_bias and len(self.dqkv) > tokens):
+            return [launch]
+        local = 3 * run.maps.attention.local_groups * run.geometry.width  # only these see Swin's padding
+        dpadding, dbias = self.dqkv[tokens:, :local], dlinears.qkv_bias.stacked[:, :local]
+
+        def add_padding(block: int) -> None:
+            dbias[block].add_(dpadding.sum(0, dtype=torch.float32))
+
+        return [launch, add_padding]
 
 
 def _columns(stacked: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -201,30 +205,30 @@ def backward(
     gate_weights: MaybeTensor,
 ) -> Grads:
     """The parameters' gradients are float32."""
-    state, maps, none = _Backward(run, outputs), run.maps, [None] * run.blocks
-    biases = maps.bias_tiles(tables, run.blocks, backward=True) if maps else []
+    state, maps, last = _Backward(run, outputs), run.maps, run.blocks - 1
     bias_grads = maps.new_bias_grads(run.blocks, grad) if maps and tables is not None else None
-    dbiases = none if bias_grads is None else bias_grads.unbind()
-    logits, dmean, logit_sums = outputs.logits.unbind(), None, None
+    (attention, dpooled), weight_kernels = state.attention(tables, bias_grads), state.weights()
+    dmean = logit_sums = None
+    first_half = later_first_half = state.first_half(dpooled, None, None)
     if gate_weights is not None:
         all_dlogits, weights = torch.empty_like(outputs.logits), gate_weights.float().chunk(run.blocks)
-        dlogits, dmean = all_dlogits.unbind(), torch.empty_like(logits[0])
+        dlogits, dmean = all_dlogits.unbind(), all_dlogits.new_empty(run.images, run.channels)
         logit_sums = state.new_logit_sums(run.gate_tiling)
-        gated = dict(DOUT=grad, OUT=outputs.out, LOGITS=logits[-1], DX=state.dx, DLOGITS=logit_sums)
-        run.launch(gate_backward, run.gate_tiling, tokens=run.tokens, **gated)
+        gated = dict(DOUT=grad, OUT=outputs.out, LOGITS=run.per_block(outputs.logits), DX=state.dx, DLOGITS=logit_sums)
+        run.bind(gate_backward, run.gate_tiling, tokens=run.tokens, **gated)(last)
         grad, earlier_sums = state.dx, state.new_logit_sums(run.tilings.norm_qkv_backward)
+        if last:
+            later_first_half = state.first_half(dpooled, run.per_block(outputs.logits, lag=1), earlier_sums)
 
-    for index in reversed(range(run.blocks)):
-        kept = outputs.activations[index]
+    second_half = state.second_half(grad, dmean)
+    for block in reversed(range(run.blocks)):
         if logit_sums is not None:
-            torch.mm(torch.sum(logit_sums, 1, out=dlogits[index]), weights[index], out=dmean)
-            logit_sums = earlier_sums if index else None
-        state.second_half(index, kept, grad, dmean)
-        if maps:
-            earlier_logits = None if logit_sums is None else logits[index - 1]
-            state.first_half(index, kept, biases[index], dbiases[index], earlier_logits, logit_sums)
-        state.weights(index, kept)
-        grad = state.dx
+            torch.mm(torch.sum(logit_sums, 1, out=dlogits[block]), weights[block], out=dmean)
+            logit_sums = earlier_sums
+        for launch in (second_half, *attention, *(later_first_half if block else first_half), *weight_kernels):
+            launch(block)
+        if block and grad is not state.dx:
+            grad, second_half = state.dx, state.second_half(state.dx, dmean)
 
     dlinears, dvectors = state.linear_sums.sum(1).view(-1), state.vector_sums.sum(1).view(-1)
     dgate_weights = dgate_biases = None

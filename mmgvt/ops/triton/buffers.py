@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Optional, Sequence
+from typing import Callable, Generic, NamedTuple, Optional, Sequence, TypeVar
 
 import torch
 from torch import Tensor
 
-from .shapes import Attention, Geometry
+from .shapes import Geometry
 
 MaybeTensor = Optional[Tensor]
+Part = TypeVar('Part')
+Other = TypeVar('Other')
 
 
 class Standardised(NamedTuple):
@@ -19,17 +21,17 @@ class Standardised(NamedTuple):
     statistics: Tensor
 
 
-class Activations(NamedTuple):
-    """One block's. Those that it lacks, or that only training needs, are None."""
+class Activations(Generic[Part]):
+    """Each is stacked over the blocks. Those that the blocks lack are None, as are training's in inference."""
 
-    mixer_values: MaybeTensor
-    mixer_statistics: MaybeTensor
-    qkv: MaybeTensor
-    pooled: MaybeTensor
-    mixed: MaybeTensor
-    logsum: MaybeTensor
-    ffn_values: MaybeTensor
-    ffn_statistics: MaybeTensor
+    def __init__(self, *parts: Part) -> None:
+        self.parts = parts
+        self.mixer_values, self.mixer_statistics, self.qkv, self.pooled, self.mixed, self.logsum, *rest = parts
+        self.ffn_values, self.ffn_statistics = rest
+
+    def map(self, function: Callable[[Part], Other]) -> Activations[Other]:
+        """Applies `function` to each."""
+        return Activations(*map(function, self.parts))
 
 
 class Outputs(NamedTuple):
@@ -39,11 +41,11 @@ class Outputs(NamedTuple):
     linears: Tensor  # in the compute type
     totals: Tensor  # (blocks, images, channels): each gate's input, summed over the map
     logits: Tensor  # each gate's, likewise
-    activations: list[Activations]  # for each block; in inference, one set that all share
+    activations: Activations[MaybeTensor]  # in inference, all blocks share one block's memory
 
     def flatten(self) -> list[Tensor]:
         """As an operator's result."""
-        return [*self[:-1], *(x for block in self.activations for x in block if x is not None)]  # type: ignore[list-item]
+        return [*self[:-1], *(x for x in self.activations.parts if x is not None)]  # type: ignore[list-item]
 
     @staticmethod
     def unflatten(tensors: Sequence[Tensor], geometry: Geometry) -> Outputs:
@@ -51,10 +53,8 @@ class Outputs(NamedTuple):
         out, linears, totals, logits, *kept = tensors
         remaining, mixer = iter(kept), geometry.attention
         present = [mixer, mixer, mixer, mixer and mixer.global_groups, mixer, mixer, True, True]
-        blocks = [
-            Activations._make(next(remaining) if there else None for there in present) for _ in range(len(totals))
-        ]
-        return Outputs(out, linears, totals, logits, blocks)
+        activations = Activations(*(next(remaining) if there else None for there in present))
+        return Outputs(out, linears, totals, logits, activations)
 
 
 def standardised(x: Tensor, groups: int, dtype: torch.dtype) -> Standardised:
@@ -62,34 +62,35 @@ def standardised(x: Tensor, groups: int, dtype: torch.dtype) -> Standardised:
     return Standardised(x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:3], groups, 2, dtype=torch.float32))
 
 
-def logsum(tokens: int, attention: Attention, like: Tensor) -> Tensor:
-    """One number for each query of each head."""
-    groups = attention.local_groups + attention.global_groups
-    return like.new_empty(tokens, groups * attention.heads, dtype=torch.float32)
-
-
-def _activations(x: Tensor, geometry: Geometry, dtype: torch.dtype, training: bool) -> Activations:
+def _activations(x: Tensor, geometry: Geometry, blocks: int, dtype: torch.dtype, training: bool) -> Activations:
     images, height, width, channels = x.shape
     mixer, tokens = geometry.attention, images * height * width
-    ffn_norm: tuple[MaybeTensor, MaybeTensor] = standardised(x, geometry.groups, dtype) if training else (None, None)
+
+    def stacked(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+        if training:
+            return x.new_empty((blocks, *size), dtype=dtype)
+        return x.new_empty(size, dtype=dtype).expand(blocks, *size)
+
+    def of_a_norm() -> tuple[MaybeTensor, MaybeTensor]:
+        if not training:
+            return None, None
+        return stacked(tokens, channels), stacked(tokens, geometry.groups, 2, dtype=torch.float32)
+
     if mixer is None:
-        return Activations(None, None, None, None, None, None, *ffn_norm)
-    mixer_norm: tuple[MaybeTensor, MaybeTensor] = standardised(x, geometry.groups, dtype) if training else (None, None)
+        return Activations(None, None, None, None, None, None, *of_a_norm())
     rows, columns = mixer.cells(height, width)
     return Activations(
-        *mixer_norm,
-        x.new_empty(tokens + images * mixer.padding(height, width), 3 * channels, dtype=dtype),
-        x.new_empty(images, rows * columns, mixer.global_groups, 2 * geometry.width, dtype=dtype)
-        if mixer.global_groups
-        else None,
-        x.new_empty(tokens, channels, dtype=dtype),
-        logsum(tokens, mixer, x) if training else None,
-        *ffn_norm,
+        *of_a_norm(),
+        stacked(tokens + images * mixer.padding(height, width), 3 * channels),
+        stacked(images, rows * columns, mixer.global_groups, 2 * geometry.width) if mixer.global_groups else None,
+        stacked(tokens, channels),
+        stacked(tokens, geometry.groups * mixer.heads, dtype=torch.float32) if training else None,
+        *of_a_norm(),
     )
 
 
 def outputs(x: Tensor, linears: Tensor, geometry: Geometry, blocks: int, dtype: torch.dtype, training: bool) -> Outputs:
     """Empty ones, for a run of `blocks` on (B, H, W, C) maps."""
     totals, logits = (x.new_empty(blocks, x.shape[0], x.shape[3], dtype=torch.float32) for _ in range(2))
-    activations = [_activations(x, geometry, dtype, training) for _ in range(blocks if training else 1)]
+    activations = _activations(x, geometry, blocks, dtype, training)
     return Outputs(x.new_empty(x.shape), linears.new_empty(linears.shape, dtype=dtype), totals, logits, activations)

@@ -52,6 +52,7 @@ class _Settings(NamedTuple):
 
 def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
     from .forward import forward
+    from .launch import on_device_of
     from .run import Run
 
     count = len(PackedBlocks._fields)
@@ -61,7 +62,8 @@ def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
     outputs.linears.copy_(packed.linears)
     run = Run(x, outputs.linears, packed.vectors, packed.scales, packed.masks, settings.steps, geometry)
     gates = packed.gate_weights, packed.gate_biases
-    forward(run, x, *gates, packed.tables, outputs, settings.mixer_eps, settings.ffn_eps)
+    with on_device_of(x):
+        forward(run, x, *gates, packed.tables, outputs, settings.mixer_eps, settings.ffn_eps)
     return outputs.flatten() if settings.training else [outputs.out]
 
 
@@ -77,14 +79,15 @@ def _run_blocks_backward(
     sizes: list[int],
 ) -> list[Tensor]:
     from .backward import backward
+    from .launch import on_device_of
     from .run import Run
 
     geometry = Geometry.from_ints(sizes)
     outputs = Outputs.unflatten(kept, geometry)
     run = Run(outputs.out, outputs.linears, vectors, scales, masks, steps, geometry)
-    return [
-        x for x in backward(run, grad.contiguous(), outputs, tables, vectors, scales, gate_weights) if x is not None
-    ]
+    with on_device_of(grad):
+        grads = backward(run, grad.contiguous(), outputs, tables, vectors, scales, gate_weights)
+    return [x for x in grads if x is not None]
 
 
 def _allocate_blocks_backward(
@@ -137,24 +140,35 @@ def fused_blocks(
     ffn_eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Runs blocks in turn on (B, H, W, C), multiplying in `dtype`. `steps` has each one's dilation or shift."""
-    return _blocks(x, *packed, steps, geometry.to_ints(), mixer_eps, ffn_eps, dtype, _needs_gradients(x, *packed))[0]
+    """Runs blocks in turn on (B, H, W, C), multiplying in `dtype`. `steps` has each one's dilation or shift.
+
+    The kernels have two variants: training's, which always takes drop-path masks, and inference's, which never does.
+    """
+    training = packed.masks is not None or _needs_gradients(x, *packed)
+    if training and packed.masks is None:
+        packed = packed._replace(masks=x.new_ones(2 * len(steps), x.shape[0]))
+    return _blocks(x, *packed, steps, geometry.to_ints(), mixer_eps, ffn_eps, dtype, training)[0]
 
 
 # Local attention
 
 
 def _allocate_attention(qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int) -> list[Tensor]:
-    tokens = size[0] * size[1] * size[2]
-    return [qkv.new_empty(tokens, qkv.shape[1] // 3), buffers.logsum(tokens, Attention(*sizes), qkv)]
+    tokens, attention = size[0] * size[1] * size[2], Attention(*sizes)
+    logsum = qkv.new_empty(tokens, attention.local_groups * attention.heads, dtype=torch.float32)
+    return [qkv.new_empty(tokens, qkv.shape[1] // 3), logsum]
 
 
 def _run_attention(qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int) -> list[Tensor]:
     from .attention import Maps
+    from .launch import PerBlock, on_device_of
 
     out, logsum = _allocate_attention(qkv, tables, size, sizes, step)
     maps = Maps(Attention(*sizes), size[0], size[1], size[2], qkv.device)
-    maps.forward(qkv.contiguous(), maps.bias_tiles(tables, 1, backward=False)[0], step, None, out, logsum)
+    given, mixed, sums = (PerBlock(x[None]) for x in (qkv.contiguous(), out, logsum))
+    with on_device_of(qkv):
+        for launch in maps.bind_forward(given, maps.bias_tiles(tables, 1, backward=False), [step], None, mixed, sums):
+            launch(0)
     return [out, logsum]
 
 
@@ -162,14 +176,14 @@ def _run_attention_backward(
     grad: Tensor, kept: list[Tensor], qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int
 ) -> list[Tensor]:
     from .attention import Maps
+    from .launch import PerBlock, on_device_of
 
     maps = Maps(Attention(*sizes), size[0], size[1], size[2], qkv.device)
-    bias, dbias, dqkv = (
-        maps.bias_tiles(tables, 1, backward=True)[0],
-        maps.new_bias_grads(1, qkv),
-        qkv.new_empty(qkv.shape),
-    )
-    maps.backward(qkv.contiguous(), bias, step, None, kept[0], kept[1], grad.contiguous(), dqkv, dbias)
+    bias, dbias, dqkv = maps.bias_tiles(tables, 1, backward=True), maps.new_bias_grads(1, qkv), qkv.new_empty(qkv.shape)
+    given, mixed, sums = (PerBlock(x[None]) for x in (qkv.contiguous(), *kept))
+    with on_device_of(qkv):
+        for launch in maps.bind_backward(given, bias, [step], None, mixed, sums, grad.contiguous(), dqkv, dbias)[0]:
+            launch(0)
     return [dqkv, maps.table_grads(dbias, torch.empty_like(tables, dtype=torch.float32))]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Optional, Sequence
 
 from torch import Tensor
 from triton.runtime import KernelInterface
@@ -10,25 +10,16 @@ from triton.runtime import KernelInterface
 from . import tuning
 from .attention import Maps
 from .buffers import MaybeTensor
-from .launch import launch
-from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, padded, unpack, vector_sizes
+from .launch import Launcher, PerBlock, bind
+from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, padded, vector_sizes
 
+MaybePerBlock = Optional[PerBlock]
 
-class Pair(NamedTuple):
-    """Something of each half of a block."""
-
-    mixer: MaybeTensor
-    ffn: MaybeTensor
-
-
-def _pairs(stacked: MaybeTensor, blocks: int) -> list[Pair]:
-    """From (2 * blocks, size)."""
-    rows = [None] * (2 * blocks) if stacked is None else stacked.unbind()
-    return list(map(Pair, rows[::2], rows[1::2]))
+_ALIGNED_VALUES = 8  # of half precision, in the 16 bytes that Triton aligns to
 
 
 class Run:
-    """Each block's parameters as flat views, and the launching of kernels that take tiles of tokens."""
+    """The blocks' parameters as kernel arguments, and the binding of kernels that take tiles of tokens."""
 
     def __init__(
         self,
@@ -42,47 +33,57 @@ class Run:
     ) -> None:
         self.images, self.height, self.width, self.channels = like.shape
         self.tokens, self.geometry, self.steps, self.blocks = self.height * self.width, geometry, steps, len(steps)
-        self.linears = [Linears(*parts) for parts in unpack(linears, linear_sizes(geometry), self.blocks)]
-        self.vectors = [Vectors(*parts) for parts in unpack(vectors, vector_sizes(geometry), self.blocks)]
-        self.scales, self.masks = _pairs(scales, self.blocks), _pairs(masks, self.blocks)
+        self._is_aligned = not (geometry.width % _ALIGNED_VALUES or geometry.hidden % _ALIGNED_VALUES)
+        self.linears = Linears(*self.parts(linears.view(self.blocks, -1), linear_sizes(geometry)))
+        self.vectors = Vectors(*self.parts(vectors.view(self.blocks, -1), vector_sizes(geometry)))
         self.tilings = tuning.tilings(geometry.width, scales is not None or geometry.star_relu, like.device)
         self.gate_tiling = tuning.Tiling(tuning.rows_at_a_time(geometry.width), 0, tuning.ROWS)
         self.sizes = dict(GROUPS=geometry.groups, WIDTH=geometry.width, PADDED=padded(geometry.width))
         mixer = geometry.attention
         self.maps = mixer and Maps(mixer, self.images, self.height, self.width, like.device)
 
+        (mixer_scale, ffn_scale), (mixer_mask, ffn_mask) = self._halves(scales), self._halves(masks)
+        # The parameters of every kernel that computes the hidden layer, and those of both kernels of `projection_ffn`.
+        self.ffn = dict(
+            FC1_WEIGHT=self.linears.fc1_weight,
+            FC1_BIAS=self.linears.fc1_bias,
+            STAR_SCALE=self.linears.star_scale,
+            STAR_BIAS=self.linears.star_bias,
+            FC2_WEIGHT=self.linears.fc2_weight,
+            FFN_SCALE=ffn_scale,
+        )
+        self.second_half = dict(
+            self.ffn,
+            PROJ_WEIGHT=self.linears.proj_weight,
+            MIXER_SCALE=mixer_scale,
+            MIXER_MASK=mixer_mask,
+            NORM_WEIGHT=self.vectors.ffn_norm_weight,
+            NORM_BIAS=self.vectors.ffn_norm_bias,
+            FFN_MASK=ffn_mask,
+            SHORTCUT_SCALE=self.vectors.shortcut_scale,
+        )
+
+    def per_block(self, stacked: MaybeTensor, lag: int = 0) -> MaybePerBlock:
+        """The argument that gives block i `stacked[i - lag]`."""
+        return None if stacked is None else PerBlock(stacked, self._is_aligned, lag)
+
+    def parts(self, packed: Tensor, sizes: list[int]) -> list[MaybePerBlock]:
+        """Cuts the rows of a (blocks, sum(sizes)) tensor into arguments. A part of size 0 is None."""
+        views = iter(packed.split_with_sizes([size for size in sizes if size], 1))
+        return [PerBlock(next(views), self._is_aligned) if size else None for size in sizes]
+
+    def _halves(self, stacked: MaybeTensor) -> list[MaybePerBlock]:
+        """The mixer's and the FFN's rows of a (2 * blocks, size) tensor."""
+        return [None, None] if stacked is None else self.parts(stacked.view(self.blocks, -1), [stacked.shape[1]] * 2)
+
     def tiles(self, tiling: tuning.Tiling) -> int:
-        """In each image."""
+        """How many tiles each image has."""
         return ceil_div(self.tokens, tiling.block)
 
-    def launch(self, kernel: KernelInterface, tiling: tuning.Tiling, **arguments: object) -> None:
-        """With a program for each tile of each group."""
+    def bind(self, kernel: KernelInterface, tiling: tuning.Tiling, **arguments: object) -> Launcher:
+        """Binds a kernel that has a program for each tile of each group."""
         programs = self.images * self.tiles(tiling) * self.geometry.groups
-        chunk = dict(CHUNK=tiling.chunk) if tiling.chunk else {}
-        launch(kernel, programs, tiling.resources, BLOCK=tiling.block, **chunk, **self.sizes, **arguments)
-
-    def second_half(self, index: int) -> dict[str, MaybeTensor]:
-        """The parameters that both kernels of `projection_ffn` take."""
-        linears, vectors = self.linears[index], self.vectors[index]
-        return dict(
-            PROJ_WEIGHT=linears.proj_weight,
-            MIXER_SCALE=self.scales[index].mixer,
-            MIXER_MASK=self.masks[index].mixer,
-            NORM_WEIGHT=vectors.ffn_norm_weight,
-            NORM_BIAS=vectors.ffn_norm_bias,
-            FFN_MASK=self.masks[index].ffn,
-            SHORTCUT_SCALE=vectors.shortcut_scale,
-            **self.ffn(index),
-        )
-
-    def ffn(self, index: int) -> dict[str, MaybeTensor]:
-        """The parameters that every kernel takes which computes the hidden layer."""
-        linears = self.linears[index]
-        return dict(
-            FC1_WEIGHT=linears.fc1_weight,
-            FC1_BIAS=linears.fc1_bias,
-            STAR_SCALE=linears.star_scale,
-            STAR_BIAS=linears.star_bias,
-            FC2_WEIGHT=linears.fc2_weight,
-            FFN_SCALE=self.scales[index].ffn,
-        )
+        arguments.update(self.sizes, BLOCK=tiling.block)
+        if tiling.chunk:
+            arguments['CHUNK'] = tiling.chunk
+        return bind(kernel, programs, tiling.resources, arguments)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple, Sequence, TypeVar
 
-from torch import Tensor
-
 WIDEST_GROUP = 256  # beyond it a tile does not fit in registers, and cuBLAS is the better multiplier
 WIDEST_NORM = 2048
 LARGEST_HEAD = 64
@@ -106,10 +104,3 @@ def vector_sizes(geometry: Geometry) -> list[int]:
     channels = geometry.groups * geometry.width
     mixed = channels if geometry.attention else 0
     return [mixed, mixed, mixed, channels, channels, channels, channels if geometry.shortcut_scale else 0]
-
-
-def unpack(packed: Tensor, sizes: Sequence[int], blocks: int) -> list[list[Tensor | None]]:
-    """For each block, a flat view of each part, from the start of its share of `packed`."""
-    rest = packed.numel() // blocks - sum(sizes)
-    views, step = packed.view(-1).split([*sizes, rest] * blocks), len(sizes) + 1
-    return [[views[block * step + i] if size else None for i, size in enumerate(sizes)] for block in range(blocks)]

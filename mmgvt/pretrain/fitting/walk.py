@@ -12,7 +12,7 @@ from ...errors import InputError
 from ...network import GVT
 from ...network.architecture import Architecture
 from ...network.stage import Stage
-from ...ops.triton import verdict
+from ...ops.triton import self_test
 from ...progress import track
 from ..donor import Donor
 from ..normalising import Normaliser
@@ -55,7 +55,7 @@ def fit_to_donor(
     if student.architecture.embed_dims < NARROWEST_GROUP * groups:
         raise InputError(f'To inherit, each group needs {NARROWEST_GROUP} channels or more')
     student.eval().donor = donor.credit
-    verdict.expect_float32(next(student.parameters()).device)
+    self_test.expect_float32(next(student.parameters()).device)
     pixels = crops(counts[0])
     images, donor_images = normalise(pixels), donor.normalise(pixels)
     at_once = max(1, _PIXELS_AT_ONCE // pixels.shape[2:].numel())

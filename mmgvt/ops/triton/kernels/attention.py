@@ -12,7 +12,7 @@ from .patterns import OTHERS, OWN
 
 # Triton would compile again whenever one of these became 1, or a multiple of 16.
 _SIZES = ['images', 'height', 'width', 'grid_rows', 'grid_columns', 'first_kind']
-_SIZES += ['tiles', 'shares', 'queries_per_share']
+_SIZES += ['tiles', 'shares', 'queries_per_share', 'LOGSUM']  # a block's LOGSUM lies wherever the last one's ends
 
 
 @triton.jit

@@ -23,7 +23,7 @@ from .primitives import (
 )
 
 
-@triton.jit(do_not_specialize=['tokens'])
+@triton.jit(do_not_specialize=['STATISTICS', 'tokens'])
 def norm_qkv_forward(
     X, LOGITS, NORM_WEIGHT, NORM_BIAS, WEIGHT, BIAS, OUT, STANDARDISED, STATISTICS, tokens, eps,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
@@ -50,7 +50,7 @@ def norm_qkv_forward(
             store_tile(OUT + 3 * own, rows, row_ok, 3 * GROUPS * WIDTH, outputs, 3 * WIDTH, qkv)
 
 
-@triton.jit(do_not_specialize=['height', 'width', 'grid_rows', 'grid_columns'])
+@triton.jit(do_not_specialize=['STATISTICS', 'height', 'width', 'grid_rows', 'grid_columns'])
 def norm_qkv_backward(
     DOUT, DPOOLED, DSHORTCUT, STANDARDISED, STATISTICS, LOGITS, NORM_WEIGHT, NORM_BIAS, WEIGHT,
     DX, NORMED, DNORM_WEIGHT, DNORM_BIAS, DLOGITS, height, width, grid_rows, grid_columns,

@@ -52,7 +52,7 @@ def _hidden(
     return value, derivative
 
 
-@triton.jit(do_not_specialize=['MIXER_MASK', 'FFN_MASK', 'tokens'])
+@triton.jit(do_not_specialize=['MIXER_MASK', 'FFN_MASK', 'STATISTICS', 'tokens'])
 def projection_ffn_forward(
     X, LOGITS, MIXED, PROJ_WEIGHT, PROJ_BIAS, MIXER_SCALE, MIXER_MASK, NORM_WEIGHT, NORM_BIAS, FC1_WEIGHT, FC1_BIAS,
     STAR_SCALE, STAR_BIAS, FC2_WEIGHT, FC2_BIAS, FFN_SCALE, FFN_MASK, SHORTCUT_SCALE,
@@ -111,7 +111,7 @@ def _output_gradient(
     return grad
 
 
-@triton.jit(do_not_specialize=['MIXER_MASK', 'FFN_MASK', 'tokens'])
+@triton.jit(do_not_specialize=['MIXER_MASK', 'FFN_MASK', 'STATISTICS', 'tokens'])
 def projection_ffn_backward(
     DOUT, DMEAN, STANDARDISED, STATISTICS, PROJ_WEIGHT, MIXER_SCALE, MIXER_MASK, NORM_WEIGHT, NORM_BIAS, FC1_WEIGHT,
     FC1_BIAS, STAR_SCALE, STAR_BIAS, FC2_WEIGHT, FFN_SCALE, FFN_MASK, SHORTCUT_SCALE,

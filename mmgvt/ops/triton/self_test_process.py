@@ -1,0 +1,96 @@
+"""The process in which probes run. An illegal memory access would ruin the caller's own CUDA context for good."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import NamedTuple
+
+from .probes import Probe
+
+MODULE = 'mmgvt.analysis.kernel_check'  # it builds blocks, which this package may not import
+ANSWER = 'mmgvt self-test: '  # begins each line that is meant for the caller, and not some library's output
+PASSED, FAILED, INCOMPLETE = 'passed', 'failed', 'incomplete'
+SECONDS_FOR_A_PROBE = 480  # nearly all of a probe's time is compiling
+
+
+class Result(NamedTuple):
+    """How a probe ended. INCOMPLETE says nothing of the kernels: the process crashed, was killed, or took too long."""
+
+    status: str
+    detail: str  # the errors that were measured, or the cause followed by all that the process printed
+
+
+class SelfTestProcess:
+    """Runs probes on one GPU, one after another. It starts when first needed, and again after a crash."""
+
+    def __init__(self, device_index: int) -> None:
+        self._device_index = device_index
+        self._process: subprocess.Popen[str] | None = None
+        self._is_stopped = self._timed_out = False
+        self.obstacle: Result | None = None  # why no further probe can run
+
+    def run(self, probe: Probe) -> Result:
+        """Runs one probe, unless there is an `obstacle`."""
+        if self._process is None and self.obstacle is None:
+            self._start()
+        if self.obstacle:
+            return self.obstacle
+        result = self._exchange(json.dumps(probe) + '\n')
+        if self._timed_out or self._is_stopped:
+            self.obstacle = result
+        return result
+
+    def _start(self) -> None:
+        search_path = os.pathsep.join(filter(None, sys.path))  # so that it tests this very copy of the package
+        self._process = subprocess.Popen(
+            [sys.executable, '-m', MODULE, f'cuda:{self._device_index}'],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors='replace',
+            env={**os.environ, 'PYTHONPATH': search_path},
+        )
+        ready = self._exchange('')  # it first launches one small kernel, which shows any fault of the machine
+        self.obstacle = None if ready.status == PASSED else ready
+
+    def _time_out(self, process: subprocess.Popen[str]) -> None:
+        self._timed_out = True
+        process.kill()
+
+    def _exchange(self, request: str) -> Result:
+        process, printed = self._process, []
+        assert process and process.stdin and process.stdout
+        timer = threading.Timer(SECONDS_FOR_A_PROBE, self._time_out, [process])
+        timer.start()
+        try:
+            with suppress(BrokenPipeError):  # its last output says why it has ended
+                print(request, end='', file=process.stdin, flush=True)
+            for line in process.stdout:
+                if line.startswith(ANSWER):
+                    return Result(*json.loads(line[len(ANSWER) :]))
+                printed.append(line)
+            status = process.wait()
+        finally:
+            timer.cancel()
+        self.close()
+        cause = f'did not end in {SECONDS_FOR_A_PROBE} s' if self._timed_out else f'crashed with status {status}'
+        return Result(INCOMPLETE, f'the self-test {cause}:\n{"".join(printed).strip() or "It printed nothing."}')
+
+    def interrupt(self) -> None:
+        """Makes `run` return at once, now and from now on. Another thread may call it."""
+        self._is_stopped = True
+        if process := self._process:
+            process.kill()
+
+    def close(self) -> None:
+        """Ends the process and waits for that, so that its GPU is free afterwards."""
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
