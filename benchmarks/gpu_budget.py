@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import argparse
 import json
+import subprocess
+import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from gpu_model.counting import CountingGPU
@@ -24,11 +27,21 @@ PEER = 'mmdet-swin'
 MODELS = [PEER, 'gvt', 'gvt-torch', 'swin-tiny']
 
 
+def host_times(train: bool) -> dict[str, float]:
+    """Measures the host's milliseconds in a process of its own, where no GPU is pretended."""
+    with TemporaryDirectory() as folder:
+        command = [sys.executable, Path(__file__).with_name('gpu_host_time.py')]
+        flags = ['--json', f'{folder}/times.json', *['--inference'] * (not train)]
+        subprocess.run([*command, *flags], check=True, stdout=subprocess.DEVNULL)
+        return json.loads(Path(folder, 'times.json').read_text())
+
+
 def main(cases: list[str], models: list[str], json_file: Path | None, counts_only: bool) -> None:
     require_writable([json_file] if json_file else [])
     results: dict[str, dict[str, dict[str, float]]] = {case: {} for case in cases}
     entries = peers.all_entries()
-    networks = {name: entries[name].build((224, 224)) for name in models}  # none depends on the size
+    networks = {name: entries[name].build((224, 224)) for name in [PEER, *models]}  # none depends on the size
+    measured = {} if counts_only else {train: host_times(train) for train in (False, True)}
     print(
         '| Case | Model | Launches | GB moved | GB saved | Estimated ms | GPU busy | Host busy | If nothing overlaps |'
     )
@@ -43,7 +56,9 @@ def main(cases: list[str], models: list[str], json_file: Path | None, counts_onl
                 row = results[case.name][name] = step.totals()
                 times = ['' for _ in range(4)]
                 if not counts_only:
-                    estimates = (*estimate(step.calls), estimate(step.calls, overlap=False).total)
+                    host = measured[case.train]  # any other model is charged as the peer is, for each launch
+                    host_ms = host.get(name) or host[PEER] * row['launches'] / results[case.name][PEER]['launches']
+                    estimates = (*estimate(step.calls, host_ms), estimate(step.calls, host_ms, overlap=False).total)
                     times, row['estimated_h100_ms'] = [f'{ms:.1f}' for ms in estimates], estimates[0]
                 counts = str(row['launches']), f'{row["bytes_moved"] / 1e9:.1f}', f'{row["bytes_saved"] / 1e9:.1f}'
                 print(f'| {" | ".join([case.name, name, *counts, *times])} |', flush=True)

@@ -24,6 +24,7 @@ from mmgvt.network import presets
 PRESETS = ['nat:tiny', 'swin:swin-tiny', 'swin:tiny', 'nat:tiny-2x48', 'nat:tiny-8x24', 'nat:nat-small', 'nat:nat-base']
 PRESETS += ['caformer:mini-matched', 'caformer:tiny-matched', 'caformer:small-matched', 'biformer:tiny-matched']
 PRESETS += ['stvit:tiny-matched']
+_SIZE_NAMES = dict(WIDTH='width', D='head', OUTPUTS='outputs')
 SHAPE, OTHER_SHAPES = (2, 3, 480, 640), [(1, 3, 97, 131), (16, 3, 224, 224), (3, 3, 20, 16)]
 
 
@@ -56,7 +57,7 @@ def check(architecture: int, names: list[str], dtypes: list[str], stages: list[i
                     faults += [f'{preset} at {shape} compiles again: {variant}' for variant in again]
     for launch, flops in (found for found in launches.values() if kernels in found[0].kernel.__name__):
         code, given = machine_code.compiled(launch, architecture), launch.arguments
-        size = f'width {given["WIDTH"]}' if 'WIDTH' in given else f'head {given["D"]}'
+        size = next(f'{name} {given[key]}' for key, name in _SIZE_NAMES.items() if key in given)
         print(
             f'sm_{architecture} {launch.kernel.__name__}, {size}: {code.registers} registers, {code.spilled_bytes} '
             f'spilled, {code.shared_bytes >> 10} KB shared, {code.whole.instructions} instructions, loops of '

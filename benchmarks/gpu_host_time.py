@@ -2,16 +2,17 @@
 
 GVT-Tiny and mmdet's Swin-T keep their depths, and so all of their Python and autograd work, but are so narrow that
 little arithmetic is left. torch's operators run on the CPU. GVT's Triton kernels take the real way to the driver, which
-is a stub. So neither model is charged for a CUDA launch, of which Swin-T makes more.
+is a stub. So neither model is charged for a CUDA launch, of which Swin-T makes more. The target for
+GVT-Tiny's training step is at most 0.7 of Swin-T's.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import statistics
 import time
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -29,10 +30,12 @@ from mmgvt.fusion.triton_blocks import TritonBlocks
 from mmgvt.network import presets
 from mmgvt.ops import backends
 
+PEER = 'mmdet-swin'
 TOY = dict(embed_dims=16, num_heads=(1, 1, 1, 1), mlp_ratio=1)
 IMAGES = (2, 3, 16, 16)
 DROP_PATH = 0.1
-WARM_UP_ROUNDS, ROUNDS = 5, 100
+WARM_UP_STEPS, STEPS_IN_A_TURN, TURNS = 2, 10, 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's options
 
 
 class StubKernel(CompiledKernel):
@@ -52,48 +55,64 @@ def use_stub_driver() -> None:
     triton.compiler.compile = lambda *_, **__: StubKernel()
 
 
-def step_seconds(model: nn.Module, images: Tensor) -> tuple[float, float]:
-    """This thread's processor time for a forward pass, and for a backward pass."""
-    start = time.thread_time()
-    maps = model(images)
-    forward = time.thread_time() - start
-    grads = [torch.ones_like(x) for x in maps]
-    start = time.thread_time()
-    torch.autograd.backward(maps, grads)
-    backward = time.thread_time() - start
-    model.zero_grad()
-    return forward, backward
+def keep_freed_memory() -> None:
+    """Keeps glibc from handing memory back, as CUDA's caching allocator does. A step would else pay for page faults."""
+    for option in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+        ctypes.CDLL(None).mallopt(option, 32 << 20)
 
 
-def measure() -> dict[str, tuple[float, float]]:
-    """Each model's median milliseconds in a whole step, and in its forward pass. The models take turns."""
+def step_seconds(model: nn.Module, images: Tensor) -> float:
+    """This thread's processor time for a forward pass and, if the model is training, a backward pass."""
+    start = time.thread_time()
+    with torch.set_grad_enabled(model.training):
+        maps = model(images)
+    seconds = time.thread_time() - start
+    if model.training:
+        grads = [torch.ones_like(x) for x in maps]
+        start = time.thread_time()
+        torch.autograd.backward(maps, grads)
+        seconds += time.thread_time() - start
+        model.zero_grad()
+    return seconds
+
+
+def toy_models() -> dict[str, nn.Module]:
+    """GVT-Tiny and its peer, at their own depths and the toy's widths."""
+    gvt = GVT({**presets.STATED['tiny'], **TOY}, drop_path_rate=DROP_PATH, backend='triton')
+    paths = {path for stage in explain(gvt, torch.randn(IMAGES)).block_paths() for path in stage}
+    if paths != {TritonBlocks.name}:
+        raise RuntimeError(f'Not every block took the fused kernels: {paths}')
+    return {'gvt': gvt, PEER: SwinTransformer(drop_path_rate=DROP_PATH, **TOY)}
+
+
+def measure(training: bool) -> dict[str, float]:
+    """Each model's median milliseconds. The models take turns, so that a slow spell of the machine falls on all."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the stub leaves the kernels' outputs uninitialised
     use_stub_driver()
-    gvt = GVT({**presets.STATED['tiny'], **TOY}, drop_path_rate=DROP_PATH, backend='triton')
-    models, images = {'gvt': gvt, 'mmdet-swin': SwinTransformer(drop_path_rate=DROP_PATH, **TOY)}, torch.randn(IMAGES)
-    paths = Counter(path for stage in explain(gvt, images).block_paths() for path in stage)
-    if set(paths) != {TritonBlocks.name}:
-        raise RuntimeError(f'Not every block took the fused kernels: {paths}')
-    rounds = [[step_seconds(model, images) for model in models.values()] for _ in range(WARM_UP_ROUNDS + ROUNDS)]
-    return {
-        name: (1e3 * statistics.median(map(sum, steps)), 1e3 * statistics.median(forward for forward, _ in steps))
-        for name, steps in zip(models, zip(*rounds[WARM_UP_ROUNDS:]))
-    }
+    keep_freed_memory()
+    models, images = toy_models(), torch.randn(IMAGES)
+    seconds: dict[str, list[float]] = {name: [] for name in models}
+    for _ in range(TURNS):
+        for name, model in models.items():
+            model.train(training)
+            turn = [step_seconds(model, images) for _ in range(WARM_UP_STEPS + STEPS_IN_A_TURN)]
+            seconds[name] += turn[WARM_UP_STEPS:]
+    return {name: 1e3 * statistics.median(seconds[name]) for name in models}
 
 
-def main(json_file: Path | None) -> None:
+def main(inference: bool, json_file: Path | None) -> None:
     require_writable([json_file] if json_file else [])
-    times = measure()
-    print(f'{hardware(torch.device("cpu"))}\n\n| Model | Step, ms | Its forward pass, ms |\n|---|--:|--:|')
-    for name, (step, forward) in times.items():
-        print(f'| {name} | {step:.1f} | {forward:.1f} |')
-    print(f"\nGVT-Tiny takes {times['gvt'][0] / times['mmdet-swin'][0]:.2f} of Swin-T's time.")
+    times = measure(training=not inference)
+    print(f'{hardware(torch.device("cpu"))}\n\n| Model | Host ms | Share of {PEER} |\n|---|--:|--:|')
+    for name, ms in times.items():
+        print(f'| {name} | {ms:.1f} | {ms / times[PEER]:.2f} |')
     if json_file:
-        write_text(json_file, json.dumps({name: step for name, (step, _) in times.items()}))
+        write_text(json_file, json.dumps(times))
 
 
 if __name__ == '__main__':
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('--inference', action='store_true', help='in place of a training step')
     parser.add_argument('--json', dest='json_file', type=Path, metavar='FILE')
     main(**vars(parser.parse_args()))

@@ -11,10 +11,10 @@ sys.path.append(str(Path(__file__).parents[1] / 'benchmarks'))
 from gpu_host_time import StubKernel, use_stub_driver
 
 from mmgvt import GVT
-from mmgvt.ops.triton import attention, backward, launch, run
+from mmgvt.ops.triton import launch
 
 received, compared = [], set()
-bind = launch.bind
+bind, variants = launch.Kernel.bind, set()
 
 
 def compile_stub(source, target, options):
@@ -24,28 +24,27 @@ def compile_stub(source, target, options):
     return kernel
 
 
-def bind_both_ways(kernel, programs, resources, arguments):
-    direct = bind(kernel, programs, resources, arguments)
-    any_address = any(isinstance(x, launch.PerBlock) and not x.may_be_aligned for x in arguments.values())
+def bind_both_ways(kernel, buffers, programs, **sizes):
+    direct = bind(kernel, buffers, programs, **sizes)
+    any_address = width % 8 != 0
 
     def compare(block):
         direct(block)
-        given = {name: launch._of_block(x, block) for name, x in arguments.items()}
-        launch.start(kernel, programs, resources, given)
+        kernel.start(buffers, programs, sizes, block)
         found, wanted = received[-2:]
         assert found[:4] == wanted[:4] and found[4][:3] == wanted[4][:3] and found[4][4] == wanted[4][4]
         assert list(found[9:]) == [x.data_ptr() if torch.is_tensor(x) else x for x in wanted[9:]]
         aligned, truly_aligned = ({place for place, hints in each[4][3].items() if hints} for each in (found, wanted))
         assert aligned <= truly_aligned if any_address else aligned == truly_aligned
-        compared.add(kernel.__name__)
+        compared.add(kernel.function.__name__)
+        variants.add(repr(found[4]))
 
     return compare
 
 
 use_stub_driver()
 triton.compiler.compile = compile_stub
-for module in launch, attention, backward, run:
-    module.bind = bind_both_ways
+launch.Kernel.bind = bind_both_ways
 for width, settings in (
     (32, dict(layer_scale=0.5, dilations=(2, 1, 1, 1))),
     (18, dict(groups=3, global_groups=2)),
@@ -56,10 +55,10 @@ for width, settings in (
     arch = dict(embed_dims=width, depths=(3, 1, 1, 1), num_heads=(5 if width > 256 else 1,) * 4, mlp_ratio=1.5)
     network = GVT(arch, **{'groups': 2, 'out_indices': 0, 'backend': 'triton', **settings})
     for dtype, size in (torch.float16, (1, 3, 20, 28)), (torch.bfloat16, (2, 3, 64, 64)), (torch.float16, (3, 3, 4, 4)):
-        variants = len(launch._compiled)
+        known = len(variants)
         with torch.autocast('cpu', dtype):
             network.train()(torch.randn(size))[0].sum().backward()
             with torch.no_grad():
                 network.eval()(torch.randn(size))
-    assert len(launch._compiled) == variants, 'a new size of image needed a new variant'
+    assert len(variants) == known, 'a new size of image needed a new variant'
 print(*sorted(compared))

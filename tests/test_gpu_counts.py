@@ -44,3 +44,9 @@ def test_each_kernel_variant_of_a_default_run_was_probed_inheriting_included():
     counts = re.findall(r'(\d+) variants, all probed; shipped: (\w+)', printed)
     assert [shipped for _, shipped in counts] == ['True', 'True', 'False', 'False']
     assert int(counts[0][0]) > int(counts[1][0]) > 50  # the classifier does not inherit
+
+
+def test_the_host_time_of_both_models_is_written(tmp_path):
+    benchmark('gpu_host_time.py', '--json', tmp_path / 'times.json')
+    times = json.loads((tmp_path / 'times.json').read_text())
+    assert list(times) == ['gvt', 'mmdet-swin'] and min(times.values()) > 0

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toolbox import script
 
-backward = pytest.importorskip('mmgvt.ops.triton.backward', exc_type=ModuleNotFoundError)
+launch = pytest.importorskip('mmgvt.ops.triton.launch', exc_type=ModuleNotFoundError)
 BLOCKS, HALVES = 'triton fused blocks', 'triton fused halves'
 # The interpreter runs the kernels in float32 too, which shows far smaller mistakes.
 EXACT = torch.float16 if KERNEL_DEVICE == 'cuda' else torch.float32
@@ -145,17 +145,17 @@ def test_torch_compile_takes_the_whole_graph():
     for size in (12, 16), (20, 12):
         images, found = torch.randn(1, 3, *size, device=KERNEL_DEVICE), []
         for model in compiled, network:
-            with mock.patch.object(backward, 'bind', wraps=backward.bind) as started:
+            with mock.patch.object(launch.Kernel, 'bind', autospec=True, side_effect=launch.Kernel.bind) as started:
                 with torch.autocast(KERNEL_DEVICE, torch.float16):
                     maps = model(images)
                 found.append(with_gradients(lambda maps=maps: maps, network.parameters()))
-            assert any(call.args[0].__name__ == 'weight_grads' for call in started.call_args_list)
+            assert any(call.args[0].function.__name__ == 'weight_grads' for call in started.call_args_list)
         assert_close(*found, 1e-2)
 
 
 def test_a_direct_launch_is_what_triton_s_own_launcher_would_make():
     printed = script('env', '-u', 'TRITON_INTERPRET', sys.executable, ROOT / 'tests/direct_launches.py')
-    assert len(printed.splitlines()[-1].split()) == 11  # every kernel
+    assert len(printed.splitlines()[-1].split()) == 12  # every kernel
 
 
 def _rank(rank, store):

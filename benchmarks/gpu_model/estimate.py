@@ -1,7 +1,7 @@
-"""ESTIMATES a step's time on an H100 from its counts. Nothing here is a timing.
+"""ESTIMATES a step's time on an H100 from its counts, and from the host's time as gpu_host_time.py measures it.
 
 A kernel takes the longest of its memory traffic, its arithmetic and, for our Triton kernels, its instructions. The host
-launches one kernel after another, and the card runs each as soon as it has been launched and the last has ended.
+launches one kernel after another, and the GPU runs each as soon as it has been launched and the last has ended.
 """
 
 from __future__ import annotations
@@ -13,14 +13,14 @@ from . import machine_code
 from .counting import Call
 from .triton_costs import Launch, flops, roles
 
-# The card's published peaks, and the share of each that a kernel is assumed to reach.
+# The GPU's published peaks, and the share of each that a kernel is assumed to reach.
 BYTES_PER_SECOND = 0.8 * 3.35e12
 FLOPS = dict(half=0.6 * 989e12, attention=0.3 * 989e12, float32=0.4 * 67e12)
 MULTIPROCESSORS = 132
 WARP_INSTRUCTIONS_PER_SECOND = 0.5 * 4 * MULTIPROCESSORS * 1.75e9
 NORM_ROW_SECONDS = 1.5e-6 / (16 * MULTIPROCESSORS)  # torch's LayerNorm gives each row a thread block, however short
 GAP_SECONDS = 2e-6  # between kernels
-HOST_SECONDS = dict(view=1.5e-6, torch=8e-6, triton=30e-6)
+LAUNCH_SECONDS = 4e-6  # assumed for the CUDA driver, which the measured host time leaves out
 
 _code: dict[str, machine_code.MachineCode] = {}
 
@@ -29,7 +29,7 @@ class Estimate(NamedTuple):
     """In milliseconds."""
 
     total: float
-    card_busy: float
+    gpu_busy: float
     host_busy: float
 
 
@@ -54,7 +54,7 @@ def _instructions(launch: Launch) -> float:
     return warps * once + looped_flops * max((loop.instructions / loop.flops for loop in loops), default=0)
 
 
-def card_seconds(call: Call, overlap: bool = True) -> float:
+def gpu_seconds(call: Call, overlap: bool = True) -> float:
     """Without `overlap`, a kernel takes the sum of its three times."""
     instructions = sum(map(_instructions, roles(call.triton))) if call.triton else 0
     issue = instructions / WARP_INSTRUCTIONS_PER_SECOND + call.norm_rows * NORM_ROW_SECONDS
@@ -62,12 +62,13 @@ def card_seconds(call: Call, overlap: bool = True) -> float:
     return (max(times) if overlap else sum(times)) + GAP_SECONDS * call.launches
 
 
-def estimate(calls: Sequence[Call], overlap: bool = True) -> Estimate:
-    """For one step."""
-    host = card = busy = 0.0
+def estimate(calls: Sequence[Call], host_ms: float, overlap: bool = True) -> Estimate:
+    """For one step, whose measured `host_ms` are spread evenly over its launches."""
+    host = gpu = busy = 0.0
+    seconds_per_launch = host_ms / 1e3 / sum(call.launches for call in calls) + LAUNCH_SECONDS
     for call in calls:
-        host += call.launches * HOST_SECONDS['triton' if call.triton else 'torch'] or HOST_SECONDS['view']
+        host += call.launches * seconds_per_launch
         if call.launches:
-            seconds = card_seconds(call, overlap)
-            card, busy = max(card, host) + seconds, busy + seconds
-    return Estimate(1e3 * max(card, host), 1e3 * busy, 1e3 * host)
+            seconds = gpu_seconds(call, overlap)
+            gpu, busy = max(gpu, host) + seconds, busy + seconds
+    return Estimate(1e3 * max(gpu, host), 1e3 * busy, 1e3 * host)

@@ -15,7 +15,7 @@ from ..blocks.swin import SwinBlock, WindowMixer
 from ..fusion.describe import describe_block
 from ..fusion.describe.mixers import describe_mixer
 from ..fusion.parts import Block
-from ..fusion.triton_blocks import FusedBlocks, block_probes
+from ..fusion.triton_blocks import FusedRun, block_probes
 from ..fusion.triton_halves import window_attention
 from ..layers import GroupedNorm, draw_at_unit_gain, split_groups
 from ..ops.mode import Mode
@@ -138,7 +138,7 @@ class _Blocks(ProbeModule):
         described = [part for part in (describe_block(block, x) for block in self.blocks) if isinstance(part, Block)]
         if len(described) < len(self.blocks) or self.probe not in block_probes(described[0], mode, self.with_mixer):
             raise RuntimeError(f'The blocks that were built are not those of the probe {self.probe!r}')
-        return FusedBlocks(described, mode, self.with_mixer).run([self._masks(x)] * len(described), x)
+        return FusedRun(described, mode, self.with_mixer).run([self._masks(x)] * len(described), x)
 
 
 def probe_module(probe: Probe) -> ProbeModule:

@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 def hardware(device: torch.device) -> str:
-    """The card's name, or the processor's with the number of threads."""
+    """The GPU's name, or the processor's with the number of threads."""
     if device.type == 'cuda':
         return torch.cuda.get_device_name(device)
     info = Path('/proc/cpuinfo')

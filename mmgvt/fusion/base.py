@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import partial
 from typing import Callable, ContextManager, Sequence
 
 import torch
@@ -18,7 +17,7 @@ from .parts import Block
 MODULES = 'modules'  # the path of what no fusion takes
 REFERENCE = "backend='torch' is the plain reference"
 
-PreparedBlocks = Callable[[Sequence[DropPathMasks], Tensor], Tensor]  # from each block's masks and the input
+PreparedBlocks = Callable[[Tensor], Tensor]  # which draws the blocks' drop-path masks, and computes them
 
 
 def autocast_if_it_pays(backend: str, x: Tensor) -> ContextManager[object]:
@@ -55,4 +54,4 @@ class Fusion(ABC):
 
     def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
         """`run` for these blocks. A fusion may do here, once, the work that depends on no tensor's values."""
-        return partial(self.run, blocks, mode=mode)
+        return lambda x: self.run(blocks, [block.draw_masks(x) for block in blocks], x, mode)

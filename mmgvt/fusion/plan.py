@@ -35,7 +35,6 @@ class _Plan(NamedTuple):
 
     path: str
     refusals: list[dict[str, str]]  # for each block
-    blocks: list[Block]
     compute: PreparedBlocks | None  # None for one block that its own module computes
 
 
@@ -73,7 +72,7 @@ def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_refusals
     """Plans the first of `modules`, and as many of the next as take the same fusion."""
     first = _ask(modules[0], x, mode, mode_refusals)
     if first.fusion is None or first.block is None:
-        return _Plan(MODULES, [first.refusals], [], None)
+        return _Plan(MODULES, [first.refusals], None)
     blocks, refusals = [first.block], [first.refusals]
     for module in modules[1:]:
         if runs_unknown_code(blocks[-1]):
@@ -83,7 +82,7 @@ def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_refusals
             break
         blocks.append(answer.block)
         refusals.append(answer.refusals)
-    return _Plan(first.fusion.name, refusals, blocks, first.fusion.prepare(blocks, mode))
+    return _Plan(first.fusion.name, refusals, first.fusion.prepare(blocks, mode))
 
 
 def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cache: PlanCache | None) -> _Plan:
@@ -93,13 +92,17 @@ def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cac
         return _new_plan(modules, x, mode, mode_refusals)
     kept, circumstances = cache.get(index), (mode, *mode_refusals)
     # The block after a plan's last counts too, since an edit may let it join them.
-    if kept and kept.circumstances == circumstances and kept.snapshot.matches(modules[: len(kept.plan.blocks) + 1], x):
+    if (
+        kept
+        and kept.circumstances == circumstances
+        and kept.snapshot.matches(modules[: len(kept.plan.refusals) + 1], x)
+    ):
         return kept.plan
     plan = _new_plan(modules, x, mode, mode_refusals)
     for outdated in range(index, index + len(plan.refusals)):
         cache.pop(outdated, None)
     if plan.compute is not None:
-        snapshot = Snapshot(modules[: len(plan.blocks) + 1], x)
+        snapshot = Snapshot(modules[: len(plan.refusals) + 1], x)
         if not snapshot.holds_a_graph():
             cache[index] = _KeptPlan(plan, circumstances, snapshot)
     return plan
@@ -118,9 +121,6 @@ def run_blocks(
             plan = _plan(modules[start:], x, backend, first_index + start, cache)
             for index, refusals in enumerate(plan.refusals, first_index + start):
                 choices.note(f'block {index}', plan.path, refusals)
-            if plan.compute is None:
-                x = modules[start](x)
-            else:
-                x = plan.compute([block.draw_masks(x) for block in plan.blocks], x)
+            x = modules[start](x) if plan.compute is None else plan.compute(x)
             start += len(plan.refusals)
     return x

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple, Sequence
 
+import torch
 from torch import Tensor
 
 from ..blocks import DropPathMasks
+from ..layers.gate import GATE_OFFSET
 from ..ops import backends
 from ..ops.mode import Mode
-from ..ops.triton import operators
+from ..ops.triton.operators import Settings
+from ..ops.triton.packing import fused_blocks
 from ..ops.triton.probes import BLOCKS, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_GROUP, Attention, Geometry
 from .base import Fusion, PreparedBlocks, alike_runs
@@ -26,7 +30,7 @@ from .parts import (
     first_opaque_reason,
     opaque_reason,
 )
-from .triton_packing import Packer
+from .triton_packing import Pieces
 
 
 class _Form(NamedTuple):
@@ -97,7 +101,7 @@ def _step(block: Block, with_mixer: bool) -> int:
 
 
 def block_probes(block: Block, mode: Mode, with_mixer: bool) -> list[Probe]:
-    """The probes that cover every kernel variant which `FusedBlocks` may launch for this block."""
+    """The probes that cover every kernel variant which `FusedRun` may launch for this block."""
     form, step = _form(block, mode, with_mixer), _step(block, with_mixer)
     sizes = form.geometry.to_ints()
     return probes_for(BLOCKS, sizes, mode.compute_dtype, mode.dtype, form.training, step, form.scaled, form.gated)
@@ -109,23 +113,51 @@ def structure_refusal(block: Block) -> str | None:
     return reason or ('the two halves differ in groups' if block.mixer.groups != block.ffn.groups else None)
 
 
-class FusedBlocks:
-    """Computes whole blocks, or without `with_mixer` their FFN halves. A gate that is opaque is left to the caller."""
+def _stacked(masks: Sequence[Tensor | None]) -> Tensor | None:
+    """A row for each mask, with ones for those that are None. None if all are."""
+    present = [mask for mask in masks if mask is not None]
+    if not present:
+        return None
+    ones = None if len(present) == len(masks) else torch.ones_like(present[0])
+    return torch.cat([ones if mask is None else mask for mask in masks]).view(len(masks), -1)  # type: ignore[misc]
+
+
+class FusedRun:
+    """Consecutive blocks of one form as one operator, or without `with_mixer` their FFN halves.
+
+    A gate that is opaque is left to the caller.
+    """
 
     def __init__(self, blocks: Sequence[Block], mode: Mode, with_mixer: bool) -> None:
-        forms = [_form(block, mode, with_mixer) for block in blocks]
-        self._dtype = mode.compute_dtype
-        self._steps = [_step(block, with_mixer) for block in blocks]
-        self._runs = [
-            (start, end, forms[start], Packer(blocks[start:end], with_mixer)) for start, end in alike_runs(forms)
-        ]
+        form, steps = _form(blocks[0], mode, with_mixer), [_step(block, with_mixer) for block in blocks]
+        constants = form.mixer_eps, form.ffn_eps, GATE_OFFSET
+        self._settings = Settings(steps, form.geometry.to_ints(), *constants, mode.compute_dtype)
+        self._pieces, self._with_mixer = Pieces(blocks, with_mixer), with_mixer
+        self._keep_rates = [1 - block.drop_path for block in blocks]
+        self._keep_rates_on_device: Tensor | None = None
 
     def run(self, masks: Sequence[DropPathMasks], x: Tensor) -> Tensor:
-        """Calls one operator for each run of blocks of one form."""
-        for start, end, form, packer in self._runs:
-            packed, steps = packer.pack(masks[start:end]), self._steps[start:end]
-            x = operators.fused_blocks(x, packed, steps, form.geometry, form.mixer_eps, form.ffn_eps, self._dtype)
-        return x
+        """Computes the blocks with the given drop-path masks."""
+        stacked = _stacked([each for mask in masks for each in (mask.mixer if self._with_mixer else None, mask.ffn)])
+        return fused_blocks(x, *self._pieces.now(), stacked, self._settings)
+
+    def draw_and_run(self, x: Tensor) -> Tensor:
+        """Computes the blocks with the masks that their `draw_masks` would give, in fewer launches."""
+        masks = None
+        if min(self._keep_rates) < 1:
+            if self._keep_rates_on_device is None:
+                self._keep_rates_on_device = x.new_tensor(self._keep_rates)[:, None, None]
+            masks = x.new_ones(len(self._keep_rates), 2, len(x))
+            for pair, keep_rate in zip(masks.unbind(), self._keep_rates):
+                if keep_rate < 1:
+                    pair.bernoulli_(keep_rate)
+            masks = masks.div_(self._keep_rates_on_device).flatten(0, 1)
+        return fused_blocks(x, *self._pieces.now(), masks, self._settings)
+
+
+def _runs(blocks: Sequence[Block], mode: Mode) -> list[tuple[slice, FusedRun]]:
+    spans = [slice(*span) for span in alike_runs([_form(block, mode, with_mixer=True) for block in blocks])]
+    return [(span, FusedRun(blocks[span], mode, with_mixer=True)) for span in spans]
 
 
 class TritonBlocks(Fusion):
@@ -142,9 +174,14 @@ class TritonBlocks(Fusion):
         return structure_refusal(block) or backends.self_test_refusal(mode, block_probes(block, mode, with_mixer=True))
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """For blocks that are computed only once."""
-        return self.prepare(blocks, mode)(masks, x)
+        """Calls one operator for each run of blocks of one form."""
+        for span, run in _runs(blocks, mode):
+            x = run.run(masks[span], x)
+        return x
 
     def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
         """Works out the order of the parameters. They are packed anew in each call, so no copy of them goes stale."""
-        return FusedBlocks(blocks, mode, with_mixer=True).run
+        if mode.compiling:
+            return super().prepare(blocks, mode)
+        runs = [run for _, run in _runs(blocks, mode)]
+        return lambda x: reduce(lambda x, run: run.draw_and_run(x), runs, x)

@@ -22,7 +22,7 @@ from ..ops.triton.probes import ATTENTION, NORM, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_NORM
 from .base import Fusion
 from .parts import Block, Gate, Mixer, MixerHalf, Norm, Opaque, WindowMixer
-from .triton_blocks import FusedBlocks, block_probes, ffn_refusal, local_attention_of
+from .triton_blocks import FusedRun, block_probes, ffn_refusal, local_attention_of
 from .triton_packing import bias_of, table_of
 
 
@@ -110,7 +110,7 @@ class TritonHalves(Fusion):
         for block, mask in zip(blocks, masks):
             x, half, gate = _mixer_half(block.mixer, x, mask.mixer, mode), block.ffn, block.gate
             if ffn_refusal(half) is None and _still_fits(x, half.norm):
-                x = FusedBlocks([block], mode, with_mixer=False).run([mask], x)
+                x = FusedRun([block], mode, with_mixer=False).run([mask], x)
                 gate = None if isinstance(gate, Gate) else gate
             else:
                 branch = half.ffn.plain(_normed(half.norm, x, half.groups, mode)).flatten(3)

@@ -1,4 +1,4 @@
-"""Packing the parameters of a run of blocks into the few tensors that the Triton kernels take."""
+"""The parameters of a run of blocks, in the order in which the Triton kernels take them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,7 @@ from typing import Any, Callable, Sequence, Union
 import torch
 from torch import Tensor
 
-from ..blocks import DropPathMasks
-from ..layers.gate import GATE_OFFSET
-from ..ops.torch_state import is_compiling
-from ..ops.triton.operators import PackedBlocks
+from ..ops.triton.packing import Layout
 from .parts import (
     Block,
     DenseMixer,
@@ -43,7 +40,7 @@ def _bias(layer: Linear | Norm) -> Piece:
 
 
 def _tensor(piece: Piece) -> Tensor:
-    return piece() if callable(piece) else piece
+    return piece if isinstance(piece, Tensor) else piece()
 
 
 def _interleave(q: Piece, kv: Piece, groups: int) -> Tensor:
@@ -85,65 +82,44 @@ def _ffn_pieces(half: FFNHalf) -> tuple[list[Piece], list[Piece]]:
     return linears, [norm.weight, _bias(norm), _bias(ffn.fc2), *shortcut]
 
 
-class _Concatenate(torch.autograd.Function):
-    """Flattens and concatenates tensors in one autograd node. `flatten` would add a node for each matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
-        ctx.shapes = [x.shape for x in tensors]
-        return torch.cat([x if len(shape) == 1 else x.flatten() for x, shape in zip(tensors, ctx.shapes)])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        parts = grad.split_with_sizes([shape.numel() for shape in ctx.shapes])
-        return tuple([x if len(shape) == 1 else x.view(*shape) for x, shape in zip(parts, ctx.shapes)])
+def _layer_scales(block: Block, with_mixer: bool) -> list[Piece]:
+    """Both of them or neither, with ones for one that the block lacks."""
+    scales = block.mixer.layer_scale if with_mixer else None, block.ffn.layer_scale
+    present = [scale for scale in scales if scale is not None]
+    return [partial(torch.ones_like, present[0]) if scale is None else scale for scale in scales] if present else []
 
 
-def _concatenated(pieces: Sequence[Piece]) -> Tensor:
-    tensors = [piece() if callable(piece) else piece for piece in pieces]
-    return torch.cat([x.flatten() for x in tensors]) if is_compiling() else _Concatenate.apply(*tensors)
+class Pieces:
+    """The tensors of some blocks, in the order in which the operator packs them anew in each call.
 
-
-def _factors(listed: Sequence[Tensor | None]) -> Tensor | None:
-    """A row for each factor, with ones for those that are None. None if all are."""
-    present = [x for x in listed if x is not None]
-    if not present:
-        return None
-    ones = None if len(present) == len(listed) else torch.ones_like(present[0])
-    return torch.cat([ones if x is None else x for x in listed]).view(len(listed), -1)  # type: ignore[misc]
-
-
-class Packer:
-    """Knows the order of some blocks' parameters, and packs them anew in each call, so that no copy goes stale.
-
-    Without `with_mixer`, it packs only the blocks' FFN halves and gates.
+    Without `with_mixer`, it has only those of the blocks' FFN halves and gates.
     """
 
     def __init__(self, blocks: Sequence[Block], with_mixer: bool) -> None:
-        self.with_mixer = with_mixer
-        self.linears: list[Piece] = []
-        self.vectors: list[Piece] = []
-        self.tables: list[Piece] = []
-        self.scales: list[Tensor | None] = []
+        groups: list[list[Piece]] = [[] for _ in range(6)]
+        linears, tables, vectors, scales, gate_weights, gate_biases = groups
         for block in blocks:
-            for linears, vectors in ([_mixer_pieces(block.mixer)] if with_mixer else []) + [_ffn_pieces(block.ffn)]:
-                self.linears += linears
-                self.vectors += vectors
+            for half in ([_mixer_pieces(block.mixer)] if with_mixer else []) + [_ffn_pieces(block.ffn)]:
+                linears += half[0]
+                vectors += half[1]
             local = block.mixer.local_mixer
             if with_mixer and isinstance(local, (NeighborhoodMixer, WindowMixer)):
-                self.tables.append(partial(table_of, local) if isinstance(local, WindowMixer) else local.table)
-            self.scales += [block.mixer.layer_scale if with_mixer else None, block.ffn.layer_scale]
-        self.gates = [block.gate for block in blocks if isinstance(block.gate, Gate)]
+                tables.append(partial(table_of, local) if isinstance(local, WindowMixer) else local.table)
+            scales += _layer_scales(block, with_mixer)
+            if isinstance(block.gate, Gate):
+                gate_weights.append(block.gate.weight)
+                gate_biases.append(block.gate.bias)
+        self._pieces = [piece for group in groups for piece in group]
+        self._derived = [index for index, piece in enumerate(self._pieces) if not isinstance(piece, Tensor)]
+        self._counts = [len(group) for group in groups]
+        self._layout: Layout | None = None
 
-    def pack(self, masks: Sequence[DropPathMasks]) -> PackedBlocks:
-        """The parameters as they are now, with this call's drop-path masks."""
-        gates = self.gates
-        return PackedBlocks(
-            linears=_concatenated(self.linears),
-            tables=torch.cat([_tensor(table) for table in self.tables]).flatten(1) if self.tables else None,
-            vectors=_concatenated(self.vectors),
-            scales=_factors(self.scales),
-            gate_weights=torch.cat([gate.weight for gate in gates]).contiguous() if gates else None,
-            gate_biases=torch.cat([gate.bias for gate in gates]) + GATE_OFFSET if gates else None,
-            masks=_factors([x for mask in masks for x in (mask.mixer if self.with_mixer else None, mask.ffn)]),
-        )
+    def now(self) -> tuple[list[Tensor], Layout]:
+        """The tensors as they are in this call, and their layout."""
+        tensors: list[Any] = list(self._pieces)
+        for index in self._derived:
+            tensors[index] = tensors[index]()
+        if self._layout is None:
+            ends = [sum(self._counts[: place + 1]) for place in range(len(self._counts))]
+            self._layout = Layout(*[tensors[end - count : end] for count, end in zip(self._counts, ends)])
+        return tensors, self._layout

@@ -10,6 +10,8 @@ from torch import Tensor
 Operator = Callable[..., Any]  # its arguments and results are those of its schema
 Gradients = Sequence[Optional[Tensor]]
 
+NO_SECOND_DERIVATIVE = "The GPU kernels have no second derivative: call set_backend('torch') for that"
+
 _LIBRARY = torch.library.Library('mmgvt', 'DEF')
 
 
@@ -90,7 +92,7 @@ class _Keeping(torch.autograd.Function):
             found = derivative.backward(*grads, saved[: ctx.results], *arguments)
             return (None, None, *found, *(None for _ in ctx.settings))
         if derivative.formula is None:
-            raise RuntimeError("The GPU kernels have no second derivative: call set_backend('torch') for that")
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         return (None, None, *formula_gradients(derivative.formula, arguments, *grads))
 
 

@@ -40,6 +40,7 @@ _METHODS = {
     kind: tuple((name, getattr(kind, name)) for name in ('__call__', 'forward', *helpers))
     for kind, helpers in _HELPERS.items()
 }
+KNOWN_METHODS = {name for methods in _METHODS.values() for name, _ in methods}
 
 
 def global_hook() -> str | None:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import is_dataclass
-from itertools import chain
-from operator import attrgetter, is_
-from typing import Any, Iterable, Sequence
+from operator import attrgetter, getitem, is_
+from types import FunctionType
+from typing import Any, Iterator, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from .edits import HOOKS, global_hook
+from .edits import HOOKS, KNOWN_METHODS, global_hook
 from .mixers import pads_map
 
 _TENSOR_FORM = attrgetter('__class__', 'shape', 'dtype', 'device')  # all but the first follow a write to `.data`
-_CLASS = attrgetter('__class__')
-
-
-def _values(dicts: Iterable[Any]) -> list[object]:
-    return list(chain.from_iterable(map(dict.values, dicts)))
+_MEMBERS = ('_modules', '_parameters', '_buffers')
+_BOOKKEEPING = set(vars(nn.Module())) - {'training'}  # half of a module's attributes, of which only a few count
 
 
 def _are_the_same(now: Sequence[object], before: Sequence[object]) -> bool:
@@ -25,37 +22,61 @@ def _are_the_same(now: Sequence[object], before: Sequence[object]) -> bool:
     return len(now) == len(before) and all(map(is_, now, before))
 
 
+def _may_count(key: str, value: object, owner: Mapping[str, object]) -> bool:
+    """A description reads no docstring or such, and calls a class's other methods only through the module."""
+    if isinstance(owner, dict):
+        return key not in _BOOKKEEPING
+    return key in KNOWN_METHODS or not (key.startswith('__') or isinstance(value, FunctionType))
+
+
+class _Entries:
+    """Keys of many dicts, which are all looked up without a line of Python for each."""
+
+    def __init__(self, entries: Sequence[tuple[Mapping[str, Any], str]]) -> None:
+        self._owners, self._keys = [owner for owner, _ in entries], [key for _, key in entries]
+
+    def values(self) -> Iterator[Any]:
+        return map(getitem, self._owners, self._keys)
+
+
 class Snapshot:
     """Everything that `describe_block` can read of some blocks and their input, but for the weights' values.
 
-    It notes every attribute of the blocks, of their submodules and of their classes, and not only those that a
+    It notes the attributes of the blocks, of their submodules and of their classes, and not only those that a
     description uses. So a new setting cannot be overlooked, and any edit at all leads to a new description.
     """
 
     def __init__(self, blocks: Sequence[nn.Module], x: Tensor) -> None:
         self._blocks = list(blocks)
         self._modules = [module for block in blocks for module in block.modules()]
-        self._classes = list(map(_CLASS, self._modules))
-        self._class_dicts = [vars(base) for base in {base for kind in set(self._classes) for base in kind.__mro__[:-1]}]
-        members = [vars(each)[name] for each in self._modules for name in ('_modules', '_parameters', '_buffers')]
-        hooks = [vars(module)[name] for module in self._modules for name in HOOKS]
-        settings = [vars(value) for value in _values(map(vars, blocks)) if is_dataclass(value)]
-        self._filled = [each for each in (*members, *hooks, *settings) if each]
-        self._empty = [each for each in (*members, *hooks) if not each]
-        self._attributes = self._read_attributes()
-        self._tensors = [value for value in self._attributes if isinstance(value, Tensor)]
+        self._classes = list(map(type, self._modules))
+        self._own = list(map(vars, self._modules))
+        # A dict that is empty, as most of a module's are, need only stay so.
+        containers = [(own, name) for own in self._own for name in (*_MEMBERS, *HOOKS)]
+        self._empty = _Entries([(own, name) for own, name in containers if not own[name]])
+        filled = [(own, name) for own, name in containers if own[name]]
+        specs = [vars(value) for block in blocks for value in vars(block).values() if is_dataclass(value)]
+        classes = [vars(base) for base in {base for kind in set(self._classes) for base in kind.__mro__[:-1]}]
+        self._dicts = [*self._own, *(own[name] for own, name in filled), *specs, *classes]
+        self._lengths = list(map(len, self._dicts))
+        entries = [(each, key) for each in self._dicts for key in each if _may_count(key, each[key], each)]
+        self._entries = _Entries([*filled, *entries])
+        self._values = list(self._entries.values())
+        self._tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._tensor_forms = list(map(_TENSOR_FORM, self._tensors))
         self._padding_mixers = [module for module in self._modules if getattr(module, 'pads_small_maps', False)]
         self._input_form = self._read_input(x)
 
-    def _read_attributes(self) -> list[object]:
-        attributes = _values(chain(map(vars, self._modules), self._filled))
-        for class_dict in self._class_dicts:
-            attributes += class_dict.values()
-        return attributes
-
     def _read_input(self, x: Tensor) -> tuple[object, ...]:
         return x.shape[3:], x.dtype, x.device, [pads_map(mixer, x) for mixer in self._padding_mixers]
+
+    def _has_the_same_attributes(self) -> bool:
+        if list(map(len, self._dicts)) != self._lengths or not all(map(is_, map(vars, self._modules), self._own)):
+            return False
+        try:
+            return not any(self._empty.values()) and all(map(is_, self._entries.values(), self._values))
+        except KeyError:  # one was deleted, and another added
+            return False
 
     def holds_a_graph(self) -> bool:
         """Whether keeping it would keep an autograd graph alive, as with weights that were computed for one call."""
@@ -65,9 +86,8 @@ class Snapshot:
         """Whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
         return (
             _are_the_same(blocks, self._blocks)
-            and not any(self._empty)
-            and list(map(_CLASS, self._modules)) == self._classes
-            and _are_the_same(self._read_attributes(), self._attributes)
+            and list(map(type, self._modules)) == self._classes
+            and self._has_the_same_attributes()
             and list(map(_TENSOR_FORM, self._tensors)) == self._tensor_forms
             and self._read_input(x) == self._input_form
             and not global_hook()

@@ -1,7 +1,12 @@
-"""Launches a block's attention on one size of map."""
+"""Launches the attention of a run of blocks on one size of map.
+
+Its kernels take these tensors from the pass's buffers, beside those that `Maps` adds: 'qkv', 'pooled', 'mixed' and
+'logsum', which are stacked, and in the backward pass 'dmixed' and 'dqkv'.
+"""
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Callable, NamedTuple, Sequence
 
 import torch
@@ -10,187 +15,208 @@ from torch import Tensor
 from . import tuning
 from .buffers import MaybeTensor
 from .kernels import attention as kernels
+from .kernels.gather import gather_sums
 from .kernels.global_attention import TILE
 from .kernels.pooling import pool_forward
-from .launch import Launcher, PerBlock, bind
-from .offsets import SIDE, offsets, pairs_of_entries
+from .launch import Buffers, Kernel, Launcher, Pointer, Tensors
+from .offsets import SIDE, Offsets, offsets, pairs_of_entries
 from .shapes import Attention, ceil_div, padded
 
 
-class BiasTiles(NamedTuple):
-    """The blocks' position bias, as the dense tiles that queries and keys take."""
+class _StepKernels(NamedTuple):
+    """The kernels for one dilation or shift."""
 
-    of_queries: PerBlock | None
-    of_keys: PerBlock | None
+    forward: Kernel
+    query_grads: Kernel
+    key_grads: Kernel
+
+
+def _patterns(attention: Attention, device: torch.device) -> list[Offsets]:
+    """For the tiles of queries, and for those of keys."""
+    return [offsets(attention.size or 1, bool(attention.windows), keys, device) for keys in (False, True)]
+
+
+@lru_cache(maxsize=None)
+def _step_kernels(attention: Attention, step: int) -> _StepKernels:
+    of_queries, of_keys = (
+        dict(OFFSETS=Pointer(f'{own}_offsets'), BIAS=Pointer(f'{own}_bias'), VARIANTS=each.variants, CHUNKS=each.chunks)
+        for own, each in zip(('query', 'key'), _patterns(attention, torch.device('cpu')))
+    )
+    shared = dict(
+        QKV=Pointer('qkv'),
+        POOLED=Pointer('pooled'),
+        LOGSUM=Pointer('logsum'),
+        HEADS=attention.heads,
+        LOCAL_GROUPS=attention.local_groups,
+        GLOBAL_GROUPS=attention.global_groups,
+        D=attention.head_size,
+        PADDED=padded(attention.head_size),
+        SIZE=attention.size or 1,
+        STEP=step,
+        WINDOWS=bool(attention.windows),
+    )
+    grads = dict(shared, DOUT=Pointer('dmixed'), DELTA=Pointer('delta'), DQKV=Pointer('dqkv'))
+    of_queries['OUT'] = Pointer('mixed')
+    return _StepKernels(
+        Kernel(kernels.attention_forward, tuning.ATTENTION, **shared, **of_queries),
+        Kernel(kernels.attention_query_grads, tuning.ATTENTION, DBIAS=Pointer('bias_grads'), **grads, **of_queries),
+        Kernel(kernels.attention_key_grads, tuning.ATTENTION, DPOOLED=Pointer('pooled_grads'), **grads, **of_keys),
+    )
+
+
+@lru_cache(maxsize=None)
+def _pooling_kernel(attention: Attention) -> Kernel:
+    width = attention.heads * attention.head_size
+    return Kernel(
+        pool_forward,
+        tuning.POOLING,
+        QKV=Pointer('qkv'),
+        POOLED=Pointer('pooled'),
+        GROUPS=attention.local_groups + attention.global_groups,
+        GLOBAL_GROUPS=attention.global_groups,
+        WIDTH=width,
+        PADDED=padded(width),
+        BLOCK=tuning.POOLING_VALUES // (2 * padded(width)),
+    )
+
+
+@lru_cache(maxsize=None)
+def _gather_kernel(source: str, places: str, target: str, inputs: int, terms: int, outputs: int) -> tuple[Kernel, int]:
+    """The kernel, and its programs for each row."""
+    block = min(tuning.GATHERED_VALUES, padded(outputs))
+    pointers = dict(X=Pointer(source), PLACES=Pointer(places), OUT=Pointer(target))
+    sizes = dict(INPUTS=inputs, OUTPUTS=outputs, TERMS=terms, BLOCK=block)
+    return Kernel(gather_sums, tuning.GATHER, **pointers, **sizes), ceil_div(outputs, block)
+
+
+def _gather(buffers: Buffers, source: str, places: str, target: str, scale: float) -> None:
+    """Fills `target` from the rows of `source`, if there is one. Each value sums its column of `places`."""
+    x, columns = buffers.shared[source], buffers.shared[places]
+    if x is not None and columns is not None:
+        rows = x.shape[0]
+        kernel, programs = _gather_kernel(source, places, target, x.numel() // rows, *columns.shape)
+        kernel.bind(buffers, rows * programs, scale=scale)(0)
 
 
 def _by_step(steps: Sequence[int], bind_step: Callable[[int], Launcher]) -> Launcher:
     """Launches for each block the kernel that `bind_step` gives for its dilation or shift."""
-    launchers = {step: bind_step(step) for step in dict.fromkeys(steps)}
-    return lambda block: launchers[steps[block]](block)
+    launchers = {step: bind_step(step) for step in set(steps)}
+    return launchers[steps[0]] if len(launchers) == 1 else lambda block: launchers[steps[block]](block)
 
 
 class Maps:
-    """Attention of one kind on (images, height, width) maps. `step` is a block's dilation, or its shift."""
+    """Attention of one kind on (images, height, width) maps. A block's step is its dilation, or its shift."""
 
     def __init__(self, attention: Attention, images: int, height: int, width: int, device: torch.device) -> None:
         self.attention, self.images, self.height, self.width, self.device = attention, images, height, width, device
         self.grid_rows, self.grid_columns = attention.cells(height, width)
+        self.sizes = dict(height=height, width=width, grid_rows=self.grid_rows, grid_columns=self.grid_columns)
         self.local_heads = attention.local_groups * attention.heads
-        self.global_heads = attention.global_groups * attention.heads
-        self.of_queries, self.of_keys = (
-            offsets(attention.size or 1, bool(attention.windows), keys, device) for keys in (False, True)
-        )
-        heads_and_variants = max(1, self.local_heads * self.of_queries.variants)
-        self.bias_shares = min(self._tiles(step=1), ceil_div(tuning.ATTENTION_PROGRAMS, heads_and_variants))
+        self.of_queries, self.of_keys = _patterns(attention, device)
+        self.bias_scale = attention.head_size**0.5  # the kernels scale the sum of the bias and the product
+        # The global groups' programs, when each takes a tile of queries and when each takes a tile of keys.
+        global_maps = attention.global_groups * attention.heads * images
+        self.query_tiles = global_maps * ceil_div(height * width, TILE.value)
+        self.key_tiles = global_maps * ceil_div(self.grid_rows * self.grid_columns, TILE.value)
 
     def _tiles(self, step: int) -> int:
         if self.attention.windows:
             return self.images * ceil_div(self.height, self.attention.size) * ceil_div(self.width, self.attention.size)
         return self.images * ceil_div(self.height, SIDE * step) * ceil_div(self.width, SIDE * step) * step**2
 
-    def _arguments(self, step: int, keys: bool = False) -> dict[str, object]:
-        attention, own = self.attention, self.of_keys if keys else self.of_queries
-        return dict(
-            OFFSETS=own.others,
-            images=self.images,
-            height=self.height,
-            width=self.width,
-            HEADS=attention.heads,
-            LOCAL_GROUPS=attention.local_groups,
-            GLOBAL_GROUPS=attention.global_groups,
-            grid_rows=self.grid_rows,
-            grid_columns=self.grid_columns,
-            D=attention.head_size,
-            PADDED=padded(attention.head_size),
-            SIZE=attention.size or 1,
-            STEP=step,
-            WINDOWS=bool(attention.windows),
-            VARIANTS=own.variants,
-            CHUNKS=own.chunks,
-        )
+    def _bias_shares(self) -> int:
+        """The number of partial sums of the bias's gradient."""
+        heads_and_variants = max(1, self.local_heads * self.of_queries.variants)
+        return min(self._tiles(step=1), ceil_div(tuning.ATTENTION_PROGRAMS, heads_and_variants))
 
-    def _query_tiles(self) -> int:
-        """The global groups' programs, when each takes a tile of queries."""
-        return self.global_heads * self.images * ceil_div(self.height * self.width, TILE.value)
+    def _query_shares(self) -> tuple[int, int]:
+        """The number of partial sums of the pooled keys' and values' gradient, and the queries in each."""
+        tokens, most_shares = self.height * self.width, ceil_div(tuning.ATTENTION_PROGRAMS, max(1, self.key_tiles))
+        queries_per_share = ceil_div(tokens, most_shares * TILE.value) * TILE.value
+        return ceil_div(tokens, queries_per_share), queries_per_share
 
-    def bias_tiles(self, tables: MaybeTensor, blocks: int, backward: bool) -> BiasTiles:
-        """From (blocks * local heads, entries) tables."""
-        if tables is None:
-            return BiasTiles(None, None)
-        scaled = tables.float() * self.attention.head_size**0.5  # the kernels scale the sum of it and the product
+    def _new_bias(self, tables: MaybeTensor, blocks: int, pattern: Offsets) -> MaybeTensor:
+        return None if tables is None else tables.new_empty((blocks, self.local_heads * pattern.entries.shape[1]))
 
-        def tiles(entries: Tensor) -> PerBlock:
-            return PerBlock(scaled.index_select(1, entries).view(blocks, -1))
+    def forward_tensors(self, tables: MaybeTensor, blocks: int) -> tuple[Tensors, Tensors]:
+        """The shared and the stacked tensors that `bind_forward` adds. `tables` is (blocks * local heads, ...)."""
+        tables = None if tables is None else tables.float().contiguous()
+        bias = self._new_bias(tables, blocks, self.of_queries)
+        pattern = dict(query_offsets=self.of_queries.others, query_entries=self.of_queries.entries)
+        return dict(pattern, tables=tables, all_query_bias=bias), dict(query_bias=bias)
 
-        return BiasTiles(tiles(self.of_queries.entries), tiles(self.of_keys.entries) if backward else None)
+    def backward_tensors(self, tables: MaybeTensor, blocks: int, like: Tensor) -> tuple[Tensors, Tensors]:
+        """The same for `bind_backward`. `like` is any float32 tensor of this device."""
+        attention, (shared, stacked) = self.attention, self.forward_tensors(tables, blocks)
+        slots = (attention.local_groups + attention.global_groups) * attention.heads
+        shared.update(dict.fromkeys(('pooled_grads', 'dpooled', 'pair_grads', 'pairs', 'dtables')))
+        shared.update(key_offsets=self.of_keys.others, key_entries=self.of_keys.entries)
+        shared['delta'] = like.new_empty((self.images * self.height * self.width, slots))
+        shared['all_key_bias'] = self._new_bias(shared['tables'], blocks, self.of_keys)
+        stacked.update(key_bias=shared['all_key_bias'], bias_grads=None)
+        if attention.global_groups:
+            shares, width = self._query_shares()[0], attention.heads * attention.head_size
+            cells = self.images, self.grid_rows * self.grid_columns, attention.global_groups, 2 * width
+            shared['pooled_grads'] = like.new_empty((shares, *cells))
+            shared['dpooled'] = like.new_empty(cells) if shares > 1 else shared['pooled_grads']
+        if tables is not None:
+            pairs = self.of_queries.entries.shape[1]
+            stacked['bias_grads'] = like.new_empty((blocks, self._bias_shares(), self.local_heads, pairs))
+            shared['pair_grads'] = like.new_empty((blocks * self.local_heads, pairs))
+            shared['pairs'] = pairs_of_entries(attention.size, bool(attention.windows), self.device)
+            shared['dtables'] = like.new_empty(tables.shape)
+        return shared, stacked
 
-    def new_bias_grads(self, blocks: int, like: Tensor) -> Tensor:
-        """(blocks, shares, local heads, pairs), for the launches of `bind_backward` to fill block by block."""
-        pairs = len(self.of_queries.entries)
-        return like.new_empty(blocks, self.bias_shares, self.local_heads, pairs, dtype=torch.float32)
-
-    def table_grads(self, bias_grads: Tensor, out: MaybeTensor = None) -> Tensor:
-        """The gradient of the tables that `bias_tiles` was given. Each entry gathers its pairs, with no atomics."""
-        places, counted = pairs_of_entries(self.attention.size, bool(self.attention.windows), self.device)
-        gathered = bias_grads.sum(1).flatten(0, 1).index_select(1, places)
-        return torch.sum(gathered.view(-1, *counted.shape) * counted, 2, out=out)
-
-    def _bind_pooling(self, qkv: PerBlock, pooled: PerBlock) -> Launcher:
-        attention = self.attention
-        width = attention.heads * attention.head_size
-        arguments = dict(
-            QKV=qkv,
-            POOLED=pooled,
-            height=self.height,
-            width=self.width,
-            grid_rows=self.grid_rows,
-            grid_columns=self.grid_columns,
-            GROUPS=attention.local_groups + attention.global_groups,
-            GLOBAL_GROUPS=attention.global_groups,
-            WIDTH=width,
-            PADDED=padded(width),
-            BLOCK=tuning.POOLING_VALUES // (2 * padded(width)),
-        )
-        programs = self.images * self.grid_rows * self.grid_columns * attention.global_groups
-        return bind(pool_forward, programs, tuning.POOLING, arguments)
-
-    def bind_forward(
-        self,
-        qkv: PerBlock,
-        bias: BiasTiles,
-        steps: Sequence[int],
-        pooled: PerBlock | None,
-        out: PerBlock,
-        logsum: PerBlock | None,
-    ) -> list[Launcher]:
-        """The launches that fill a block's `pooled`, `out` and `logsum`."""
+    def bind_forward(self, buffers: Buffers, steps: Sequence[int]) -> list[Launcher]:
+        """Spreads the tables into tiles. Returns the launches that fill a block's 'pooled', 'mixed' and 'logsum'."""
 
         def attend(step: int) -> Launcher:
             local = self.local_heads * self.of_queries.variants * self._tiles(step)
-            own = dict(QKV=qkv, BIAS=bias.of_queries, POOLED=pooled, OUT=out, LOGSUM=logsum, first_kind=local)
-            programs = local + self._query_tiles()
-            return bind(kernels.attention_forward, programs, tuning.ATTENTION, {**own, **self._arguments(step)})
+            kernel, programs = _step_kernels(self.attention, step).forward, local + self.query_tiles
+            return kernel.bind(buffers, programs, images=self.images, first_kind=local, **self.sizes)
 
-        pooling = [] if pooled is None else [self._bind_pooling(qkv, pooled)]
-        return [*pooling, _by_step(steps, attend)]
+        _gather(buffers, 'tables', 'query_entries', 'all_query_bias', self.bias_scale)
+        if not self.attention.global_groups:
+            return [_by_step(steps, attend)]
+        cells = self.images * self.grid_rows * self.grid_columns * self.attention.global_groups
+        return [_pooling_kernel(self.attention).bind(buffers, cells, **self.sizes), _by_step(steps, attend)]
 
-    def bind_backward(
-        self,
-        qkv: PerBlock,
-        bias: BiasTiles,
-        steps: Sequence[int],
-        pooled: PerBlock | None,
-        out: PerBlock,
-        logsum: PerBlock,
-        dout: Tensor,
-        dqkv: Tensor,
-        bias_grads: MaybeTensor,
-    ) -> tuple[list[Launcher], MaybeTensor]:
-        """The launches that fill a block's `bias_grads`, and `dqkv` but for the global keys and values.
+    def bind_backward(self, buffers: Buffers, steps: Sequence[int]) -> list[Launcher]:
+        """Spreads the tables into tiles, and returns the launches that fill a block's 'bias_grads' and 'dqkv'.
 
-        Also returns the tensor in which they leave the gradient of the global groups' cells, per token.
+        They leave the gradient of the global groups' keys and values out of 'dqkv', and in 'dpooled', per token.
         """
-        tokens, delta = self.height * self.width, logsum.stacked.new_empty(logsum.stacked.shape[1:])
-        shared = dict(QKV=qkv, POOLED=pooled, DOUT=dout, LOGSUM=logsum, DELTA=delta, DQKV=dqkv)
-        key_tiles = self.global_heads * self.images * ceil_div(self.grid_rows * self.grid_columns, TILE.value)
-        most_shares = ceil_div(tuning.ATTENTION_PROGRAMS, max(1, key_tiles))
-        queries_per_share = ceil_div(tokens, most_shares * TILE.value) * TILE.value
-        shares = ceil_div(tokens, queries_per_share)
-        dpooled = None if pooled is None else delta.new_empty(shares, *pooled.stacked.shape[1:])
+        bias_shares, (shares, queries_per_share) = self._bias_shares(), self._query_shares()
+        sizes = dict(self.sizes, images=self.images)
 
         def query_grads(step: int) -> Launcher:
-            local = self.local_heads * self.of_queries.variants * self.bias_shares
-            arguments = dict(
-                self._arguments(step),
-                BIAS=bias.of_queries,
-                OUT=out,
-                DBIAS=None if bias_grads is None else PerBlock(bias_grads),
-                first_kind=local,
-                tiles=self._tiles(step),
-                shares=self.bias_shares,
-                **shared,
+            local = self.local_heads * self.of_queries.variants * bias_shares
+            kernel, programs = _step_kernels(self.attention, step).query_grads, local + self.query_tiles
+            return kernel.bind(
+                buffers, programs, first_kind=local, tiles=self._tiles(step), shares=bias_shares, **sizes
             )
-            return bind(kernels.attention_query_grads, local + self._query_tiles(), tuning.ATTENTION, arguments)
 
         def key_grads(step: int) -> Launcher:
-            arguments = dict(
-                self._arguments(step, keys=True),
-                BIAS=bias.of_keys,
-                DPOOLED=dpooled,
-                first_kind=shares * key_tiles,
-                queries_per_share=queries_per_share,
-                **shared,
-            )
-            programs = shares * key_tiles + self.local_heads * self.of_keys.variants * self._tiles(step)
-            return bind(kernels.attention_key_grads, programs, tuning.ATTENTION, arguments)
+            kernel, first_kind = _step_kernels(self.attention, step).key_grads, shares * self.key_tiles
+            programs = first_kind + self.local_heads * self.of_keys.variants * self._tiles(step)
+            return kernel.bind(buffers, programs, first_kind=first_kind, queries_per_share=queries_per_share, **sizes)
 
+        _gather(buffers, 'tables', 'query_entries', 'all_query_bias', self.bias_scale)
+        _gather(buffers, 'tables', 'key_entries', 'all_key_bias', self.bias_scale)
         launchers = [_by_step(steps, query_grads), _by_step(steps, key_grads)]
-        if dpooled is None or shares == 1:
-            return launchers, dpooled
-        total = delta.new_empty(dpooled.shape[1:])
+        partial_sums, dpooled = buffers.shared['pooled_grads'], buffers.shared['dpooled']
+        if partial_sums is None or partial_sums is dpooled:
+            return launchers
 
         def add_shares(block: int) -> None:
-            torch.sum(dpooled, 0, out=total)
+            torch.sum(partial_sums, 0, out=dpooled)
 
-        return [*launchers, add_shares], total
+        return [*launchers, add_shares]
+
+    def table_grads(self, buffers: Buffers) -> MaybeTensor:
+        """The tables' gradient, once every block has run. Each entry gathers its pairs, with no atomics."""
+        bias_grads, pair_grads = buffers.stacked['bias_grads'], buffers.shared['pair_grads']
+        if bias_grads is not None and pair_grads is not None:
+            torch.sum(bias_grads, 1, out=pair_grads.view(bias_grads.shape[0], self.local_heads, -1))
+        _gather(buffers, 'pair_grads', 'pairs', 'dtables', 1.0)
+        return buffers.shared['dtables']

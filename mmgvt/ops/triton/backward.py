@@ -5,20 +5,21 @@ Kernels write partial sums of the parameters' gradients, which are added up once
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import tuning
-from .buffers import MaybeTensor, Outputs
+from .buffers import MaybeTensor
 from .kernels.gate import gate_backward
 from .kernels.norm_qkv import norm_qkv_backward
 from .kernels.projection_ffn import projection_ffn_backward
 from .kernels.weight_grads import weight_grads
-from .launch import Launcher, bind
-from .run import MaybePerBlock, Run
-from .shapes import Linears, Vectors, ceil_div, linear_sizes, vector_sizes
+from .launch import Buffers, Kernel, Launcher, Pointer, Tensors
+from .run import BlockKernels, Run, parts_of
+from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, vector_sizes
 
 _FEWEST_BLOCKS_IN_A_SHARE = 4
 
@@ -35,114 +36,61 @@ class Grads(NamedTuple):
     gate_biases: MaybeTensor
 
 
-class _Backward:
-    """The scratch memory that all blocks share, and the binding of a block's kernels to it."""
+class _Kernels(BlockKernels):
+    """All blocks share their scratch memory. Each leaves the gradient of its input in 'dx', for the one before it."""
 
-    def __init__(self, run: Run, outputs: Outputs) -> None:
-        self.run, self.kept, geometry, out = run, outputs.activations.map(run.per_block), run.geometry, outputs.out
-        self.dx = torch.empty_like(out)
-        self.ffn_normed, self.dffn = (torch.empty_like(out, dtype=outputs.linears.dtype) for _ in range(2))
-        self.mixer_normed, self.dproj, self.dmixed = (
-            torch.empty_like(self.dffn) if run.maps else None for _ in range(3)
-        )
-        qkv = outputs.activations.qkv
-        self.dqkv = None if qkv is None else qkv.new_empty(qkv.shape[1:])
-
-        tiling, tokens = run.tilings.weight_grads, run.images * run.tokens
-        ffn_parts = ceil_div(geometry.hidden, tiling.chunk)
-        mixer_parts = ceil_div(3 * geometry.width, tiling.chunk) + ceil_div(geometry.width, tiling.chunk)
-        self.parts = ffn_parts + (mixer_parts if run.maps else 0)
-        most_shares = ceil_div(tuning.WEIGHT_GRAD_PROGRAMS, geometry.groups * ffn_parts)
-        self.tokens_per_share = (
-            max(_FEWEST_BLOCKS_IN_A_SHARE, ceil_div(tokens, most_shares * tiling.block)) * tiling.block
-        )
-        self.shares = ceil_div(tokens, self.tokens_per_share)
-
-        tiles = run.images * run.tiles(run.tilings.projection_ffn_backward)
-        self.linear_sums = out.new_empty(run.blocks, self.shares, sum(linear_sizes(geometry)), dtype=torch.float32)
-        self.vector_sums = out.new_empty(run.blocks, tiles, sum(vector_sizes(geometry)), dtype=torch.float32)
-        self.dlinears = Linears(*run.parts(self.linear_sums.select(1, 0), linear_sizes(geometry)))
-        self.dvectors = Vectors(*run.parts(self.vector_sums.select(1, 0), vector_sizes(geometry)))
-
-    def new_logit_sums(self, tiling: tuning.Tiling) -> Tensor:
-        return self.vector_sums.new_empty(self.run.images, self.run.tiles(tiling), self.run.channels)
-
-    def second_half(self, grad: Tensor, dmean: MaybeTensor) -> Launcher:
-        run, dvectors = self.run, self.dvectors
-        return run.bind(
+    def __init__(self, geometry: Geometry, tilings: tuning.Tilings) -> None:
+        super().__init__(geometry)
+        self.linear_size, self.vector_size = sum(linear_sizes(geometry)), sum(vector_sizes(geometry))
+        dlinears = self.dlinears = Linears(*parts_of('dlinears', linear_sizes(geometry)))
+        dvectors, dx = Vectors(*parts_of('dvectors', vector_sizes(geometry))), Pointer('dx')
+        gated = dict(DOUT=Pointer('grad'), OUT=Pointer('out'), LOGITS=Pointer('logits'), DLOGITS=Pointer('last_sums'))
+        self.gate = self.tiled(gate_backward, tuning.gate_tiling(geometry.width), DX=dx, **gated)
+        self.projection_ffn = self.tiled(
             projection_ffn_backward,
-            run.tilings.projection_ffn_backward,
-            DOUT=grad,
-            DMEAN=dmean,
-            STANDARDISED=self.kept.ffn_values,
-            STATISTICS=self.kept.ffn_statistics,
-            DY=self.dx,
-            DMIXED=self.dmixed,
-            NORMED=self.ffn_normed,
-            DFFN=self.dffn,
-            DPROJ=self.dproj,
+            tilings.projection_ffn_backward,
+            DOUT=dx,
+            DMEAN=Pointer('dmean'),
+            DY=dx,
+            DMIXED=Pointer('dmixed'),
+            NORMED=Pointer('ffn_normed'),
+            DFFN=Pointer('dffn'),
+            DPROJ=Pointer('dproj'),
             DNORM_WEIGHT=dvectors.ffn_norm_weight,
             DNORM_BIAS=dvectors.ffn_norm_bias,
             DFC2_BIAS=dvectors.fc2_bias,
             DPROJ_BIAS=dvectors.proj_bias,
             DSHORTCUT_SCALE=dvectors.shortcut_scale,
-            tokens=run.tokens,
-            HIDDEN=run.geometry.hidden,
-            SUMS_STRIDE=self.vector_sums.shape[2],
-            **run.second_half,
+            SUMS_STRIDE=self.vector_size,
+            **self.second_half,
         )
-
-    def attention(self, tables: MaybeTensor, bias_grads: MaybeTensor) -> tuple[list[Launcher], MaybeTensor]:
-        """The attention's launches, and the tensor in which they leave the gradient of the pooled keys and values."""
-        run, kept = self.run, self.kept
-        if not run.maps:
-            return [], None
-        assert kept.qkv and kept.mixed and kept.logsum and self.dmixed is not None and self.dqkv is not None
-        bias = run.maps.bias_tiles(tables, run.blocks, backward=True)
-        return run.maps.bind_backward(
-            kept.qkv, bias, run.steps, kept.pooled, kept.mixed, kept.logsum, self.dmixed, self.dqkv, bias_grads
-        )
-
-    def first_half(self, dpooled: MaybeTensor, logits: MaybePerBlock, dlogits: MaybeTensor) -> list[Launcher]:
-        run, maps = self.run, self.run.maps
-        if not maps:
-            return []
-        launch = run.bind(
+        self.last_projection_ffn_without_a_gate = self.projection_ffn.replacing(DOUT=Pointer('grad'))
+        self.norm_qkv = self.tiled(
             norm_qkv_backward,
-            run.tilings.norm_qkv_backward,
-            DOUT=self.dqkv,
-            DPOOLED=dpooled,
-            DSHORTCUT=self.dx,
-            STANDARDISED=self.kept.mixer_values,
-            STATISTICS=self.kept.mixer_statistics,
-            LOGITS=logits,
-            NORM_WEIGHT=run.vectors.mixer_norm_weight,
-            NORM_BIAS=run.vectors.mixer_norm_bias,
-            WEIGHT=run.linears.qkv_weight,
-            DX=self.dx,
-            NORMED=self.mixer_normed,
-            DNORM_WEIGHT=self.dvectors.mixer_norm_weight,
-            DNORM_BIAS=self.dvectors.mixer_norm_bias,
-            DLOGITS=dlogits,
-            height=run.height,
-            width=run.width,
-            grid_rows=maps.grid_rows,
-            grid_columns=maps.grid_columns,
-            GLOBAL_GROUPS=maps.attention.global_groups,
-            SUMS_STRIDE=self.vector_sums.shape[2],
+            tilings.norm_qkv_backward,
+            DOUT=Pointer('dqkv'),
+            DPOOLED=Pointer('dpooled'),
+            DSHORTCUT=dx,
+            LOGITS=Pointer('logits', lag=1),
+            DX=dx,
+            NORMED=Pointer('mixer_normed'),
+            DNORM_WEIGHT=dvectors.mixer_norm_weight,
+            DNORM_BIAS=dvectors.mixer_norm_bias,
+            DLOGITS=Pointer('earlier_sums'),
+            GLOBAL_GROUPS=geometry.attention.global_groups if geometry.attention else 0,
+            SUMS_STRIDE=self.vector_size,
+            **self.first_half,
         )
-        return [launch]
-
-    def weights(self) -> list[Launcher]:
-        run, dlinears, tiling = self.run, self.dlinears, self.run.tilings.weight_grads
-        tokens = run.images * run.tokens
-        arguments: dict[str, object] = dict(
-            DFFN=self.dffn,
-            FFN_NORMED=self.ffn_normed,
-            DQKV=self.dqkv,
-            MIXER_NORMED=self.mixer_normed,
-            DPROJ=self.dproj,
-            MIXED=self.kept.mixed,
+        self.first_norm_qkv = self.norm_qkv.replacing(LOGITS=None, DLOGITS=None)
+        self.weights = self.tiled(
+            weight_grads,
+            tilings.weight_grads,
+            DFFN=Pointer('dffn'),
+            FFN_NORMED=Pointer('ffn_normed'),
+            DQKV=Pointer('dqkv'),
+            MIXER_NORMED=Pointer('mixer_normed'),
+            DPROJ=Pointer('dproj'),
+            MIXED=Pointer('mixed'),
             DFC1_WEIGHT=dlinears.fc1_weight,
             DFC1_BIAS=dlinears.fc1_bias,
             DSTAR_SCALE=dlinears.star_scale,
@@ -151,25 +99,62 @@ class _Backward:
             DQKV_WEIGHT=dlinears.qkv_weight,
             DQKV_BIAS=dlinears.qkv_bias,
             DPROJ_WEIGHT=dlinears.proj_weight,
-            tokens=tokens,
-            tokens_per_share=self.tokens_per_share,
-            HIDDEN=run.geometry.hidden,
-            BLOCK=tiling.block,
-            CHUNK=tiling.chunk,
-            SHARE_STRIDE=self.linear_sums.shape[2],
-            **run.ffn,
-            **run.sizes,
+            SHARE_STRIDE=self.linear_size,
+            **self.ffn,
         )
-        launch = bind(weight_grads, run.geometry.groups * self.shares * self.parts, tiling.resources, arguments)
-        if not (run.maps and self.dqkv is not None and dlinears.qkv_bias and len(self.dqkv) > tokens):
-            return [launch]
-        local = 3 * run.maps.attention.local_groups * run.geometry.width  # only these see Swin's padding
-        dpadding, dbias = self.dqkv[tokens:, :local], dlinears.qkv_bias.stacked[:, :local]
+        chunk = tilings.weight_grads.chunk
+        self.ffn_parts = ceil_div(geometry.hidden, chunk)
+        mixer_parts = ceil_div(3 * geometry.width, chunk) + ceil_div(geometry.width, chunk)
+        self.weight_parts = self.ffn_parts + (mixer_parts if geometry.attention else 0)
 
-        def add_padding(block: int) -> None:
-            dbias[block].add_(dpadding.sum(0, dtype=torch.float32))
 
-        return [launch, add_padding]
+_kernels = lru_cache(maxsize=None)(_Kernels)
+
+
+def _scratch(run: Run) -> Tensors:
+    """What the kernels of a block hand to one another."""
+    out, qkv = run.outputs.out, run.outputs.activations.qkv
+    names = ['ffn_normed', 'dffn', *(['mixer_normed', 'dproj', 'dmixed'] if run.maps else [])]
+    scratch: Tensors = dict.fromkeys(('mixer_normed', 'dproj', 'dmixed'))
+    scratch.update({name: run.outputs.linears.new_empty(out.shape) for name in names})
+    return dict(scratch, dqkv=None if qkv is None else qkv.new_empty(qkv.shape[1:]))
+
+
+def _shares(run: Run, kernels: _Kernels) -> tuple[int, int]:
+    """The number of partial sums of the matrices' gradients, and the tokens in each."""
+    block, tokens = run.tilings.weight_grads.block, run.images * run.tokens
+    most_shares = ceil_div(tuning.WEIGHT_GRAD_PROGRAMS, run.geometry.groups * kernels.ffn_parts)
+    tokens_per_share = max(_FEWEST_BLOCKS_IN_A_SHARE, ceil_div(tokens, most_shares * block)) * block
+    return ceil_div(tokens, tokens_per_share), tokens_per_share
+
+
+def _weights(run: Run, kernels: _Kernels, buffers: Buffers) -> list[Launcher]:
+    """The launches that give a block's matrices their gradients."""
+    (shares, tokens_per_share), tokens, dqkv = _shares(run, kernels), run.images * run.tokens, buffers.shared['dqkv']
+    programs = run.geometry.groups * shares * kernels.weight_parts
+    launch = kernels.weights.bind(buffers, programs, tokens=tokens, tokens_per_share=tokens_per_share)
+    if not run.maps or dqkv is None or len(dqkv) == tokens:
+        return [launch]
+    local = 3 * run.maps.attention.local_groups * run.geometry.width  # only these see Swin's padding
+
+    def add_padding(block: int) -> None:
+        dbias = kernels.dlinears.qkv_bias and buffers.tensor(kernels.dlinears.qkv_bias, block)
+        assert isinstance(dbias, Tensor)
+        dbias[:local].add_(dqkv[tokens:, :local].sum(0, dtype=torch.float32))
+
+    return [launch, add_padding]
+
+
+def _first_half(run: Run, kernel: Kernel, buffers: Buffers) -> list[Launcher]:
+    if not run.maps:
+        return []
+    sizes = dict(height=run.height, width=run.width, grid_rows=run.maps.grid_rows, grid_columns=run.maps.grid_columns)
+    return [kernel.bind(buffers, run.programs(run.tilings.norm_qkv_backward), **sizes)]
+
+
+def _summed(partial_sums: Tensor) -> Tensor:
+    """From (blocks, shares, size) to the blocks' flat sums."""
+    return (partial_sums if partial_sums.shape[1] == 1 else partial_sums.sum(1)).view(-1)
 
 
 def _columns(stacked: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -192,54 +177,56 @@ def _through_layer_scales(
             dscales[:, half] = torch.addcmul((dweight * weight).sum(2), dbias, bias)
             dweight *= scales[:, half, :, None]
             dbias *= scales[:, half]
-    return dscales.flatten(0, 1)
+    return dscales.flatten()
 
 
 def backward(
-    run: Run,
-    grad: Tensor,
-    outputs: Outputs,
-    tables: MaybeTensor,
-    vectors: Tensor,
-    scales: MaybeTensor,
-    gate_weights: MaybeTensor,
+    run: Run, grad: Tensor, tables: MaybeTensor, vectors: Tensor, scales: MaybeTensor, gate_weights: MaybeTensor
 ) -> Grads:
     """The parameters' gradients are float32."""
-    state, maps, last = _Backward(run, outputs), run.maps, run.blocks - 1
-    bias_grads = maps.new_bias_grads(run.blocks, grad) if maps and tables is not None else None
-    (attention, dpooled), weight_kernels = state.attention(tables, bias_grads), state.weights()
-    dmean = logit_sums = None
-    first_half = later_first_half = state.first_half(dpooled, None, None)
+    outputs, maps, tilings, kernels = run.outputs, run.maps, run.tilings, _kernels(run.geometry, run.tilings)
+    new_floats, dx, last = outputs.totals.new_empty, torch.empty_like(outputs.out), run.blocks - 1
+    linear_sums = new_floats((run.blocks, _shares(run, kernels)[0], kernels.linear_size))
+    vector_sums = new_floats((run.blocks, run.images * run.tiles(tilings.projection_ffn_backward), kernels.vector_size))
+    dmean = last_sums = earlier_sums = None
     if gate_weights is not None:
         all_dlogits, weights = torch.empty_like(outputs.logits), gate_weights.float().chunk(run.blocks)
-        dlogits, dmean = all_dlogits.unbind(), all_dlogits.new_empty(run.images, run.channels)
-        logit_sums = state.new_logit_sums(run.gate_tiling)
-        gated = dict(DOUT=grad, OUT=outputs.out, LOGITS=run.per_block(outputs.logits), DX=state.dx, DLOGITS=logit_sums)
-        run.bind(gate_backward, run.gate_tiling, tokens=run.tokens, **gated)(last)
-        grad, earlier_sums = state.dx, state.new_logit_sums(run.tilings.norm_qkv_backward)
-        if last:
-            later_first_half = state.first_half(dpooled, run.per_block(outputs.logits, lag=1), earlier_sums)
+        dlogits, dmean = all_dlogits.unbind(), new_floats((run.images, run.channels))
+        last_sums, earlier_sums = (
+            new_floats((run.images, run.tiles(tiling), run.channels))
+            for tiling in (run.gate_tiling, tilings.norm_qkv_backward)
+        )
+    shared, stacked = maps.backward_tensors(tables, run.blocks, outputs.totals) if maps else ({}, {})
+    shared.update(_scratch(run), grad=grad, dx=dx, dmean=dmean, last_sums=last_sums, earlier_sums=earlier_sums)
+    stacked.update(dlinears=linear_sums.select(1, 0), dvectors=vector_sums.select(1, 0))
+    buffers = run.buffers(shared, dict(stacked, logits=None if dmean is None else outputs.logits))
 
-    second_half = state.second_half(grad, dmean)
+    attention, weight_kernels = maps.bind_backward(buffers, run.steps) if maps else [], _weights(run, kernels, buffers)
+    if dmean is not None:
+        kernels.gate.bind(buffers, run.programs(run.gate_tiling), tokens=run.tokens)(last)
     for block in reversed(range(run.blocks)):
-        if logit_sums is not None:
+        if block == last or (block == last - 1 and dmean is None):
+            reads_grad = block == last and dmean is None
+            kernel = kernels.last_projection_ffn_without_a_gate if reads_grad else kernels.projection_ffn
+            second_half = kernel.bind(buffers, run.programs(tilings.projection_ffn_backward), tokens=run.tokens)
+        if block in (last, 0):
+            first_half = _first_half(run, kernels.norm_qkv if block else kernels.first_norm_qkv, buffers)
+        if last_sums is not None and earlier_sums is not None:
+            logit_sums = last_sums if block == last else earlier_sums
             torch.mm(torch.sum(logit_sums, 1, out=dlogits[block]), weights[block], out=dmean)
-            logit_sums = earlier_sums
-        for launch in (second_half, *attention, *(later_first_half if block else first_half), *weight_kernels):
+        for launch in (second_half, *attention, *first_half, *weight_kernels):
             launch(block)
-        if block and grad is not state.dx:
-            grad, second_half = state.dx, state.second_half(state.dx, dmean)
 
-    dlinears, dvectors = state.linear_sums.sum(1).view(-1), state.vector_sums.sum(1).view(-1)
+    dlinears, dvectors = _summed(linear_sums), _summed(vector_sums)
     dgate_weights = dgate_biases = None
     if gate_weights is not None:
         dgate_weights = outputs.totals.new_empty(run.blocks, run.channels, run.channels)
         torch.bmm(all_dlogits.mT, outputs.totals / run.tokens, out=dgate_weights)
         dgate_weights, dgate_biases = dgate_weights.flatten(0, 1), all_dlogits.sum(1).view(-1)
     return Grads(
-        state.dx,
+        dx,
         dlinears,
-        None if maps is None or bias_grads is None else maps.table_grads(bias_grads),
+        maps.table_grads(buffers) if maps else None,
         dvectors,
         None if scales is None else _through_layer_scales(run, outputs.linears, vectors, scales, dlinears, dvectors),
         dgate_weights,

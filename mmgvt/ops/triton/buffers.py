@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Generic, NamedTuple, Optional, Sequence, TypeVar
+from typing import NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +10,6 @@ from torch import Tensor
 from .shapes import Geometry
 
 MaybeTensor = Optional[Tensor]
-Part = TypeVar('Part')
-Other = TypeVar('Other')
 
 
 class Standardised(NamedTuple):
@@ -21,17 +19,17 @@ class Standardised(NamedTuple):
     statistics: Tensor
 
 
-class Activations(Generic[Part]):
+class Activations(NamedTuple):
     """Each is stacked over the blocks. Those that the blocks lack are None, as are training's in inference."""
 
-    def __init__(self, *parts: Part) -> None:
-        self.parts = parts
-        self.mixer_values, self.mixer_statistics, self.qkv, self.pooled, self.mixed, self.logsum, *rest = parts
-        self.ffn_values, self.ffn_statistics = rest
-
-    def map(self, function: Callable[[Part], Other]) -> Activations[Other]:
-        """Applies `function` to each."""
-        return Activations(*map(function, self.parts))
+    mixer_values: MaybeTensor
+    mixer_statistics: MaybeTensor
+    qkv: MaybeTensor
+    pooled: MaybeTensor
+    mixed: MaybeTensor
+    logsum: MaybeTensor
+    ffn_values: MaybeTensor
+    ffn_statistics: MaybeTensor
 
 
 class Outputs(NamedTuple):
@@ -41,11 +39,11 @@ class Outputs(NamedTuple):
     linears: Tensor  # in the compute type
     totals: Tensor  # (blocks, images, channels): each gate's input, summed over the map
     logits: Tensor  # each gate's, likewise
-    activations: Activations[MaybeTensor]  # in inference, all blocks share one block's memory
+    activations: Activations  # in inference, all blocks share one block's memory
 
     def flatten(self) -> list[Tensor]:
         """As an operator's result."""
-        return [*self[:-1], *(x for x in self.activations.parts if x is not None)]  # type: ignore[list-item]
+        return [*self[:-1], *(x for x in self.activations if x is not None)]  # type: ignore[list-item]
 
     @staticmethod
     def unflatten(tensors: Sequence[Tensor], geometry: Geometry) -> Outputs:

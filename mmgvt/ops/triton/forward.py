@@ -2,75 +2,61 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
-from .buffers import MaybeTensor, Outputs
+from . import tuning
+from .buffers import MaybeTensor
 from .kernels.gate import gate_forward
 from .kernels.norm_qkv import norm_qkv_forward
 from .kernels.projection_ffn import projection_ffn_forward
-from .launch import Launcher
-from .run import MaybePerBlock, Run
+from .launch import Buffers, Launcher, Pointer
+from .run import BlockKernels, Run
+from .shapes import Geometry
 
 
-class _Forward:
-    """Binds the kernels of a block to the buffers of a run."""
+class _Kernels(BlockKernels):
+    """The first block reads the run's input. A later one reads the last one's output, and applies that one's gate."""
 
-    def __init__(self, run: Run, outputs: Outputs, sums: MaybeTensor, mixer_eps: float, ffn_eps: float) -> None:
-        self.run, self.out, self.sums, self.mixer_eps, self.ffn_eps = run, outputs.out, sums, mixer_eps, ffn_eps
-        self.kept = outputs.activations.map(run.per_block)
-
-    def attention(self, tables: MaybeTensor) -> list[Launcher]:
-        """The launches between the two halves, which are the same for the first block and the later ones."""
-        run, kept = self.run, self.kept
-        if not run.maps:
-            return []
-        assert kept.qkv and kept.mixed and run.linears.qkv_bias
-        bias = run.maps.bias_tiles(tables, run.blocks, backward=False)
-        launchers = run.maps.bind_forward(kept.qkv, bias, run.steps, kept.pooled, kept.mixed, kept.logsum)
-        if not run.maps.attention.padding(run.height, run.width):
-            return launchers
-        padding, qkv_bias = kept.qkv.stacked[:, run.images * run.tokens :], run.linears.qkv_bias.stacked
-
-        def fill_padding(block: int) -> None:  # Swin pads with zeros after the norm
-            padding[block] = qkv_bias[block]
-
-        return [fill_padding, *launchers]
-
-    def block(self, x: Tensor, logits: MaybePerBlock, attention: list[Launcher]) -> list[Launcher]:
-        """The launches of a block that reads `x`, and first applies the gate of `logits` to it."""
-        run, kept, inputs = self.run, self.kept, dict(X=x, LOGITS=logits, tokens=self.run.tokens)
-        second_half = run.bind(
+    def __init__(self, geometry: Geometry, tilings: tuning.Tilings) -> None:
+        super().__init__(geometry)
+        first, later = dict(X=Pointer('x'), LOGITS=None), dict(X=Pointer('out'), LOGITS=Pointer('logits', lag=1))
+        norm_qkv = self.tiled(
+            norm_qkv_forward, tilings.norm_qkv, BIAS=self.linears.qkv_bias, OUT=Pointer('qkv'), **self.first_half
+        )
+        projection_ffn = self.tiled(
             projection_ffn_forward,
-            run.tilings.projection_ffn,
-            MIXED=kept.mixed,
-            PROJ_BIAS=run.vectors.proj_bias,
-            FC2_BIAS=run.vectors.fc2_bias,
-            OUT=self.out,
-            SUMS=self.sums,
-            STANDARDISED=kept.ffn_values,
-            STATISTICS=kept.ffn_statistics,
-            eps=self.ffn_eps,
-            HIDDEN=run.geometry.hidden,
-            **inputs,
-            **run.second_half,
+            tilings.projection_ffn,
+            MIXED=Pointer('mixed'),
+            PROJ_BIAS=self.vectors.proj_bias,
+            FC2_BIAS=self.vectors.fc2_bias,
+            OUT=Pointer('out'),
+            SUMS=Pointer('sums'),
+            **self.second_half,
         )
-        if not run.maps:
-            return [second_half]
-        first_half = run.bind(
-            norm_qkv_forward,
-            run.tilings.norm_qkv,
-            NORM_WEIGHT=run.vectors.mixer_norm_weight,
-            NORM_BIAS=run.vectors.mixer_norm_bias,
-            WEIGHT=run.linears.qkv_weight,
-            BIAS=run.linears.qkv_bias,
-            OUT=kept.qkv,
-            STANDARDISED=kept.mixer_values,
-            STATISTICS=kept.mixer_statistics,
-            eps=self.mixer_eps,
-            **inputs,
-        )
-        return [first_half, *attention, second_half]
+        self.halves = [(norm_qkv.replacing(**inputs), projection_ffn.replacing(**inputs)) for inputs in (first, later)]
+        gated = dict(X=Pointer('out'), LOGITS=Pointer('logits'), OUT=Pointer('out'))
+        self.gate = self.tiled(gate_forward, tuning.gate_tiling(geometry.width), **gated)
+
+
+_kernels = lru_cache(maxsize=None)(_Kernels)
+
+
+def _attention(run: Run, kernels: _Kernels, buffers: Buffers) -> list[Launcher]:
+    """The launches between the two halves of a block."""
+    if not run.maps:
+        return []
+    launchers = run.maps.bind_forward(buffers, run.steps)
+    if not run.maps.attention.padding(run.height, run.width):
+        return launchers
+
+    def fill_padding(block: int) -> None:  # Swin pads with zeros after the norm
+        qkv, bias = run.outputs.activations.qkv, kernels.linears.qkv_bias
+        qkv[block, run.images * run.tokens :] = buffers.tensor(bias, block)  # type: ignore[index, arg-type, assignment]
+
+    return [fill_padding, *launchers]
 
 
 def forward(
@@ -79,31 +65,35 @@ def forward(
     gate_weights: MaybeTensor,
     gate_biases: MaybeTensor,
     tables: MaybeTensor,
-    outputs: Outputs,
     mixer_eps: float,
     ffn_eps: float,
 ) -> None:
-    """Fills `outputs`. A block's gate is applied as the next block reads its input."""
-    out, sums, earlier_logits = outputs.out, None, None
+    """Fills the run's outputs. A block's gate is applied as the next block reads its input."""
+    outputs, tilings, kernels, sums = run.outputs, run.tilings, _kernels(run.geometry, run.tilings), None
     if gate_weights is not None and gate_biases is not None:
-        sums = x.new_empty(run.images, run.tiles(run.tilings.projection_ffn), run.channels, dtype=torch.float32)
+        sums = x.new_empty((run.images, run.tiles(tilings.projection_ffn), run.channels), dtype=torch.float32)
         weights = gate_weights.float().view(run.blocks, run.channels, -1).mT.unbind()
         biases = gate_biases.float().chunk(run.blocks)
         totals, logits = outputs.totals.unbind(), outputs.logits.unbind()
-        earlier_logits = run.per_block(outputs.logits, lag=1)
-    kernels = _Forward(run, outputs, sums, mixer_eps, ffn_eps)
-    attention = kernels.attention(tables)
+    shared, stacked = run.maps.forward_tensors(tables, run.blocks) if run.maps else ({}, {})
+    buffers = run.buffers(dict(shared, x=x, sums=sums), dict(stacked, logits=None if sums is None else outputs.logits))
+    attention = _attention(run, kernels, buffers)
     for block in range(run.blocks):
-        if block < 2:  # the blocks after the second take its kernels
-            launchers = kernels.block(out, earlier_logits, attention) if block else kernels.block(x, None, attention)
+        if block < len(kernels.halves):
+            first_half, second_half = kernels.halves[block]
+            launchers = [
+                second_half.bind(buffers, run.programs(tilings.projection_ffn), tokens=run.tokens, eps=ffn_eps)
+            ]
+            if run.maps:
+                norm_qkv = first_half.bind(buffers, run.programs(tilings.norm_qkv), tokens=run.tokens, eps=mixer_eps)
+                launchers = [norm_qkv, *attention, *launchers]
         for launch in launchers:
             launch(block)
         if sums is not None:
             torch.sum(sums, 1, out=totals[block])
             torch.addmm(biases[block], totals[block], weights[block], alpha=1 / run.tokens, out=logits[block])
     if sums is not None:
-        gated = dict(X=out, LOGITS=run.per_block(outputs.logits), OUT=out)
-        run.bind(gate_forward, run.gate_tiling, tokens=run.tokens, **gated)(run.blocks - 1)
+        kernels.gate.bind(buffers, run.programs(run.gate_tiling), tokens=run.tokens)(run.blocks - 1)
     else:  # an operator's result must not hold uninitialised memory
         outputs.totals.zero_()
         outputs.logits.zero_()

@@ -1,14 +1,14 @@
 """The one place where kernels start.
 
 Triton's own launcher works out a kernel's variant from all of its arguments in every launch, which takes longer than
-many of our kernels do. The blocks of a run differ only in their addresses, so `bind` finds the compiled kernel once for
-all of them, and each launch goes straight to it.
+many of our kernels do. So a `Kernel` is set up once, with its constants and the names of its tensors. Each pass then
+binds it to that pass's `Buffers` and sizes, and each block's launch goes straight to the compiled kernel.
 """
 
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, Dict, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -16,13 +16,13 @@ from triton import knobs
 from triton.runtime import KernelInterface, driver
 
 Launcher = Callable[[int], None]  # launches a kernel for the block of that index
+Tensors = Dict[str, Optional[Tensor]]
 
 DIRECT = not knobs.runtime.interpret  # the interpreter has no compiled kernels, and takes tensors
 _ALIGNMENT = 16  # bytes. Triton compiles a variant for the pointers that are a multiple of it.
 _INT32_LIMIT = 1 << 31
 
-_compiled: dict[tuple[object, ...], Any] = {}
-_parameters: dict[str, list[tuple[str, bool]]] = {}  # by kernel: each name, and whether its value selects a variant
+_tokens: dict[tuple[object, ...], object] = {}  # one for each form of `Buffers`, which is quicker to hash
 
 
 class Resources(NamedTuple):
@@ -33,15 +33,49 @@ class Resources(NamedTuple):
     maxnreg: int | None = None  # registers for each thread; unless told, the assembler may spill to save a few
 
 
-class PerBlock(NamedTuple):
-    """A tensor argument that differs from block to block. Block i is given `stacked[i - lag]`."""
+class Pointer(NamedTuple):
+    """A kernel's argument that is the tensor of this name in its `Buffers`, or None if that is None."""
 
-    stacked: Tensor
-    may_be_aligned: bool = True  # False compiles for any address, so that no size of image needs another variant
-    lag: int = 0
+    name: str
+    columns: tuple[int, int] | None = None  # the start and the end, within a flat tensor or a block's flat row
+    lag: int = 0  # block i is given the row i - lag
 
 
-class _Pointer:
+class Buffers:
+    """The tensors of one pass, by name. Create it, and launch its kernels, with their GPU as the current one.
+
+    Args:
+        shared: Those that every block is given whole.
+        stacked: Those whose first axis runs over the blocks.
+        may_be_aligned: False compiles for any address in `stacked`, so that no size of image needs another variant.
+    """
+
+    def __init__(self, shared: Tensors, stacked: Tensors, may_be_aligned: bool = True) -> None:
+        self.shared, self.stacked = shared, stacked
+        if not DIRECT:
+            return
+        self.addresses: dict[str, tuple[int, int]] = {}  # the first block's, and the bytes from one to the next
+        self.forms: dict[str, tuple[torch.dtype, bool]] = {}  # the type, and whether it is aligned
+        for name, x in shared.items():
+            if x is not None:
+                first = x.data_ptr()
+                self.addresses[name], self.forms[name] = (first, 0), (x.dtype, not first % _ALIGNMENT)
+        for name, x in stacked.items():
+            if x is not None:
+                first, stride = self.addresses[name] = x.data_ptr(), x.stride(0) * x.itemsize
+                self.forms[name] = x.dtype, may_be_aligned and not (first | stride) % _ALIGNMENT
+        device = driver.active.get_current_device()
+        self.stream = driver.active.get_current_stream(device)
+        self.token = _tokens.setdefault((device, *self.forms.items()), object())
+
+    def tensor(self, pointer: Pointer, block: int) -> Tensor | None:
+        """What a block is given for `pointer`."""
+        x = self.shared[pointer.name] if pointer.name in self.shared else self.stacked[pointer.name]
+        x = x if x is None or pointer.name in self.shared else x[block - pointer.lag]
+        return x if x is None or pointer.columns is None else x[slice(*pointer.columns)]
+
+
+class _StandIn:
     """All that Triton's compiler asks of a tensor."""
 
     def __init__(self, dtype: torch.dtype, is_aligned: bool) -> None:
@@ -51,8 +85,18 @@ class _Pointer:
         return self._address
 
 
+class _Variant(NamedTuple):
+    """A compiled kernel, and what is known of its arguments before a pass."""
+
+    run: Callable[..., None]
+    function: int
+    metadata: object
+    values: list[object]
+    pointers: list[tuple[int, str, int, int]]  # each one's place, tensor, offset in bytes, and lag
+
+
 def on_device_of(x: Tensor) -> ContextManager[object]:
-    """Makes the GPU of `x` the current one. Kernels are bound and launched on the current GPU."""
+    """Makes the GPU of `x` the current one."""
     return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
 
@@ -61,58 +105,58 @@ def start(kernel: KernelInterface, programs: int, resources: Resources, argument
     kernel[(programs,)](**arguments, **resources._asdict())
 
 
-def _of_block(argument: object, block: int) -> object:
-    return argument.stacked[block - argument.lag] if isinstance(argument, PerBlock) else argument
+class Kernel:
+    """A Triton kernel with all of its arguments but the sizes: constants, and a `Pointer` or None for each tensor."""
 
+    def __init__(self, function: KernelInterface, resources: Resources, **arguments: object) -> None:
+        self.function, self.resources, self.arguments = function, resources, arguments
+        self._places = {name: place for place, name in enumerate(function.arg_names)}
+        self._variants: dict[object, _Variant] = {}
 
-def _bind_compiled(kernel: KernelInterface, programs: int, resources: Resources, arguments: dict[str, Any]) -> Launcher:
-    name = kernel.__name__
-    if name not in _parameters:
-        _parameters[name] = [(each.name, not each.do_not_specialize) for each in kernel.params]
-    values: list[object] = []
-    variant: list[object] = []
-    moving = []
-    for parameter, is_specialised in _parameters[name]:
-        value = arguments[parameter]
-        kind = type(value)
-        if kind is int:
-            variant.append(value if is_specialised else value < _INT32_LIMIT)
-        elif kind is PerBlock:
-            stacked, may_be_aligned, lag = value
-            first, stride = stacked.data_ptr(), stacked.stride(0) * stacked.itemsize
-            moving.append((len(values), first - lag * stride, stride))
-            variant.append((stacked.dtype, may_be_aligned and not (first | stride) % _ALIGNMENT))
-        elif value is not None and isinstance(value, Tensor):
-            dtype, value = value.dtype, value.data_ptr()
-            variant.append((dtype, not value % _ALIGNMENT))
-        else:
-            variant.append(value)
-        values.append(value)
+    def replacing(self, **arguments: object) -> Kernel:
+        """The same kernel with some other arguments."""
+        return Kernel(self.function, self.resources, **{**self.arguments, **arguments})
 
-    device = driver.active.get_current_device()
-    key = (name, device, resources, *variant)
-    compiled = _compiled.get(key)
-    if compiled is None:
-        given = [_Pointer(*form) if isinstance(form, tuple) else value for form, value in zip(variant, values)]
-        compiled = _compiled[key] = kernel.warmup(*given, grid=(1,), **resources._asdict())
-    run = compiled.run  # which loads the kernel, and so must come before `function`
-    stream, function, metadata = driver.active.get_current_stream(device), compiled.function, compiled.packed_metadata
+    def bind(self, buffers: Buffers, programs: int, **sizes: float) -> Launcher:
+        """Returns a function that launches the kernel for one block. Each integer must be in `do_not_specialize`."""
+        if not DIRECT or max(sizes.values()) >= _INT32_LIMIT:  # so large a size needs a variant of its own
+            return lambda block: self.start(buffers, programs, sizes, block)
+        variant = self._variants.get(buffers.token) or self._compile(buffers, sizes)
+        run, function, metadata, values, pointers = variant
+        values, moving, addresses, stream = values.copy(), [], buffers.addresses, buffers.stream
+        for name, size in sizes.items():
+            values[self._places[name]] = size
+        for place, name, offset, lag in pointers:
+            first, stride = addresses[name]
+            if stride:
+                moving.append((place, first + offset - lag * stride, stride))
+            else:
+                values[place] = first + offset
 
-    def launch_block(block: int, keep_alive: object = arguments) -> None:
-        for place, first, stride in moving:
-            values[place] = first + block * stride
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *values)
+        def launch(block: int, keep_alive: Buffers = buffers) -> None:
+            for place, first, stride in moving:
+                values[place] = first + block * stride
+            run(programs, 1, 1, stream, function, metadata, None, None, None, *values)
 
-    return launch_block
+        return launch
 
+    def start(self, buffers: Buffers, programs: int, sizes: dict[str, float], block: int) -> None:
+        """Launches for one block through Triton's own launcher."""
+        given = {key: buffers.tensor(x, block) if isinstance(x, Pointer) else x for key, x in self.arguments.items()}
+        start(self.function, programs, self.resources, {**given, **sizes})
 
-def bind(kernel: KernelInterface, programs: int, resources: Resources, arguments: dict[str, object]) -> Launcher:
-    """Returns a function that launches `kernel` for one block of a run, on the GPU and the stream that are current."""
-    if DIRECT:
-        return _bind_compiled(kernel, programs, resources, arguments)
-    return lambda block: start(kernel, programs, resources, {key: _of_block(x, block) for key, x in arguments.items()})
-
-
-def launch(kernel: KernelInterface, programs: int, resources: Resources, **arguments: object) -> None:
-    """Launches `kernel` once."""
-    bind(kernel, programs, resources, arguments)(0)
+    def _compile(self, buffers: Buffers, sizes: dict[str, float]) -> _Variant:
+        values: list[Any] = [{**self.arguments, **sizes}[name] for name in self._places]
+        pointers = []
+        for place, value in enumerate(values):
+            if isinstance(value, Pointer) and buffers.tensor(value, value.lag) is None:
+                values[place] = None
+            elif isinstance(value, Pointer):
+                dtype, is_aligned = buffers.forms[value.name]
+                offset = value.columns[0] * dtype.itemsize if value.columns else 0
+                values[place] = _StandIn(dtype, is_aligned and not offset % _ALIGNMENT)
+                pointers.append((place, value.name, offset, value.lag))
+        compiled = self.function.warmup(*values, grid=(1,), **self.resources._asdict())
+        run = compiled.run  # which loads the kernel, and so must come before `function`
+        self._variants[buffers.token] = _Variant(run, compiled.function, compiled.packed_metadata, values, pointers)
+        return self._variants[buffers.token]

@@ -22,10 +22,9 @@ class Offsets(NamedTuple):
     """The constants of one pattern, for queries' tiles or for keys'."""
 
     others: Tensor  # (chunks, 3, OTHERS): rows, columns and codes
-    entries: Tensor  # (variants * chunks * OWN * OTHERS,): each pair's place in a flattened table
+    entries: Tensor  # (1, variants * chunks * OWN * OTHERS): each pair's place in a flattened table, or -1 if masked
     variants: int
     chunks: int
-    counts: Tensor  # on the host, like `entries`: False for a pair that is always masked
 
 
 def _neighborhood(size: int, own_are_keys: bool) -> tuple[list[tuple[int, int]], list[tuple[int, int, int]], int]:
@@ -57,20 +56,16 @@ def offsets(size: int, windows: bool, own_are_keys: bool, device: torch.device) 
     )
     apart = listed[None, :, None, :, :2] - torch.tensor(own, device='cpu').view(variants, 1, OWN, 1, 2)
     apart = (apart if windows == own_are_keys else -apart) + size - 1
-    inside = apart.clamp(0, 2 * size - 2)
-    entries, counts = (
-        x.view(-1, 2, 8, 8, 4, 2).permute(0, 3, 2, 4, 1, 5).flatten()  # the order of `load_bias`
-        for x in (inside[..., 0] * (2 * size - 1) + inside[..., 1], (apart == inside).all(-1) & is_own & is_other)
-    )
-    return Offsets(listed.transpose(1, 2).contiguous().to(device), entries.to(device), variants, chunks, counts)
+    side = 2 * size - 1
+    is_in_the_table = ((apart >= 0) & (apart < side)).all(-1) & is_own & is_other
+    entries = torch.where(is_in_the_table, apart[..., 0] * side + apart[..., 1], -1).int()
+    entries = entries.view(-1, 2, 8, 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(1, -1)  # the order of `load_bias`
+    return Offsets(listed.transpose(1, 2).contiguous().to(device), entries.to(device), variants, chunks)
 
 
 @lru_cache(maxsize=None)
-def pairs_of_entries(size: int, windows: bool, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each entry of a table, the pairs of a queries' tile that take it; and 1 for those, 0 for the filling."""
-    pattern = offsets(size, windows, False, torch.device('cpu'))
-    pairs = [
-        torch.nonzero(pattern.counts & (pattern.entries == entry)).flatten() for entry in range((2 * size - 1) ** 2)
-    ]
-    places = torch.nn.utils.rnn.pad_sequence(pairs, batch_first=True, padding_value=-1)
-    return places.clamp(min=0).flatten().to(device), (places >= 0).float().to(device)
+def pairs_of_entries(size: int, windows: bool, device: torch.device) -> Tensor:
+    """A column for each entry of a table: the pairs of a queries' tile that take it, filled up with -1."""
+    entries = offsets(size, windows, False, torch.device('cpu')).entries[0]
+    pairs = [torch.nonzero(entries == entry).flatten() for entry in range((2 * size - 1) ** 2)]
+    return torch.nn.utils.rnn.pad_sequence(pairs, padding_value=-1).int().to(device)

@@ -5,7 +5,7 @@ Each returns its result, followed by what its backward pass needs.
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import NamedTuple, Sequence, cast
 
 import torch
 from torch import Tensor
@@ -20,11 +20,11 @@ class PackedBlocks(NamedTuple):
     """The parameters of consecutive blocks, one block after another."""
 
     linears: Tensor  # see `shapes.Linears`
-    tables: MaybeTensor  # (blocks * local heads, entries)
+    tables: MaybeTensor  # (blocks * local heads, ...)
     vectors: Tensor  # see `shapes.Vectors`
-    scales: MaybeTensor  # (2 * blocks, C): the layer scales of the mixer and the FFN
+    scales: MaybeTensor  # (2 * blocks * C,): the layer scales of the mixer and the FFN
     gate_weights: MaybeTensor  # (blocks * C, C)
-    gate_biases: MaybeTensor  # (blocks * C,), with the offset added
+    gate_biases: MaybeTensor  # (blocks * C,)
     masks: MaybeTensor  # (2 * blocks, B): the drop-path factors of the mixer and the FFN
 
 
@@ -36,18 +36,21 @@ def _needs_gradients(*tensors: MaybeTensor) -> bool:
 
 
 def _allocate_blocks(x: Tensor, linears: Tensor, *arguments: object) -> list[Tensor]:
-    steps, geometry, _, _, dtype, training = _Settings._make(arguments[len(PackedBlocks._fields) - 1 :])
+    steps, geometry, *_, dtype, training = Settings._make(arguments[len(PackedBlocks._fields) - 1 :])
     outputs = buffers.outputs(x, linears, Geometry.from_ints(geometry), len(steps), dtype, training)
     return outputs.flatten() if training else [outputs.out]
 
 
-class _Settings(NamedTuple):
-    steps: list[int]
+class Settings(NamedTuple):
+    """The arguments of `blocks_forward` after its tensors."""
+
+    steps: list[int]  # each block's dilation or shift
     geometry: list[int]
     mixer_eps: float
     ffn_eps: float
-    dtype: torch.dtype
-    training: bool
+    gate_offset: float  # is added to the gates' biases
+    dtype: torch.dtype  # of the matrix products
+    training: bool = False
 
 
 def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
@@ -56,14 +59,14 @@ def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
     from .run import Run
 
     count = len(PackedBlocks._fields)
-    packed, settings = PackedBlocks._make(arguments[:count]), _Settings._make(arguments[count:])
+    packed, settings = PackedBlocks._make(arguments[:count]), Settings._make(arguments[count:])
     x, geometry = x.contiguous(), Geometry.from_ints(settings.geometry)
     outputs = buffers.outputs(x, packed.linears, geometry, len(settings.steps), settings.dtype, settings.training)
     outputs.linears.copy_(packed.linears)
-    run = Run(x, outputs.linears, packed.vectors, packed.scales, packed.masks, settings.steps, geometry)
-    gates = packed.gate_weights, packed.gate_biases
+    run = Run(outputs, packed.vectors, packed.scales, packed.masks, settings.steps, geometry)
+    gates = packed.gate_weights, None if packed.gate_biases is None else packed.gate_biases + settings.gate_offset
     with on_device_of(x):
-        forward(run, x, *gates, packed.tables, outputs, settings.mixer_eps, settings.ffn_eps)
+        forward(run, x, *gates, packed.tables, settings.mixer_eps, settings.ffn_eps)
     return outputs.flatten() if settings.training else [outputs.out]
 
 
@@ -84,9 +87,9 @@ def _run_blocks_backward(
 
     geometry = Geometry.from_ints(sizes)
     outputs = Outputs.unflatten(kept, geometry)
-    run = Run(outputs.out, outputs.linears, vectors, scales, masks, steps, geometry)
+    run = Run(outputs, vectors, scales, masks, steps, geometry)
     with on_device_of(grad):
-        grads = backward(run, grad.contiguous(), outputs, tables, vectors, scales, gate_weights)
+        grads = backward(run, grad.contiguous(), tables, vectors, scales, gate_weights)
     return [x for x in grads if x is not None]
 
 
@@ -109,45 +112,26 @@ def _allocate_blocks_backward(
 
 def _blocks_gradients(grad: Tensor, kept: Sequence[Tensor], *arguments: object) -> Gradients:
     tables, vectors, scales, gate_weights, gate_biases, masks, steps, geometry, *_ = arguments
-    found = iter(_blocks_backward(grad, list(kept), tables, vectors, scales, gate_weights, masks, steps, geometry))
+    found = iter(blocks_backward(grad, list(kept), tables, vectors, scales, gate_weights, masks, steps, geometry))
     dx, dlinears = next(found), next(found)
     others = [None if x is None else next(found) for x in (tables, vectors, scales, gate_weights, gate_biases)]
     return (dx, dlinears, *others, None)
 
 
-_blocks_backward = define(
+blocks_backward = define(
     'fused_blocks_backward(Tensor grad, Tensor[] kept, Tensor? tables, Tensor vectors, Tensor? scales, '
     'Tensor? gate_weights, Tensor? masks, int[] steps, int[] geometry) -> Tensor[]',
     _run_blocks_backward,
     _allocate_blocks_backward,
 )
-_blocks = define(
+blocks_forward = define(
     'fused_blocks(Tensor x, Tensor linears, Tensor? tables, Tensor vectors, Tensor? scales, Tensor? gate_weights, '
     'Tensor? gate_biases, Tensor? masks, int[] steps, int[] geometry, float mixer_eps, float ffn_eps, '
-    'ScalarType dtype, bool training) -> Tensor[]',
+    'float gate_offset, ScalarType dtype, bool training) -> Tensor[]',
     _run_blocks,
     _allocate_blocks,
     KeepingDerivative(_blocks_gradients, unneeded=2),
 )
-
-
-def fused_blocks(
-    x: Tensor,
-    packed: PackedBlocks,
-    steps: list[int],
-    geometry: Geometry,
-    mixer_eps: float,
-    ffn_eps: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Runs blocks in turn on (B, H, W, C), multiplying in `dtype`. `steps` has each one's dilation or shift.
-
-    The kernels have two variants: training's, which always takes drop-path masks, and inference's, which never does.
-    """
-    training = packed.masks is not None or _needs_gradients(x, *packed)
-    if training and packed.masks is None:
-        packed = packed._replace(masks=x.new_ones(2 * len(steps), x.shape[0]))
-    return _blocks(x, *packed, steps, geometry.to_ints(), mixer_eps, ffn_eps, dtype, training)[0]
 
 
 # Local attention
@@ -161,13 +145,14 @@ def _allocate_attention(qkv: Tensor, tables: Tensor, size: list[int], sizes: lis
 
 def _run_attention(qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int) -> list[Tensor]:
     from .attention import Maps
-    from .launch import PerBlock, on_device_of
+    from .launch import Buffers, on_device_of
 
     out, logsum = _allocate_attention(qkv, tables, size, sizes, step)
     maps = Maps(Attention(*sizes), size[0], size[1], size[2], qkv.device)
-    given, mixed, sums = (PerBlock(x[None]) for x in (qkv.contiguous(), out, logsum))
+    shared, stacked = maps.forward_tensors(tables, 1)
+    shared.update(qkv=qkv.contiguous(), pooled=None, mixed=out, logsum=logsum)
     with on_device_of(qkv):
-        for launch in maps.bind_forward(given, maps.bias_tiles(tables, 1, backward=False), [step], None, mixed, sums):
+        for launch in maps.bind_forward(Buffers(shared, stacked), [step]):
             launch(0)
     return [out, logsum]
 
@@ -176,22 +161,24 @@ def _run_attention_backward(
     grad: Tensor, kept: list[Tensor], qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int
 ) -> list[Tensor]:
     from .attention import Maps
-    from .launch import PerBlock, on_device_of
+    from .launch import Buffers, on_device_of
 
     maps = Maps(Attention(*sizes), size[0], size[1], size[2], qkv.device)
-    bias, dbias, dqkv = maps.bias_tiles(tables, 1, backward=True), maps.new_bias_grads(1, qkv), qkv.new_empty(qkv.shape)
-    given, mixed, sums = (PerBlock(x[None]) for x in (qkv.contiguous(), *kept))
+    (mixed, logsum), dqkv = kept, qkv.new_empty(qkv.shape)
+    shared, stacked = maps.backward_tensors(tables, 1, logsum)
+    shared.update(qkv=qkv.contiguous(), pooled=None, mixed=mixed, logsum=logsum, dmixed=grad.contiguous(), dqkv=dqkv)
     with on_device_of(qkv):
-        for launch in maps.bind_backward(given, bias, [step], None, mixed, sums, grad.contiguous(), dqkv, dbias)[0]:
+        tensors = Buffers(shared, stacked)
+        for launch in maps.bind_backward(tensors, [step]):
             launch(0)
-    return [dqkv, maps.table_grads(dbias, torch.empty_like(tables, dtype=torch.float32))]
+        return [dqkv, cast(Tensor, maps.table_grads(tensors))]
 
 
 _attention_backward = define(
     'local_attention_backward(Tensor grad, Tensor[] kept, Tensor qkv, Tensor tables, SymInt[] size, int[] attention, '
     'int step) -> Tensor[]',
     _run_attention_backward,
-    lambda grad, kept, qkv, tables, *_: [qkv.new_empty(qkv.shape), torch.empty_like(tables, dtype=torch.float32)],
+    lambda grad, kept, qkv, tables, *_: [qkv.new_empty(qkv.shape), tables.new_empty(tables.shape, dtype=torch.float32)],
 )
 _attention = define(
     'local_attention(Tensor qkv, Tensor tables, SymInt[] size, int[] attention, int step) -> Tensor[]',

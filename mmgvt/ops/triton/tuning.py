@@ -57,9 +57,10 @@ _ROOMY = 96  # this row serves 128 too, with registers to spare
 
 ATTENTION = Resources(num_warps=1)
 POOLING, POOLING_VALUES = Resources(num_warps=2), 1024
+GATHER, GATHERED_VALUES = Resources(num_warps=4), 1024
 ROWS, ROW_VALUES = Resources(num_warps=4, maxnreg=128), 2048  # for the kernels that multiply no matrices
 
-# How many programs a sum is spread over. It changes the rounding, so the card's size does not decide it.
+# How many programs a sum is spread over. It changes the rounding, so the GPU's size does not decide it.
 WEIGHT_GRAD_PROGRAMS = 128
 ATTENTION_PROGRAMS = 1536
 
@@ -76,3 +77,8 @@ def tilings(width: int, extra_steps: bool, device: torch.device) -> Tilings:
 def rows_at_a_time(width: int) -> int:
     """The `block` of a kernel that multiplies no matrices."""
     return max(1, ROW_VALUES // padded(width))
+
+
+def gate_tiling(width: int) -> Tiling:
+    """For the kernels of a run's last gate."""
+    return Tiling(rows_at_a_time(width), 0, ROWS)
