@@ -45,6 +45,8 @@ class StubKernel(CompiledKernel):
         self.name, self.src, self.function, self.packed_metadata = 'stub', None, 0, None
         self.module, self._run = object(), lambda *arguments: None
 
+    run = property(lambda self: self._run)  # as from Triton 3.5 on
+
 
 def use_stub_driver() -> None:
     """Lets CPU tensors reach Triton's launcher, and stubs out its compiler and the CUDA driver."""

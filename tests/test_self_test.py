@@ -173,6 +173,24 @@ def test_each_fusion_asks_for_its_own_probes_and_a_named_backend_for_none(gpu, m
     assert TritonHalves().block_refusal(describe_block(module, x), ON_A_GPU._replace(gradients=False)) is None
 
 
+def test_torch_compile_asks_for_the_probes_while_it_traces(gpu, monkeypatch):
+    asked = []
+
+    def passing(probes, device_index):
+        asked.extend(probes)
+        return dict.fromkeys(probes, self_test_process.Result(PASSED, ''))
+
+    def refusal_under_auto(mode, probes, refusal=backends.self_test_refusal):
+        return refusal(mode._replace(backend='auto'), probes)
+
+    monkeypatch.setattr(self_test, '_test', passing)
+    monkeypatch.setattr(backends, 'self_test_refusal', refusal_under_auto)
+    network = small(arch=dict(SMALL, depths=(1, 1, 1, 1)), groups=2, out_indices=0, backend='triton')
+    with torch.no_grad(), torch.autocast('cpu', torch.float16):
+        torch.compile(network, fullgraph=True, backend='eager')(torch.randn(1, 3, 8, 8))
+    assert asked == probes_of([network], torch.float16, training=False)
+
+
 @settings(max_examples=60)
 @given(
     block=st.sampled_from(['nat', 'swin', 'caformer', 'biformer', 'stvit']),

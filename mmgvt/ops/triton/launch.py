@@ -31,6 +31,7 @@ class Resources(NamedTuple):
     num_warps: int
     num_stages: int = 1  # of the pipeline that loads a loop's next operands
     maxnreg: int | None = None  # registers for each thread; unless told, the assembler may spill to save a few
+    enable_fp_fusion: bool = True  # fused multiply-adds, which Triton 3.9 warns that it will no longer make unasked
 
 
 class Pointer(NamedTuple):
