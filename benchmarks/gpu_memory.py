@@ -56,7 +56,7 @@ class Layers(nn.Module):
 
 def main(names: list[str]) -> None:
     configs = {Path(name).stem: load_config(name) for name in names}
-    print('| Config | `--amp`, GB | `--amp` and `with_cp`, GB | float32, GB |\n|---|--:|--:|--:|')
+    print('| Config | Mixed precision, GB | With `with_cp`, GB | `--no-amp`, GB |\n|---|--:|--:|--:|')
     for name, cfg in configs.items():
         init_default_scope(cfg.default_scope)
         with torch.device('meta'):
