@@ -1,7 +1,7 @@
-"""The one rule for writing: never replace a file that we did not write, and never leave half of one.
+"""The one rule for writing: replace only a file of ours, only with one of its kind, and never leave half of one.
 
-Each output's digest is kept in a hidden folder beside it. A file is ours only while it still has that digest, so an
-output that the user has edited is theirs.
+Each output's digest and kind are kept in a hidden folder beside it. A file is ours only while it still has that digest,
+so an output that the user has edited is theirs.
 """
 
 from __future__ import annotations
@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from .errors import InputError
+
+# A kind is stored, and shown in messages. An output whose whole name the user chooses needs a kind of its own.
+GENERAL = "a run's record, a prediction or a figure"
 
 _DIGESTS_FOLDER = '.mmgvt-written'
 _READ_SIZE = 1 << 20
@@ -32,12 +35,18 @@ def _digests_of(path: Path) -> Path:
     return path.parent / _DIGESTS_FOLDER / f'{path.name}.sha256'
 
 
-def is_ours(path: Path) -> bool:
-    """Whether we wrote this file, and nobody has changed it since."""
+def kind_of(path: Path) -> str | None:
+    """Returns the kind of an output: None if the file is not ours, and '' if its release recorded no kinds."""
     digests = _digests_of(path)
     if not digests.is_file() or not path.is_file() or path.is_symlink():
-        return False
-    return _digest(path) in digests.read_text().split()
+        return None
+    records = (line.partition(' ') for line in digests.read_text().splitlines())
+    return {digest: kind for digest, _, kind in records}.get(_digest(path))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether we wrote this file, and nobody has changed it since."""
+    return kind_of(path) is not None
 
 
 def our_files(folder: Path) -> set[str]:
@@ -45,14 +54,28 @@ def our_files(folder: Path) -> set[str]:
     return {digests.stem for digests in (folder / _DIGESTS_FOLDER).glob('*') if is_ours(folder / digests.stem)}
 
 
-def require_writable(paths: Iterable[Path]) -> None:
-    """Raises if writing any of `paths` would replace somebody's file. Call it before the work, not after."""
+def require_kind(path: Path, found: str | None, kind: str) -> None:
+    """Raises if `path`, which holds an output of the kind `found`, would be replaced with one of another `kind`."""
+    if found and found != kind:
+        raise InputError(
+            f'{path} holds {found}, and would be replaced with {kind}. '
+            'It was left as it is: move it, or choose another place for the output.'
+        )
+
+
+def require_writable(paths: Iterable[Path], kind: str = GENERAL) -> None:
+    """Raises if writing any of `paths` would replace somebody's file, or an output of another kind.
+
+    Call it before the work, not after.
+    """
     for path in paths:
-        if os.path.lexists(path) and not is_ours(path):
+        found = kind_of(path)
+        if os.path.lexists(path) and found is None:
             raise InputError(
                 f'{path} exists, and mmgvt did not write it or it was changed since. '
                 'It was left as it is: move it, or choose another place for the output.'
             )
+        require_kind(path, found, kind)
         nearest = next(folder for folder in path.absolute().parents if folder.exists())
         if not nearest.is_dir():
             raise InputError(f'Cannot write {path}: {nearest} is a file, not a folder')
@@ -76,21 +99,21 @@ def atomic(path: Path, suffix: str = '') -> Iterator[Path]:
 
 
 @contextmanager
-def output(path: Path) -> Iterator[Path]:
-    """As `atomic`, but it replaces only a file of ours, and records the new one as ours."""
-    require_writable([path])
+def output(path: Path, kind: str = GENERAL) -> Iterator[Path]:
+    """As `atomic`, but it replaces only a file of ours of the same kind, and records the new one as ours."""
+    require_writable([path], kind)
     with atomic(path, path.suffix) as partial:  # libraries tell the format by the suffix
         yield partial
-        require_writable([path])  # the work may have taken hours
+        require_writable([path], kind)  # the work may have taken hours
         digests = _digests_of(path)
         digests.parent.mkdir(exist_ok=True)
         with open(digests, 'a') as file:  # the old digest stays, in case we die before the file is replaced
-            print(_digest(partial), file=file)
+            print(_digest(partial), kind, file=file)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, kind: str = GENERAL) -> None:
     """Writes an output in UTF-8."""
-    with output(path) as partial:
+    with output(path, kind) as partial:
         partial.write_bytes(text.encode())
 
 
@@ -106,7 +129,15 @@ def place_for(path: Path, text: str) -> Path:
 def own_place(path: Path) -> Path:
     """For an output that is rewritten: `path`, or if somebody's file is there, the first numbered name that is not."""
     names = chain([path], (path.with_name(f'{path.stem}-{number}{path.suffix}') for number in count(2)))
-    return next(name for name in names if not os.path.lexists(name) or is_ours(name))
+    return next(name for name in names if not os.path.lexists(name) or kind_of(name) in ('', GENERAL))
+
+
+def keep_copy(path: Path) -> None:
+    """Copies a text output to a name beside it, such as report-earlier.html, before it is replaced."""
+    if is_ours(path):
+        text = path.read_bytes().decode()
+        if not (copy := place_for(path.with_name(f'{path.stem}-earlier{path.suffix}'), text)).exists():
+            write_text(copy, text)
 
 
 def remove_output(path: Path) -> None:

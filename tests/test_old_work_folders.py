@@ -13,6 +13,7 @@ import torch
 from helpers import ROOT, assert_close
 from toolbox import metrics, mmgvt, scalars
 
+from mmgvt.checkpoint_meta import read_meta
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -51,6 +52,7 @@ def test_it_scores_and_predicts_as_it_did(root, kind, saved, last):
 def test_it_resumes_whole(root, monkeypatch, kind, saved, last):
     work, before = root / kind, read_checkpoint(root / kind / saved)
     config, step, checked = work / f'{kind}.py', before['meta']['iter'], []
+    assert read_meta(work / saved)['iter'] == step
 
     def compare(runner):
         assert all(map(torch.equal, runner.model.state_dict().values(), before['state_dict'].values()))

@@ -21,6 +21,7 @@ ORDER = [
     'cards',
     'progress',
     'files',
+    'checkpoint_meta',
     'runs',
     'data',
     'results',

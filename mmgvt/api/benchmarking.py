@@ -25,6 +25,7 @@ ROUNDS = 7
 _ONLY_BY_NAME = ('-gvt', 'swin-tiny', 'gvt-cpu', 'gvt-triton')  # other models, and what `auto` takes anyway
 _IN_RUNTIMES = ('gvt', 'timm-swin', 'timm-convnext')  # by default
 _TRAINING_COST = 3  # in forward passes
+_TIMINGS = "a benchmark's timings"  # a kind of output
 
 
 class Case(NamedTuple):
@@ -61,7 +62,8 @@ def benchmark(
     plot: str | Path | None = None,
 ) -> list[Timing]:
     """Times GVT beside other backbones, and prints each row as it comes. `json_file` is `--json`."""
-    require_writable(Path(path) for path in (json_file, plot) if path)
+    require_writable([Path(json_file)] if json_file else [], _TIMINGS)
+    require_writable([Path(plot)] if plot else [])
     parsed, precision = list(map(Case.parse, cases)), getattr(torch, dtype)
     device = torch.device(device or ('cuda' if torch.cuda.is_available() else 'cpu'))
     entries, installed = peers.available(device), runtimes.installed(precision) if device.type == 'cpu' else []
@@ -84,7 +86,7 @@ def benchmark(
         rows += found
     if json_file:
         results = dict(setting=title, peak_macs_per_second=peak, rows=[row._asdict() for row in rows])
-        write_text(Path(json_file), json.dumps(results, indent=1))
+        write_text(Path(json_file), json.dumps(results, indent=1), _TIMINGS)
     if plot:
         draw(rows, title, Path(plot))
     return rows

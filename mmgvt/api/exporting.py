@@ -10,7 +10,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from ..errors import InputError
-from ..files import require_writable
+from ..files import require_kind, require_writable
 from ..mm.config import ConfigSource, Overrides, load_config, normalisation_of, pipeline_of
 from ..mm.deploy.detector import DetectionComparison, export_detector
 from ..mm.deploy.logits import Logits
@@ -19,6 +19,7 @@ from ..mm.model import build_model
 from ..mm.tasks import Detection, toolbox_task_of
 from ..mm.tiles.fitting import for_one_tile
 from ..onnx_export import DEFAULT_SIZE, Comparison, export_onnx
+from ..onnx_export.running import BACKBONE, WHOLE_MODEL, kind_of_export
 from ..runs import checkpoint_for
 from ..weights import load_weights
 
@@ -44,10 +45,12 @@ def export(
 ) -> Export:
     """Writes the model, or its backbone alone, as ONNX. It is timed at `size`, and takes any."""
     cfg, checkpoint = load_config(config, cfg_options), checkpoint_for(config, checkpoint)
-    target = Path(out or Path(checkpoint).with_suffix('.onnx'))
+    target = Path(out) if out else _default_target(Path(checkpoint), backbone)
     if target.suffix.lower() != '.onnx':
         raise InputError(f'--out must end in .onnx, got {target}')
-    require_writable([target])
+    kind = BACKBONE if backbone else WHOLE_MODEL
+    require_writable([target], kind)
+    require_kind(target, kind_of_export(target), kind)
     if isinstance(toolbox_task_of(cfg), Detection) and not backbone:
         return _export_detector(cfg, checkpoint, target, size)
     metadata: dict[str, object] = dict(zip(('mean', 'std', 'channel_order'), normalisation_of(cfg)))
@@ -63,6 +66,12 @@ def export(
     ]
     channels = getattr(whole.backbone, 'in_channels', 3)
     return Export(target, metadata, export_onnx(model, target, channels, size, outputs, _as_json(metadata)))
+
+
+def _default_target(checkpoint: Path, backbone: bool) -> Path:
+    """NAME.onnx. A backbone takes NAME.backbone.onnx if it is there already, or if the whole model has the first."""
+    plain, beside = checkpoint.with_suffix('.onnx'), checkpoint.with_suffix('.backbone.onnx')
+    return beside if backbone and (beside.exists() or kind_of_export(plain) == WHOLE_MODEL) else plain
 
 
 def _export_detector(cfg: Config, checkpoint: str | Path, target: Path, size: tuple[int, int]) -> Export:

@@ -20,7 +20,7 @@ from ..pretrain.student import Student
 from ..pretrain.teacher import check_size
 from ..pretrain.top1 import Top1, labelled_images, require_classifier
 from ..pretrain.top1 import top1 as score_top1
-from ..weights.publish import save_weights
+from ..weights.publish import WEIGHTS, save_weights
 from ..weights.read import require_safetensors
 
 FEWEST_IMAGES = 8
@@ -60,7 +60,7 @@ def inherit(
     if device is None and (fault := unusable_cards()):
         raise InputError(fault)
     device, target = device or ('cuda' if torch.cuda.is_available() else 'cpu'), Path(out).expanduser()
-    files.require_writable([target])
+    files.require_writable([target], WEIGHTS)
     if target.suffix == '.safetensors':
         require_safetensors()
     plan = Student.named(str(student), settings)

@@ -34,6 +34,8 @@ from . import own_data
 from .launching import amp_flag, config_of_the_run, join_ranks
 from .predicting import OVERLAY
 
+_COCO_RESULTS, _PICKLED_RESULTS = 'COCO results', 'pickled results'  # kinds of output
+
 
 def test(
     config: ConfigSource,
@@ -130,14 +132,14 @@ def _save_coco_results(cfg: Config, out: Path, writing: ExitStack) -> None:
     metrics = [node for node in dicts_in(cfg.test_evaluator) if type_name(node).endswith('CocoMetric')]
     if not metrics:
         raise InputError("--out with a .json file needs a detector that is scored by COCO's metric")
-    files.require_writable([out])
+    files.require_writable([out], _COCO_RESULTS)
     if not is_main_process():
         return
     prefix = metrics[0]['outfile_prefix'] = f'{writing.enter_context(TemporaryDirectory())}/results'
 
     def keep(failure: object, *_: object) -> None:
         if failure is None:
-            with files.output(out) as partial:
+            with files.output(out, _COCO_RESULTS) as partial:
                 shutil.copyfile(max(Path(prefix).parent.glob('results.*.json')), partial)  # segm comes after bbox
 
     writing.push(keep)
@@ -146,7 +148,8 @@ def _save_coco_results(cfg: Config, out: Path, writing: ExitStack) -> None:
 def _dump_results(cfg: Config, task: ToolboxTask, out: Path, writing: ExitStack) -> None:
     if out.suffix not in ('.pkl', '.pickle'):
         raise InputError(f'--out must name a .pkl file for {task.name}')
-    files.require_writable([out])
-    target = writing.enter_context(files.output(out)) if is_main_process() else out  # only the main process dumps
+    files.require_writable([out], _PICKLED_RESULTS)
+    # Only the main process dumps.
+    target = writing.enter_context(files.output(out, _PICKLED_RESULTS)) if is_main_process() else out
     evaluators = cfg.test_evaluator if isinstance(cfg.test_evaluator, list) else [cfg.test_evaluator]
     cfg.test_evaluator = [*evaluators, dict(type=task.results_dump, out_file_path=str(target))]

@@ -12,7 +12,9 @@ from . import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The command's flags."""
     options.add_model(parser)
-    parser.add_argument('--out', help="default: the checkpoint's name with .onnx")
+    parser.add_argument(
+        '--out', help="default: the checkpoint's name with .onnx, or .backbone.onnx beside a whole model's export"
+    )
     parser.add_argument('--backbone', action='store_true', help='export the backbone alone')
     parser.add_argument(
         '--size', type=options.size, default=DEFAULT_SIZE, help='to compare and time at, such as 512x512'

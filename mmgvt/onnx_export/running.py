@@ -6,13 +6,14 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Mapping, TypeVar
 
-from ..files import output
+from ..files import kind_of, output
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from onnxruntime import InferenceSession
 
 Result = TypeVar('Result')
+WHOLE_MODEL, BACKBONE = 'the export of a whole model', 'the export of a backbone'  # kinds of output
 
 
 def require_packages() -> None:
@@ -37,10 +38,22 @@ def warm_time(run: Callable[[], Result]) -> tuple[Result, float]:
     return run(), 1e3 * (time.perf_counter() - start)
 
 
+def _kind(model: ModelProto) -> str:
+    return WHOLE_MODEL if model.graph.output[0].name in ('logits', 'boxes') else BACKBONE
+
+
+def kind_of_export(path: Path) -> str | None:
+    """As `files.kind_of`, but the graph's outputs tell the kind of an export whose release did not record it."""
+    import onnx
+
+    kind = kind_of(path)
+    return _kind(onnx.load(path)) if kind == '' else kind
+
+
 def save(model: ModelProto, path: Path, metadata: Mapping[str, str]) -> None:
     """Writes one file, with the weights inside."""
     import onnx
 
     onnx.helper.set_model_props(model, dict(metadata))
-    with output(path) as partial:
+    with output(path, _kind(model)) as partial:
         partial.write_bytes(model.SerializeToString())

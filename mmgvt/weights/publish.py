@@ -15,6 +15,7 @@ from ..runs import checkpoint_for
 from .layouts import BLOCK_KEY
 from .read import StateDict, dataset_meta_of, read_checkpoint, require_safetensors, state_dict_of
 
+PUBLISHED, WEIGHTS = 'a published model', "a backbone's inherited weights"  # kinds of output
 _OF_THE_CLASSES = ('classes', 'palette', 'labels', 'reduce_zero_label', 'category_ids')
 
 
@@ -34,14 +35,14 @@ def publish(source: str | Path, out: str | Path | None = None) -> Path:
     meta = {
         'dataset_meta': {key: value for key, value in dataset_meta_of(checkpoint).items() if key in _OF_THE_CLASSES}
     }
-    _save_safetensors(state, meta, target)
+    _save_safetensors(state, meta, target, PUBLISHED)
     return target
 
 
-def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path) -> None:
+def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path, kind: str) -> None:
     header = json.dumps({'modules': state._metadata, 'meta': meta}, default=lambda array: array.tolist())
     tensors = {key: tensor.contiguous().clone() for key, tensor in state.items()}
-    with output(target) as partial:
+    with output(target, kind) as partial:
         partial.write_bytes(require_safetensors().torch.save(tensors, {'format': 'pt', 'mmgvt': header}))
 
 
@@ -55,7 +56,7 @@ def state_on_the_cpu(model: nn.Module) -> StateDict:
 def save_weights(model: nn.Module, target: Path) -> None:
     """Writes a model's weights as an output: as safetensors if that is the suffix, or else as torch saves them."""
     if target.suffix == '.safetensors':
-        _save_safetensors(state_on_the_cpu(model), {}, target)
+        _save_safetensors(state_on_the_cpu(model), {}, target, WEIGHTS)
     else:
-        with output(target) as partial:
+        with output(target, WEIGHTS) as partial:
             torch.save(dict(state_dict=state_on_the_cpu(model)), partial)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
@@ -68,8 +69,11 @@ class ReportHook(Hook):
         self._examination: _Examination | None = None
 
     def before_train(self, runner: GVTRunner) -> None:
-        """A resumed run continues its curves."""
+        """A resumed run continues its curves. A new run keeps a copy of any earlier report that has scores."""
         self._history_path, self._path = (files.own_place(Path(runner.work_dir, name)) for name in (HISTORY, REPORT))
+        if not runner.iter and is_main_process() and History.read(self._history_path, sys.maxsize).validations:
+            files.keep_copy(self._history_path)
+            files.keep_copy(self._path)
         self.history, self._is_training = History.read(self._history_path, runner.iter), True
         self._iteration = runner.iter
         self._window = max(1, runner.max_iters // _POINTS, min(_LEAST_WINDOW, runner.max_iters // _FEWEST_POINTS))

@@ -13,8 +13,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 from mmengine.config import Config
 from mmengine.logging import print_log
 
+from ...checkpoint_meta import read_meta
 from ...errors import CheckpointError, DamagedCheckpointError, InputError
-from ...runs import BEST, PERIODIC, numbered_checkpoints
+from ...runs import PERIODIC, best_checkpoints, numbered_checkpoints
 from ...weights.read import Checkpoint, read_checkpoint
 
 
@@ -29,6 +30,17 @@ class Saved(NamedTuple):
 def _lock_of(work_dir: Path) -> BaseFileLock:
     """One object for each folder, so that this process can take its own lock again."""
     return FileLock(work_dir / '.mmgvt.lock', timeout=0)
+
+
+def _require_one_run(checkpoints: list[Path]) -> None:
+    """Refuses checkpoints of several runs, as when one folder was copied over another. A run never changes its seed."""
+    by_seed = {seed: path for path in checkpoints if isinstance(seed := read_meta(path).get('seed'), int)}
+    if len(by_seed) > 1:
+        first, second, *_ = by_seed.values()
+        raise InputError(
+            f'{first} and {second} are checkpoints of different runs, and resuming one could replace the other. '
+            "Move one run's checkpoints to another folder."
+        )
 
 
 class RunFolder:
@@ -48,7 +60,7 @@ class RunFolder:
         return RunFolder(work_dir or cfg.work_dir, (cfg.get('default_hooks') or {}).get('checkpoint'))
 
     def checkpoints(self) -> list[Path]:
-        """Newest first."""
+        """Returns the checkpoints that the run can be resumed from, latest first."""
         return numbered_checkpoints(self.local_path, self._name)
 
     def configs_to_resume(self, cfg: Config) -> list[Path]:
@@ -60,12 +72,23 @@ class RunFolder:
 
     def require_free(self, resume: bool, source: str | None) -> None:
         """Refuses any run that would write over checkpoints, be they another run's or later ones of its own."""
-        earlier = [*self.checkpoints(), *self.path.glob('best_*.pth'), *self._work_dir.glob(BEST)]
+        resumable = self.checkpoints()
+        earlier = [*resumable, *best_checkpoints(self.path)]
+        if self.path != self._work_dir or self._name != PERIODIC:  # an earlier run may have had the default names
+            earlier += [*numbered_checkpoints(self._work_dir), *best_checkpoints(self._work_dir)]
+        if earlier and not resumable:
+            raise InputError(
+                f'{earlier[0].parent} holds checkpoints of an earlier run, such as {earlier[0].name}, but none that '
+                "this run can resume: that needs a periodic one, with the optimiser's state. Give this run another "
+                '--work-dir. To start it from those weights, leave out --resume and add '
+                f'--cfg-options load_from={earlier[0]}'
+            )
         if earlier and not (resume and (source is None or Path(source).resolve().parent == self.path.resolve())):
             raise InputError(
                 f'{self.path} holds checkpoints of an earlier run, such as {earlier[0].name}. '
                 'Continue that run with --resume, or give this one another --work-dir.'
             )
+        _require_one_run(earlier)
         if earlier and source and Path(source).resolve() != earlier[0].resolve():
             self._require_latest(source)
         pointer = self._work_dir / 'last_checkpoint'  # mmengine rewrites it at each save
