@@ -21,6 +21,7 @@ ORDER = [
     'cards',
     'progress',
     'files',
+    'sharing',
     'checkpoint_meta',
     'runs',
     'data',

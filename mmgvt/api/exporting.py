@@ -21,6 +21,7 @@ from ..mm.tiles.fitting import for_one_tile
 from ..onnx_export import DEFAULT_SIZE, Comparison, export_onnx
 from ..onnx_export.running import BACKBONE, WHOLE_MODEL, kind_of_export
 from ..runs import checkpoint_for
+from ..sharing import public_metadata
 from ..weights import load_weights
 
 _OF_THE_CLASSES = ('classes', 'labels', 'category_ids')
@@ -86,4 +87,4 @@ def _classes(meta: dict) -> dict[str, object]:
 
 
 def _as_json(metadata: dict[str, object]) -> dict[str, str]:
-    return {key: json.dumps(value) for key, value in metadata.items()}
+    return {key: json.dumps(value) for key, value in public_metadata(metadata).items()}

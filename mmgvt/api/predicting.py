@@ -21,6 +21,7 @@ from ..mm.config import ConfigSource, Overrides
 from ..mm.engine.outputs import below_common_folder
 from ..mm.predictor import Predictor
 from ..progress import track
+from ..sharing import public_name
 
 SUMMARY, OVERLAY, LABELS = '.json', '.overlay.jpg', '.labels.png'  # each follows the image's whole name
 FRAMES, VIDEO_OVERLAY = '.jsonl', '.overlay.mp4'
@@ -82,7 +83,7 @@ def _expand(given: Sequence[str | Path]) -> list[Path]:
 
 def _write_image(predictor: Predictor, path: Path, stem: Path) -> None:
     result = predictor(path)
-    files.write_text(Path(f'{stem}{SUMMARY}'), json.dumps(dict(image=str(path), **result.to_dict()), indent=1))
+    files.write_text(Path(f'{stem}{SUMMARY}'), json.dumps(dict(image=public_name(path), **result.to_dict()), indent=1))
     if predictor.task.has_label_maps:
         with files.output(Path(f'{stem}{LABELS}')) as partial:
             Image.fromarray(result.labels).save(partial)

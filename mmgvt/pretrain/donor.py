@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 import zlib
-from pathlib import PurePath
 from typing import Any, Mapping
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError
 from ..network import GVT
 from ..network.architecture import STAGES, Architecture
+from ..sharing import public_name
 from ..weights.layouts import to_our_layout
 from ..weights.load import backbone_of, fit
 from ..weights.read import read_checkpoint, state_dict_of
@@ -113,8 +113,7 @@ class Donor(nn.Module):
         self.classifier = _classifier(whole, self.channels[-1])
         self.classes = self.classifier.out_features if self.classifier else 0
         # Weights carry this wherever they go, so it names no folder and no part of an address that may be private.
-        name = source if source.startswith('hf-hub:') else PurePath(source.partition('?')[0]).name
-        self.credit = f'{name} ({self.identity})'
+        self.credit = f'{public_name(source)} ({self.identity})'
         self.eval().requires_grad_(False)
 
     @staticmethod

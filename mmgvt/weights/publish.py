@@ -12,6 +12,7 @@ from torch import nn
 from ..errors import CheckpointError
 from ..files import output
 from ..runs import checkpoint_for
+from ..sharing import public_metadata
 from .layouts import BLOCK_KEY
 from .read import StateDict, dataset_meta_of, read_checkpoint, require_safetensors, state_dict_of
 
@@ -40,7 +41,8 @@ def publish(source: str | Path, out: str | Path | None = None) -> Path:
 
 
 def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path, kind: str) -> None:
-    header = json.dumps({'modules': state._metadata, 'meta': meta}, default=lambda array: array.tolist())
+    modules = {name: public_metadata(entry) for name, entry in state._metadata.items()}
+    header = json.dumps({'modules': modules, 'meta': public_metadata(meta)}, default=lambda array: array.tolist())
     tensors = {key: tensor.contiguous().clone() for key, tensor in state.items()}
     with output(target, kind) as partial:
         partial.write_bytes(require_safetensors().torch.save(tensors, {'format': 'pt', 'mmgvt': header}))

@@ -22,9 +22,10 @@ from ...report.gallery import Example, Gallery
 from ...report.history import History, Step, Validation
 from ...report.page import headline, render
 from ...runs import checkpoint_in
+from ...sharing import public_name
 from ..tasks import ToolboxTask, task_of
 from .best import KeepBestHook
-from .outputs import below_common_folder, own_share
+from .outputs import own_share
 from .run_folder import RunFolder
 from .terminal import next_commands, scores_in_a_line, table
 
@@ -36,6 +37,14 @@ _POINTS, _LEAST_WINDOW = 400, 5  # of the loss curve; and the steps that a point
 _FEWEST_POINTS = 20
 
 
+def _captions(paths: Sequence[str]) -> list[str]:
+    """Returns each image's public name, after that of its folder if the images lie in several, as in `cat/1.jpg`."""
+    images = [Path(os.path.abspath(path)) for path in paths]
+    if len({image.parent for image in images}) == 1:
+        return [public_name(image) for image in images]
+    return [f'{public_name(image.parent)}/{public_name(image)}' for image in images]
+
+
 class _Examination:
     """One validation, as this rank sees it."""
 
@@ -43,8 +52,7 @@ class _Examination:
         self.task, self.dataset = task, runner.val_dataloader.dataset
         self.meta, self.tally, self.gallery = self.dataset.metainfo, task.new_tally(), Gallery()
         paths = [self.dataset.get_data_info(index)['img_path'] for index in range(len(self.dataset))]
-        names = below_common_folder([Path(os.path.abspath(path)) for path in paths])
-        self._known = {path: (index, name.as_posix()) for index, (path, name) in enumerate(zip(paths, names))}
+        self._known = {path: (index, name) for index, (path, name) in enumerate(zip(paths, _captions(paths)))}
         self._remaining = own_share(runner, self.dataset)
 
     def add(self, samples: Sequence[BaseDataElement]) -> None:
@@ -132,7 +140,7 @@ class ReportHook(Hook):
     def _write(self, runner: GVTRunner, status: str) -> None:
         def write() -> None:
             self.history.write(self._history_path)
-            facts, title = {**runner.facts, **self._best_scores(runner)}, Path(runner.work_dir).resolve().name
+            facts, title = {**runner.facts, **self._best_scores(runner)}, public_name(Path(runner.work_dir).resolve())
             files.write_text(self._path, render(title, status, facts, task_of(runner.cfg).scores, self.history))
 
         if is_main_process():

@@ -6,13 +6,14 @@ import logging
 import shlex
 from collections import Counter
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from ...network import GVT
 from ...ops import choices
+from ...sharing import public_credit, public_name
 from ..coco_metric import SUMMARY
 from ..config import backbones_in, dicts_in, type_name
 from ..model import unwrap
@@ -67,14 +68,14 @@ def next_commands(work_dir: str) -> str:
     return f'\n{"":11}'.join(f'mmgvt {command}' for command in commands)
 
 
-def _data(runner: Runner) -> str:
+def _data(runner: Runner, name: Callable[[str], str]) -> str:
     dataset = runner.train_dataloader.dataset
     counts = [f'{len(dataset):,} training samples']
     counts += [f'{len(runner.val_dataloader.dataset):,} for validation'] if runner.val_loop else []
     classes = getattr(dataset, 'metainfo', {}).get('classes')
     roots = [node['data_root'] for node in dicts_in(runner.cfg.get('train_dataloader')) if node.get('data_root')]
     return ', '.join(
-        [*counts, *([f'{len(classes)} classes'] if classes else []), *(f'in {root}' for root in roots[:1])]
+        [*counts, *([f'{len(classes)} classes'] if classes else []), *(f'in {name(root)}' for root in roots[:1])]
     )
 
 
@@ -89,16 +90,22 @@ def _model(runner: Runner) -> str:
     return text
 
 
-def _weights(runner: GVTRunner) -> str:
+def _weights(runner: GVTRunner, name: Callable[[str], str]) -> str:
     if runner.has_loaded:
-        return f'{"resumed" if runner.iter else "loaded"} from {runner.loaded_from}'
+        return f'{"resumed" if runner.iter else "loaded"} from {name(str(runner.loaded_from))}'
     starts = [backbone.get('init_cfg') for backbone in backbones_in(runner.cfg.get('model'))]
     if not starts:
         return 'as the config has them'
     if type_name(starts[0]) == 'Inherit':
         donors = [module.donor for module in runner.model.modules() if isinstance(module, GVT)]
-        return f'inherited from {donors[0]}' if donors[0] else 'as they were loaded'
-    return next((f'backbone from {node["checkpoint"]}' for node in dicts_in(starts) if 'checkpoint' in node), 'random')
+        return f'inherited from {public_credit(donors[0])}' if donors[0] else 'as they were loaded'
+    sources = [str(node['checkpoint']) for node in dicts_in(starts) if 'checkpoint' in node]
+    return f'backbone from {name(sources[0])}' if sources else 'random'
+
+
+def _facts(runner: GVTRunner, name: Callable[[str], str]) -> dict[str, str]:
+    """Describes the run's data, model and weights. `name` gives the text for each path or URL."""
+    return dict(Data=_data(runner, name), Model=_model(runner), Weights=_weights(runner, name))
 
 
 def _backend(runner: Runner, made: Sequence[choices.Choice]) -> str:
@@ -121,9 +128,9 @@ class IntroduceHook(Hook):
         self._made: list[choices.Choice] | None = None
 
     def before_train(self, runner: GVTRunner) -> None:
-        """The report repeats these facts."""
-        runner.facts.update(Data=_data(runner), Model=_model(runner), Weights=_weights(runner))
-        runner.logger.info(f'Training for {runner.max_iters:,} iterations{table(runner.facts)}')
+        """The report repeats these facts. It is made to be shared, so it gets no whole path or URL."""
+        runner.facts.update(_facts(runner, public_name))
+        runner.logger.info(f'Training for {runner.max_iters:,} iterations{table(_facts(runner, str))}')
         self._made = self._recording.enter_context(choices.recording())
         runner.at_the_end.callback(self._recording.close)
 
