@@ -3,8 +3,9 @@
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, SMALL
-from toolbox import mmgvt, script, small_config
+from toolbox import metrics, mmgvt, script, small_config
 
 from mmgvt.weights import read_checkpoint
 
@@ -65,3 +66,17 @@ def test_no_amp_is_float32_from_inheriting_to_predicting(tmp_path, data, shapes,
     predict = 'predict', 'run', shapes[1] / 'images/validation'
     printed, types = on_a_gpu(tmp_path, (*train, 1, '--no-amp'), (*train, 2, '--resume'), ('test', 'run'), predict)
     assert 'Distilling, step 1 of 1' in printed[0] and types == [{'None'}] * 4
+
+
+def test_a_prediction_that_overflows_float16_is_made_again_in_float32(tmp_path, trained, shapes):
+    """One layer's weights grow beyond float16's range, and its batch norm takes that back."""
+    config, checkpoint = trained('segmentor')
+    saved = read_checkpoint(checkpoint)
+    for key, factor in ('conv.weight', 2**22), ('bn.running_mean', 2**22), ('bn.running_var', 2**44):
+        saved['state_dict'][f'decode_head.fpn_bottleneck.{key}'] *= factor
+    torch.save(saved, tmp_path / 'large.pth')
+    test, predict = ('test', config, 'large.pth'), ('predict', config, 'large.pth', shapes[1] / 'images/validation')
+    commands = (*test, '--work-dir', 'half'), (*test, '--work-dir', 'exact', '--no-amp'), predict
+    printed, _ = on_a_gpu(tmp_path, *commands, ('test', config, checkpoint, '--work-dir', 'usual'))
+    assert [part.count('overflowed float16') for part in printed] == [1, 0, 1, 0]
+    assert metrics(tmp_path / 'half') == metrics(tmp_path / 'exact')

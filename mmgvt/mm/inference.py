@@ -17,6 +17,7 @@ from mmengine.structures import BaseDataElement
 from ..chatter import without_chatter
 from ..errors import InputError
 from .config import dicts_in, loads_labels, pipeline_of, type_name
+from .engine.overflow import float32_after_overflow
 from .fast_heads import fast_heads
 from .loading import LoadNormalizedImage
 from .model import build_model
@@ -60,5 +61,6 @@ class Inference:
         Only images that come to one size share a batch, since padding to another's size would change the result.
         """
         batches = groupby(map(self._packed, images), lambda packed: packed['inputs'].shape)
-        with self._turn, self.task.in_little_memory(self.model), fast_heads(self.model):
-            return [sample for _, batch in batches for sample in self.model.test_step(pseudo_collate(list(batch)))]
+        model = self.model
+        with self._turn, self.task.in_little_memory(model), fast_heads(model), float32_after_overflow(model):
+            return [sample for _, batch in batches for sample in model.test_step(pseudo_collate(list(batch)))]

@@ -26,6 +26,7 @@ from ..model import unwrap
 from ..tasks import task_of
 from .amp import autocast_to, dtype_of_loop
 from .checkpoints import DivergedError
+from .overflow import float32_after_overflow
 
 _FRAMES_SHOWN = 3
 
@@ -113,7 +114,10 @@ class TryValidationHook(Hook):
 
 
 class LeanPredictionHook(Hook):
-    """Speeds the heads up on a CPU, and scores large images in little memory unless TTA needs their whole logits."""
+    """Speeds the heads up on a CPU, and guards against float16's overflow on a GPU.
+
+    It also scores large images in little memory, unless TTA needs their whole logits.
+    """
 
     def __init__(self) -> None:
         self._changes = ExitStack()
@@ -121,6 +125,7 @@ class LeanPredictionHook(Hook):
     def before_val(self, runner: Runner) -> None:
         """Also before testing."""
         self._changes.enter_context(fast_heads(unwrap(runner.model)))
+        self._changes.enter_context(float32_after_overflow(unwrap(runner.model)))
         if not any(isinstance(module, BaseTTAModel) for module in runner.model.modules()):
             self._changes.enter_context(task_of(runner.cfg).in_little_memory(unwrap(runner.model)))
 
