@@ -127,6 +127,22 @@ def test_roi_align_averages_bilinear_samples():
     assert_close(found, with_gradients(formula, [features]))
 
 
+def test_roi_align_trains_in_a_deterministic_run(request):
+    """On a GPU, torchvision's gradient raises unless torch is told only to warn."""
+    modes, gradient = [], torch.ops.torchvision._roi_align_backward
+    features = torch.randn(1, 2, 9, 11, device=KERNEL_DEVICE, requires_grad=True)
+
+    def noting_the_mode(*arguments):
+        modes.append(torch.get_deterministic_debug_mode())
+        return gradient(*arguments)
+
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    with stand_in(), mock.patch.object(torch.ops.torchvision, '_roi_align_backward', noting_the_mode):
+        ops.roi_align(features, features.new_tensor([[0, 1, 1, 7, 6]]), 2).sum().backward()
+    assert modes == [1] and torch.get_deterministic_debug_mode() == 2 and features.grad.any()
+
+
 @pytest.mark.parametrize('gamma', [2.0, 0.5, 0.0])
 @pytest.mark.parametrize('weighted', [False, True])
 def test_focal_loss_and_its_gradient_match_mmdets_plain_form(gamma, weighted):

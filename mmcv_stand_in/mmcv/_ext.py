@@ -17,6 +17,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
+_RAISE_IF_NOT_DETERMINISTIC = 2
 _AVERAGE_POOLING = 1  # RoIAlign's `pool_mode`
 _OVER_UNION = 0  # the `mode` of `bbox_overlaps`
 
@@ -119,7 +120,15 @@ def roi_align_backward(
     if pool_mode != _AVERAGE_POOLING:
         raise _missing_operator("roi_align_backward with pool_mode='max'")
     settings = spatial_scale, aligned_height, aligned_width, *grad_input.shape, sampling_ratio, aligned
-    grad_input.copy_(torch.ops.torchvision._roi_align_backward(*_upcast(grad_output, rois), *settings))
+    # On a GPU it sums with atomics, as mmcv's own does. With deterministic=True, torchvision would raise for that.
+    is_strict = torch.get_deterministic_debug_mode() == _RAISE_IF_NOT_DETERMINISTIC
+    if is_strict:
+        torch.set_deterministic_debug_mode('warn')
+    try:
+        grad_input.copy_(torch.ops.torchvision._roi_align_backward(*_upcast(grad_output, rois), *settings))
+    finally:
+        if is_strict:
+            torch.set_deterministic_debug_mode('error')
 
 
 def _focal_terms(logits: Tensor, target: Tensor, weight: Tensor, alpha: float) -> tuple[Tensor, Tensor, Tensor]:
