@@ -108,6 +108,22 @@ def test_edits_that_leave_the_modules_in_place(edit, gradients):
         assert_as_the_modules_say(network, images, gradients)
 
 
+@pytest.mark.parametrize('computed_by', ['gamma2', '__getattr__'])
+def test_a_weight_that_a_subclass_computes_is_computed_in_each_call(computed_by):
+    def attribute(self, name):
+        return self.log_gamma.exp() if name == 'gamma2' else nn.Module.__getattr__(self, name)
+
+    network, images = one_stage(), torch.randn(1, 3, 20, 17)
+    block = network.stages[0].blocks[1]
+    del block.gamma2
+    block.log_gamma = nn.Parameter(torch.zeros(16))
+    member = property(lambda self: self.log_gamma.exp()) if computed_by == 'gamma2' else attribute
+    block.__class__ = type('Computed', (type(block),), {computed_by: member})
+    results(network, images, gradients=False)
+    block.log_gamma.data += 1
+    assert_as_the_modules_say(network, images, gradients=False)
+
+
 @pytest.mark.parametrize('block', ['nat', 'swin'])
 @torch.no_grad()
 def test_a_map_that_must_be_padded_does_not_take_the_plan_of_a_large_one(block):

@@ -103,7 +103,7 @@ def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cac
         cache.pop(outdated, None)
     if plan.compute is not None:
         snapshot = Snapshot(modules[: len(plan.refusals) + 1], x)
-        if not snapshot.holds_a_graph():
+        if snapshot.may_be_kept():
             cache[index] = _KeptPlan(plan, circumstances, snapshot)
     return plan
 

@@ -29,6 +29,17 @@ def _may_count(key: str, value: object, owner: Mapping[str, object]) -> bool:
     return key in KNOWN_METHODS or not (key.startswith('__') or isinstance(value, FunctionType))
 
 
+def _computes_attributes(kind: type) -> bool:
+    """Whether a class has a property or the like, whose value can change while nothing that it holds does."""
+    if kind.__module__.startswith('torch.'):
+        return False
+    methods, members = (FunctionType, staticmethod, classmethod), vars(kind)
+    descriptors = [key for key, x in members.items() if hasattr(x, '__get__') and not isinstance(x, methods)]
+    return any(not key.startswith('__') for key in descriptors) or bool(
+        {'__getattr__', '__getattribute__'} & {*members}
+    )
+
+
 class _Entries:
     """Keys of many dicts, which are all looked up without a line of Python for each."""
 
@@ -56,7 +67,8 @@ class Snapshot:
         self._empty = _Entries([(own, name) for own, name in containers if not own[name]])
         filled = [(own, name) for own, name in containers if own[name]]
         specs = [vars(value) for block in blocks for value in vars(block).values() if is_dataclass(value)]
-        classes = [vars(base) for base in {base for kind in set(self._classes) for base in kind.__mro__[:-1]}]
+        self._bases = {base for kind in set(self._classes) for base in kind.__mro__[:-1]}
+        classes = [vars(base) for base in self._bases]
         self._dicts = [*self._own, *(own[name] for own, name in filled), *specs, *classes]
         self._lengths = list(map(len, self._dicts))
         entries = [(each, key) for each in self._dicts for key in each if _may_count(key, each[key], each)]
@@ -78,9 +90,9 @@ class Snapshot:
         except KeyError:  # one was deleted, and another added
             return False
 
-    def holds_a_graph(self) -> bool:
-        """Whether keeping it would keep an autograd graph alive, as with weights that were computed for one call."""
-        return not all(tensor.is_leaf for tensor in self._tensors)
+    def may_be_kept(self) -> bool:
+        """False if it could miss a change, or would keep alive the graph of weights that were computed for one call."""
+        return all(tensor.is_leaf for tensor in self._tensors) and not any(map(_computes_attributes, self._bases))
 
     def matches(self, blocks: Sequence[nn.Module], x: Tensor) -> bool:
         """Whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
