@@ -142,6 +142,38 @@ def test_one_rank_s_timeout_does_not_cost_the_run_its_kernels(gpu, monkeypatch):
     assert self_test.failure([ATTENDS, NORMALISES], 0) is None
 
 
+def test_ranks_that_wait_for_a_probe_do_not_all_repeat_its_crash(gpu, monkeypatch):
+    attempts, all_began = [], threading.Barrier(5)
+
+    def crash(process, probe):
+        process.has_started_a_probe = True
+        attempts.append(probe)
+        return self_test_process.Result(INCOMPLETE, 'it crashed')
+
+    def work_together(*arguments, work_through=self_test._work_through):
+        all_began.wait()
+        work_through(*arguments)
+
+    monkeypatch.setattr(self_test_process.SelfTestProcess, 'run', crash)
+    monkeypatch.setattr(self_test, '_work_through', work_together)
+    for launch in 1, 2:
+        gpu.restart()
+        ranks = [threading.Thread(target=self_test.run, args=([ATTENDS], index)) for index in range(5)]
+        [rank.start() for rank in ranks], [rank.join() for rank in ranks]
+        assert len(attempts) == 2 * launch and statuses(ATTENDS, device_index=4) == [INCOMPLETE]
+
+
+def test_the_process_ignores_the_current_folder_and_does_not_start_once_interrupted(gpu, tmp_path, monkeypatch):
+    gpu.plant('nothing')
+    (tmp_path / 'planted_check.py').write_text('raise SystemExit("another copy")')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, 'path', list(filter(None, sys.path)))
+    interrupted = self_test_process.SelfTestProcess(0)
+    interrupted.interrupt()
+    assert interrupted.run(NORMALISES).status == INCOMPLETE and not gpu.processes()
+    assert statuses(NORMALISES) == [PASSED]
+
+
 def test_ranks_share_the_probes_and_a_damaged_or_unwritable_cache_only_costs_time(gpu, tmp_path, monkeypatch, capsys):
     gpu.plant('nothing')
     probes = [NORMALISES._replace(sizes=(2, width)) for width in (8, 12, 16, 20)]

@@ -158,6 +158,11 @@ def test_a_direct_launch_is_what_triton_s_own_launcher_would_make():
     assert len(printed.splitlines()[-1].split()) == 12  # every kernel
 
 
+def test_triton_s_compiled_launcher_takes_our_arguments(tmp_path):
+    printed = script('env', '-u', 'TRITON_INTERPRET', sys.executable, ROOT / 'tests/real_launcher.py', tmp_path)
+    assert printed.endswith('15 launches\n')  # a block's 6 forward and 9 backward
+
+
 def _rank(rank, store):
     torch.distributed.init_process_group('gloo', f'file://{store}', rank=rank, world_size=2)
     torch.manual_seed(0)

@@ -144,6 +144,8 @@ def packed_neighborhood_attention(
     A block passes its qkv in this form, and takes its gradient back, without a copy.
     """
     _check_settings(qkv.shape[3] * qkv.shape[5], kernel_size, dilation, bias)
+    if bias is not None and bias.device != qkv.device:
+        raise ValueError(f'bias is on {bias.device}, and qkv on {qkv.device}')
     mode = backends.checked_mode(backend, qkv)
     path = choose_path(mode, bias is not None, _as_triton_takes_it(qkv, kernel_size), dilation)
     if path == 'triton':

@@ -12,11 +12,12 @@ import json
 import logging
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Dict, Iterable, Iterator, Sequence
+from typing import Any, Dict, Iterable, Iterator, Sequence
 
 import torch
 from filelock import FileLock, Timeout
@@ -33,9 +34,11 @@ OLDEST_TRITON, NEWEST_TRITON = (3, 4), (3, 9)  # the kernels have been compiled 
 OLDEST_CAPABILITY = (8, 0)
 FALLBACK = 'GVT runs without its fused GPU kernels, and so several times more slowly'
 _MOST_PROCESSES, _CORES_FOR_A_PROCESS = 4, 2  # on one GPU
+_SECONDS_TO_WAIT = 1  # for another process's probe, before looking round again
+_ATTEMPTS = 2  # at a probe that does not complete, by all the ranks that are waiting for it
 _DRIVER_VERSION = Path('/proc/driver/nvidia/version')
 _PACKAGE = Path(__file__).parents[2]
-_TESTED_SOURCES = ('ops/triton/**/*.py', 'fusion/triton_*.py', 'analysis/kernel_check.py', 'analysis/probe_modules.py')
+_TESTED_SOURCES = ('ops', 'layers', 'blocks', 'fusion', 'analysis')  # the kernels, their reference, and the probes
 
 _results: dict[tuple[int, Probe], Result] = {}  # by the GPU's index
 _obstacles: dict[int, Result] = {}  # why this process cannot run any probe on a GPU
@@ -72,7 +75,7 @@ def _software() -> str:
     driver = _DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else ''
     versions = torch.__version__, torch.version.cuda, installed_version('triton'), installed_version('pytorch-triton')
     digest = hashlib.sha256(repr((driver, versions, os.environ.get('TRITON_INTERPRET'))).encode())
-    for source in sorted(path for pattern in _TESTED_SOURCES for path in _PACKAGE.glob(pattern)):
+    for source in sorted(path for folder in _TESTED_SOURCES for path in (_PACKAGE / folder).rglob('*.py')):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
@@ -96,7 +99,7 @@ def _claim(path: Path, wait: bool) -> Iterator[bool]:
         is_claimed = True
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(FileLock(path.with_suffix('.lock'), timeout=-1 if wait else 0))
+            held.enter_context(FileLock(path.with_suffix('.lock'), timeout=_SECONDS_TO_WAIT if wait else 0))
         except Timeout:
             is_claimed = False
         except (OSError, NotImplementedError):  # a cache that is read-only, or has no locks, only costs time
@@ -116,27 +119,48 @@ def forget(probes: Iterable[Probe], device_index: int) -> None:
 # Running
 
 
-def _work_through(files: dict[Probe, Path], process: SelfTestProcess, results: Results) -> None:
+def _work_through(files: dict[Probe, Path], process: SelfTestProcess, results: Results, since: float) -> None:
     """Runs the probes that nobody else has claimed, and then waits for the others. So ranks share the work."""
     with closing(process):
-        for wait in False, True:
+        wait = False
+        while len(results) < len(files):
             for probe, path in files.items():
-                if process.obstacle:
+                if process.obstacle or process.is_stopped:
                     return
-                with _claim(path, wait) as is_claimed:
-                    if is_claimed and probe not in results:
-                        _settle(probe, path, process, results)
+                if probe not in results:
+                    with _claim(path, wait) as is_claimed:
+                        if is_claimed and probe not in results:
+                            _settle(probe, path, process, results, since)
+            wait = True
 
 
-def _settle(probe: Probe, path: Path, process: SelfTestProcess, results: Results) -> None:
-    if cached := _cached(path):
-        results[probe] = cached
+def _store(path: Path, content: object) -> None:
+    with suppress(OSError), atomic(path) as partial:
+        partial.write_text(json.dumps(content))
+
+
+def _attempts(path: Path, since: float) -> list[Any]:
+    """The time and the result of each recent attempt that did not complete. Those of earlier runs do not count."""
+    try:
+        return [attempt for attempt in json.loads(path.read_text()) if attempt[0] >= since]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def _settle(probe: Probe, path: Path, process: SelfTestProcess, results: Results, since: float) -> None:
+    """Finds a probe's result, unless this process meets an obstacle which another might not."""
+    attempts_file = path.with_suffix('.attempts')
+    attempts = _attempts(attempts_file, since)
+    known = _cached(path) or (Result(*attempts[-1][1]) if len(attempts) >= _ATTEMPTS else None)
+    if known:
+        results[probe] = known
         return
     result = process.run(probe)
     if result.status != INCOMPLETE:
-        with suppress(OSError), atomic(path) as partial:
-            partial.write_text(json.dumps(result))
-    if not process.obstacle:  # else another process may still get through
+        _store(path, result)
+    elif process.has_started_a_probe and not process.is_stopped:
+        _store(attempts_file, [*attempts, (time.time(), result)])
+    if result.status != INCOMPLETE or not process.obstacle:
         results[probe] = result
         print(f'mmgvt: {probe}: {result.status}', file=sys.stderr, flush=True)
 
@@ -155,9 +179,10 @@ def _test(files: dict[Probe, Path], device_index: int) -> Results:
         print(notice, file=sys.stderr, flush=True)
     processes = [SelfTestProcess(device_index) for _ in range(min(len(files), _process_count()))]
     results: Results = {}
+    since = time.time()
     with ThreadPoolExecutor(len(processes)) as threads:
         try:
-            list(threads.map(lambda process: _work_through(files, process, results), processes))
+            list(threads.map(lambda process: _work_through(files, process, results, since), processes))
         finally:  # after Ctrl-C too
             for process in processes:
                 process.interrupt()

@@ -13,6 +13,11 @@ from typing import NamedTuple
 from .probes import Probe
 
 MODULE = 'mmgvt.analysis.kernel_check'  # it builds blocks, which this package may not import
+# As `python -m`, but with the caller's search path alone. The current folder may hold another copy of the package.
+_RUN_MODULE = (
+    'import sys; sys.path[:] = filter(None, sys.path); '
+    'import runpy; runpy.run_module(sys.argv.pop(1), run_name="__main__")'
+)
 ANSWER = 'mmgvt self-test: '  # begins each line that is meant for the caller, and not some library's output
 PASSED, FAILED, INCOMPLETE = 'passed', 'failed', 'incomplete'
 SECONDS_FOR_A_PROBE = 480  # nearly all of a probe's time is compiling
@@ -31,24 +36,28 @@ class SelfTestProcess:
     def __init__(self, device_index: int) -> None:
         self._device_index = device_index
         self._process: subprocess.Popen[str] | None = None
-        self._is_stopped = self._timed_out = False
+        self.is_stopped = self._timed_out = False
+        self.has_started_a_probe = False
         self.obstacle: Result | None = None  # why no further probe can run
 
     def run(self, probe: Probe) -> Result:
         """Runs one probe, unless there is an `obstacle`."""
-        if self._process is None and self.obstacle is None:
+        if self._process is None and not (self.obstacle or self.is_stopped):
             self._start()
+        if self.is_stopped:
+            self.obstacle = Result(INCOMPLETE, 'the self-test was interrupted')
         if self.obstacle:
             return self.obstacle
         result = self._exchange(json.dumps(probe) + '\n')
-        if self._timed_out or self._is_stopped:
+        self.has_started_a_probe = True
+        if self._timed_out or self.is_stopped:
             self.obstacle = result
         return result
 
     def _start(self) -> None:
-        search_path = os.pathsep.join(filter(None, sys.path))  # so that it tests this very copy of the package
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
-            [sys.executable, '-m', MODULE, f'cuda:{self._device_index}'],
+            [sys.executable, '-c', _RUN_MODULE, MODULE, f'cuda:{self._device_index}'],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -84,7 +93,7 @@ class SelfTestProcess:
 
     def interrupt(self) -> None:
         """Makes `run` return at once, now and from now on. Another thread may call it."""
-        self._is_stopped = True
+        self.is_stopped = True
         if process := self._process:
             process.kill()
 

@@ -33,7 +33,7 @@ class Tilings(NamedTuple):
 
 
 def _tilings(*rows: tuple[int, ...]) -> Tilings:
-    return Tilings._make(Tiling(block, chunk, Resources(*rest)) for block, chunk, *rest in rows)
+    return Tilings._make(Tiling(block, chunk, Resources(*rest)) for block, chunk, *rest in rows)  # type: ignore[arg-type]
 
 
 # Each is (block, chunk, warps, pipeline stages), and in some a limit on registers.
