@@ -35,6 +35,8 @@ def _patch_lang_once(function: Callable) -> SimpleNamespace:
     if function.__module__ not in _patched_modules:
         _patched_modules.add(function.__module__)
         _patch_lang(function)
+        # Before Triton 3.7 it calls int() on an array of one element, which recent NumPy refuses.
+        tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     return SimpleNamespace(restore=lambda: None)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import json
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Rehearsal(NamedTuple):
         os.environ[_VARIABLE], os.environ['TRITON_INTERPRET'] = json.dumps(self._asdict()), '1'
         os.environ['CUDA_VISIBLE_DEVICES'] = '-1'  # before any import can ask the driver
         os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get('PYTHONPATH')]))
+        sys.path.insert(0, str(_STARTUP))  # the self-test's process is given this list as its PYTHONPATH
 
     def start(self) -> None:
         """Gives this process the pretended GPUs until it ends. Triton must be imported only after `export`."""
