@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 from helpers import ROOT, SMALL
@@ -16,6 +15,7 @@ from mmgvt.ops.triton import self_test, self_test_process
 from mmgvt.weights import read_checkpoint
 
 pytest.importorskip('triton')
+psutil = pytest.importorskip('psutil')
 SHALLOW = dict(SMALL, depths=(1, 1, 1, 1))
 
 
