@@ -19,8 +19,8 @@ from gpu_model.pretend import pretending
 from gpu_model.self_test import assume_self_test_passed
 
 from mmgvt.analysis import peers
-from mmgvt.api.benchmarking import Case
-from mmgvt.files import require_writable, write_text
+from mmgvt.api.benchmark import Case
+from mmgvt.utils.files import require_writable, write_text
 
 CASES = ['train:2x800x1344', 'train:128x224x224', 'infer:2x800x1344']
 PEER = 'mmdet-swin'

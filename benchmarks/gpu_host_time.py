@@ -25,10 +25,10 @@ from triton.compiler import CompiledKernel
 
 from mmgvt import GVT, explain
 from mmgvt.analysis.speed import hardware
-from mmgvt.files import require_writable, write_text
 from mmgvt.fusion.triton_blocks import TritonBlocks
 from mmgvt.network import presets
 from mmgvt.ops import backends
+from mmgvt.utils.files import require_writable, write_text
 
 PEER = 'mmdet-swin'
 TOY = dict(embed_dims=16, num_heads=(1, 1, 1, 1), mlp_ratio=1)

@@ -12,9 +12,9 @@ import torch
 from mmgvt import GVT
 from mmgvt.data.unlabelled import list_images
 from mmgvt.pretrain.donor import SWIN_TINY, Donor
-from mmgvt.pretrain.fitting import crops_needed, fit_to_donor, read_outs_of
 from mmgvt.pretrain.images import FolderCrops, centre_crops
-from mmgvt.pretrain.normalising import Normaliser
+from mmgvt.pretrain.inherit import crops_needed, fit_to_donor, read_outs_of
+from mmgvt.pretrain.normalizer import Normaliser
 
 SMALLEST = dict(
     nat='mini-matched', caformer='mini-matched', **dict.fromkeys(('swin', 'biformer', 'stvit'), 'tiny-matched')

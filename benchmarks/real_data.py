@@ -14,7 +14,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from mmgvt.mm.config import dicts_in, load_config, save_config
+from mmgvt.mm.config import load_config, save_config
+from mmgvt.mm.config_nodes import dicts_in
 
 
 def mmgvt(log: Path, *arguments: object) -> None:

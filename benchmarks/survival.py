@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from mmgvt.data import shapes
+from mmgvt.data import synthetic
 from mmgvt.weights import read_checkpoint
 
 OFTEN = 'default_hooks.logger.interval=1', 'default_hooks.checkpoint.interval=1'
@@ -103,7 +103,7 @@ def late_resume(config: Path, out: Path) -> None:
 
 def main(out: Path, count: int) -> None:
     random.seed(0)
-    _, ade = shapes.generate(out / 'data', train=64, val=2)
+    _, ade = synthetic.generate(out / 'data', train=64, val=2)
     name, flags = 'upernet_gvt-nat-pico_shapes', ('--data', ade, '--iters', 4 * count, '--work-dir', out / 'whole')
     finish(start(name, *flags, '--cfg-options', OFTEN[0]))
     kills(out / 'whole' / f'{name}.py', out, count)

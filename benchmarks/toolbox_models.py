@@ -15,7 +15,7 @@ from pathlib import Path
 from mmengine.config import Config
 
 from mmgvt import GVT
-from mmgvt.data import shapes
+from mmgvt.data import synthetic
 from mmgvt.mm.config import save_config
 from mmgvt.network.architecture import Arch
 
@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument('out', type=Path)
     parser.add_argument('--arch', default='mini-matched')
     args = parser.parse_args()
-    coco, ade = shapes.generate(args.out / 'data', train=4, val=1)
+    coco, ade = synthetic.generate(args.out / 'data', train=4, val=1)
     for name, (toolbox, _) in CONFIGS.items():
         save_config(with_gvt(name, args.arch), args.out / f'{name}.py')
         data = [coco] if toolbox == 'mmdet' else [ade, '--ignore-label', 0]

@@ -7,8 +7,8 @@ import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .packages import can_import, installed_version
-from .remedies import core_problem, import_problem
+from .utils.packages import can_import, installed_version
+from .utils.remedies import core_problem, import_problem
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _NEED_MMENGINE = {'GVTBackbone': '.mm.backbone', 'Predictor': '.mm.predictor'}  
 
 def _register_with_mmengine() -> None:
     try:
-        for module in '.mm', '.pretrain.starting':
+        for module in '.mm', '.pretrain.hook':
             import_module(module, __name__)
     except Exception as error:
         problem = import_problem(error)

@@ -31,7 +31,7 @@ def seeded():
 @pytest.fixture(scope='session')
 def shapes(tmp_path_factory):
     """A COCO-style and an ADE20K-style folder, each with 8 training and 3 validation pictures."""
-    from mmgvt.data.shapes import generate
+    from mmgvt.data.synthetic import generate
 
     return generate(tmp_path_factory.mktemp('shapes'), train=8, val=3, side=64)
 

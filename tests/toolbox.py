@@ -16,7 +16,8 @@ from PIL import Image
 from yapf.yapflib import yapf_api
 
 from mmgvt.cli import main
-from mmgvt.mm.config import dicts_in, load_config, save_config
+from mmgvt.mm.config import load_config, save_config
+from mmgvt.mm.config_nodes import dicts_in
 from mmgvt.weights import read_checkpoint
 
 # Indenting the config's text would take most of a short run. Runs in processes of their own still do it.

@@ -9,8 +9,9 @@ import torch
 from mmengine.config import Config
 
 from mmgvt import GVT
-from mmgvt.data import shapes
-from mmgvt.mm.config import dicts_in, load_config, save_config
+from mmgvt.data import synthetic
+from mmgvt.mm.config import load_config, save_config
+from mmgvt.mm.config_nodes import dicts_in
 
 # For each model: the shipped configs with GVT-Tiny and with Swin-T.
 CONFIGS = {
@@ -48,7 +49,7 @@ def shrink(cfg: Config) -> None:
 
 
 def main(small: bool, log_interval: int) -> None:
-    shapes.generate(Path('data'), TRAINING_IMAGES, VALIDATION_IMAGES, SIDE // SHRINK if small else SIDE)
+    synthetic.generate(Path('data'), TRAINING_IMAGES, VALIDATION_IMAGES, SIDE // SHRINK if small else SIDE)
     for model, (gvt, swin) in CONFIGS.items():
         for backbone, cfg in ('gvt', load_config(gvt)), ('swin', with_the_toolboxes_swin(load_config(swin))):
             validate_and_save_once(cfg)

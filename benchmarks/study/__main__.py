@@ -27,7 +27,7 @@ import torch
 from measure import measure
 from plan import PUBLISHED, Run, Study, runs
 
-from mmgvt.files import write_text
+from mmgvt.utils.files import write_text
 
 _TAKEN = 3  # a child's exit status
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmgvt.files import write_text
+from mmgvt.utils.files import write_text
 
 
 def unpack(archive: Path, folder: Path) -> None:

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from mmgvt.files import atomic
+from mmgvt.utils.files import atomic
 
 CLASSES = 3
 

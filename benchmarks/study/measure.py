@@ -23,8 +23,8 @@ from mmgvt.analysis.speed import hardware
 from mmgvt.cli import main
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
-from mmgvt.pretrain.starting import FOLDER
-from mmgvt.runs import BEST
+from mmgvt.pretrain.hook import FOLDER
+from mmgvt.weights.work_dir import BEST
 
 _SCORES = ('accuracy/top1', 'mIoU', 'coco/bbox_mAP')
 _DIVERSITY_IMAGES = 100

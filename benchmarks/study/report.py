@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from plan import RATES, RIVALS, SEEDS, UNIT_GAIN, WEIGHTS, Run, Study
 from scipy.stats import ttest_ind
 
-from mmgvt.files import atomic
+from mmgvt.utils.files import atomic
 
 PAGE = Path(__file__).parents[2] / 'docs' / 'study.md'
 DATA = dict(cifar='CIFAR-10', camvid='CamVid')

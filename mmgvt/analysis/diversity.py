@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..files import output
 from ..layers import Gate
 from ..network import GVT
+from ..utils.files import output
 
 if TYPE_CHECKING:
     from PIL.Image import Image

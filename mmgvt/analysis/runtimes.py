@@ -9,9 +9,9 @@ from io import BytesIO
 import torch
 from torch import Tensor, nn
 
+from ..export.dense import record_dense
+from ..export.trace import USES_TORCH_EXPORT
 from ..network import GVT
-from ..onnx_export.dense import record_dense
-from ..onnx_export.recording import USES_TORCH_EXPORT
 from .speed import Step
 
 ONNXRUNTIME, OPENVINO = 'onnxruntime', 'openvino'

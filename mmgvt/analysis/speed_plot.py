@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Sequence
 
-from ..files import output
+from ..utils.files import output
 from .speed import Timing
 
 

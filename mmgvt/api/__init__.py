@@ -3,25 +3,27 @@
 A function's module is imported when it is first asked for, since some need OpenMMLab and others do not.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ..chatter import without_chatter
+from ..utils.chatter import without_chatter
 
 if TYPE_CHECKING:
-    from ..data import take_inventory as check
-    from ..weights.publish import publish
-    from .benchmarking import benchmark
-    from .counting import cost
-    from .demonstration import demo
-    from .distilling import distill
-    from .exporting import export
-    from .features import diversity
-    from .inheriting import inherit
-    from .installation import doctor
-    from .predicting import predict
-    from .testing import test
-    from .training import train
+    from .benchmark import benchmark
+    from .check import check
+    from .cost import cost
+    from .demo import demo
+    from .distill import distill
+    from .diversity import diversity
+    from .doctor import doctor
+    from .export import export
+    from .inherit import inherit
+    from .predict import predict
+    from .publish import publish
+    from .test import test
+    from .train import train
 
 __all__ = [
     'benchmark',
@@ -39,25 +41,18 @@ __all__ = [
     'train',
 ]
 
-_HOMES = {
-    'benchmark': '.benchmarking:benchmark',
-    'check': '..data:take_inventory',
-    'cost': '.counting:cost',
-    'demo': '.demonstration:demo',
-    'distill': '.distilling:distill',
-    'diversity': '.features:diversity',
-    'doctor': '.installation:doctor',
-    'export': '.exporting:export',
-    'inherit': '.inheriting:inherit',
-    'predict': '.predicting:predict',
-    'publish': '..weights.publish:publish',
-    'test': '.testing:test',
-    'train': '.training:train',
-}
+
+class _Commands(ModuleType):
+    """This package. A command's file has the name of its function, and `api.train` must stay the function."""
+
+    def __getattr__(self, name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+        return without_chatter()(getattr(import_module(f'.{name}', __name__), name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (name in __all__ and isinstance(value, ModuleType)):  # importing a submodule would bind it here
+            super().__setattr__(name, value)
 
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
-    module, function = _HOMES[name].split(':')
-    return without_chatter()(getattr(import_module(module, __name__), function))
+sys.modules[__name__].__class__ = _Commands

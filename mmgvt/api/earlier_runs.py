@@ -5,7 +5,8 @@ from __future__ import annotations
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, is_main_process
 
-from ..mm.config import Overrides, backbones_in
+from ..mm.config import Overrides
+from ..mm.config_nodes import backbones_in
 from ..mm.engine.run_folder import RunFolder
 
 RECIPE_RULES = 2  # of the shipped recipes, and of stretching one. A config without `recipe_rules` followed the first.

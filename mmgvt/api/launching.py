@@ -7,9 +7,9 @@ from pathlib import Path
 from mmengine.config import Config
 
 from ..mm.config import ConfigSource, Overrides, load_config
+from ..mm.config.precision import PLAIN_WRAPPER
 from ..mm.engine.distributed import start_distributed
 from ..mm.engine.kernels import self_test_before_cuda
-from ..mm.engine.precision import PLAIN_WRAPPER
 
 
 def config_of_the_run(

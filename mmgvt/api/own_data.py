@@ -11,15 +11,16 @@ from typing import Any, Mapping, Sequence
 from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, get_rank, is_main_process
 
-from .. import files
-from ..data import Inventory, take_inventory
-from ..data.names import VAL
-from ..data.scoring import split_for_model
+from ..data import DatasetIndex, check_dataset
+from ..data.io.names import VAL
+from ..data.splits.evaluation import split_for_model
 from ..errors import InputError
-from ..mm.config import INDEX_FOLDER, Overrides, dicts_in
-from ..mm.engine.distributed import on_each_disk_first, wait_for_all_ranks
+from ..mm.config import INDEX_FOLDER, Overrides
+from ..mm.config_nodes import dicts_in
+from ..mm.engine.distributed import barrier, local_main_first
 from ..mm.tasks import task_of, toolbox_task_of
 from ..mm.tasks.base import LOADERS
+from ..utils import files
 
 DATA_RULES = 2  # of the rules that choose a run's splits and classes. A config without `data_rules` followed the first.
 _FITTED = ('model', 'data_preprocessor', 'val_evaluator', 'test_evaluator', 'tta_pipeline')
@@ -49,39 +50,43 @@ def keep_earlier_data(cfg: Config, earlier: Config | None, data: str | Path, cfg
     return True
 
 
-def check_data(cfg: Config, data: str | Path, **reading: Any) -> Inventory:
+def check_data(cfg: Config, data: str | Path, **reading: Any) -> DatasetIndex:
     """One process reads the data, and the others take its word."""
     task = task_of(cfg).name or toolbox_task_of(cfg).name  # the second says which tasks we know
-    shared = [take_inventory(data, task, **reading) if is_main_process() else None]
-    wait_for_all_ranks()
+    shared = [check_dataset(data, task, **reading) if is_main_process() else None]
+    barrier()
     broadcast_object_list(shared)
-    inventory = shared[0]
-    assert inventory is not None
-    if not inventory.root.is_dir():
-        raise InputError(f'The node of rank {get_rank()} has no {inventory.root}. Each needs the data at that path.')
-    if inventory.problems:
+    dataset_index = shared[0]
+    assert dataset_index is not None
+    if not dataset_index.root.is_dir():
+        raise InputError(
+            f'The node of rank {get_rank()} has no {dataset_index.root}. Each needs the data at that path.'
+        )
+    if dataset_index.problems:
         if is_main_process():
-            print(inventory.report(), file=sys.stderr)
-        raise InputError(f'{data} has {len(inventory.problems)} kind(s) of problem, listed above. Nothing was run.')
-    return inventory
+            print(dataset_index.report(), file=sys.stderr)
+        raise InputError(f'{data} has {len(dataset_index.problems)} kind(s) of problem, listed above. Nothing was run.')
+    return dataset_index
 
 
-def fit_to_data(cfg: Config, inventory: Inventory, tiles: bool, undo: ExitStack) -> None:
+def fit_to_data(cfg: Config, dataset_index: DatasetIndex, tiles: bool, undo: ExitStack) -> None:
     """Writes the index, rewrites `cfg` for it, and prints what was found and changed."""
-    index = on_each_disk_first(lambda: _write_index(cfg, task_of(cfg).index(inventory), undo))
-    task_of(cfg).fit_to_data(cfg, inventory, index)
-    task_of(cfg).fit_to_sizes(cfg, inventory, tiles)
+    index = local_main_first(lambda: _write_index(cfg, task_of(cfg).index(dataset_index), undo))
+    task_of(cfg).fit_to_data(cfg, dataset_index, index)
+    task_of(cfg).fit_to_sizes(cfg, dataset_index, tiles)
     cfg.data_rules = DATA_RULES
     if is_main_process():
-        print(inventory.report(), file=sys.stderr)
+        print(dataset_index.report(), file=sys.stderr)
 
 
-def fit_for_testing(cfg: Config, inventory: Inventory, split: str, classes: Sequence[str], undo: ExitStack) -> None:
+def fit_for_testing(
+    cfg: Config, dataset_index: DatasetIndex, split: str, classes: Sequence[str], undo: ExitStack
+) -> None:
     """Points `cfg` at one split of the data, for a model with these classes."""
     if is_main_process():
-        print(inventory.report(), file=sys.stderr)
-    task, chosen = toolbox_task_of(cfg), split_for_model(inventory, split, classes)
-    index = on_each_disk_first(lambda: _write_index(cfg, {split: task.split_index(chosen, VAL)}, undo))
+        print(dataset_index.report(), file=sys.stderr)
+    task, chosen = toolbox_task_of(cfg), split_for_model(dataset_index, split, classes)
+    index = local_main_first(lambda: _write_index(cfg, {split: task.split_index(chosen, VAL)}, undo))
     task.fit_for_testing(cfg, chosen, index[split])
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .. import arguments, ops
+from .. import ops
 from ..layers import DepthwiseConv, GlobalAttention, GroupedLinear, HasBackend
+from ..utils import arguments
 from .base import GroupedBlock, register_block
 
 ROUTES = (1, 4, 16)  # regions that each region attends to, by stage

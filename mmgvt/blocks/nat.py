@@ -8,8 +8,9 @@ from typing import Sequence
 import torch
 from torch import Tensor, nn
 
-from .. import arguments, ops
+from .. import ops
 from ..layers import GroupedLinear, HasBackend, normal_parameter
+from ..utils import arguments
 from .base import GroupedBlock, register_block
 
 MAX_KERNEL_SIZE = 63

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .. import arguments
+from ..utils import arguments
 
 
 @dataclass(frozen=True)

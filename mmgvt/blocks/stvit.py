@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import arguments, ops
+from .. import ops
 from ..layers import FFN, DepthwiseConv, GlobalAttention, GroupedLinear
+from ..utils import arguments
 from .base import GroupedBlock, register_block
 
 _AROUND = [(y, x) for y in range(3) for x in range(3)]

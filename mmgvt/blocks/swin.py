@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .. import arguments, ops
+from .. import ops
 from ..layers import GroupedLinear, normal_parameter
+from ..utils import arguments
 from .base import GroupedBlock, register_block
 
 MAX_WINDOW_SIZE = 64

@@ -11,9 +11,9 @@ import sys
 from importlib import import_module
 from typing import Sequence
 
-from ..chatter import without_chatter
 from ..errors import InputError
-from ..remedies import core_problem, import_problem
+from ..utils.chatter import without_chatter
+from ..utils.remedies import core_problem, import_problem
 from ..version import __version__
 
 INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from .. import api
-from ..api.benchmarking import CASES, COMPILED, ROUNDS, WHOLE_MODELS
+from ..api.benchmark import CASES, COMPILED, ROUNDS, WHOLE_MODELS
 from . import options
 
 

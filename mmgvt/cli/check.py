@@ -23,6 +23,6 @@ def run(args: argparse.Namespace) -> int:
     """Prints the report. The exit status is 1 if it has problems."""
     settings = vars(args)
     as_json = settings.pop('json')
-    inventory = api.check(**settings)
-    print(json.dumps(inventory.to_dict(), indent=1) if as_json else inventory.report())
-    return 1 if inventory.problems else 0
+    index = api.check(**settings)
+    print(json.dumps(index.to_dict(), indent=1) if as_json else index.report())
+    return 1 if index.problems else 0

@@ -6,7 +6,7 @@ import argparse
 
 from .. import api
 from ..analysis.cost import NOT_COUNTED
-from ..api.counting import preset_table
+from ..api.cost import preset_table
 from ..network.presets import is_preset
 from . import options
 

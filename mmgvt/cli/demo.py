@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from .. import api
-from ..api.demonstration import ITERS
+from ..api.demo import ITERS
 from . import options
 
 

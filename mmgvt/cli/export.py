@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from .. import api
-from ..onnx_export import DEFAULT_SIZE
+from ..export import DEFAULT_SIZE
 from . import options
 
 

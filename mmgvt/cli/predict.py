@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from .. import api
-from ..data.drawing import SCORE_THRESHOLD
-from ..runs import is_run
+from ..viz.drawing import SCORE_THRESHOLD
+from ..weights.work_dir import is_run
 from . import options
 
 _CHECKPOINT_SUFFIXES = ('.pth', '.pt', '.safetensors')

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 
 from .. import api
-from ..data.layouts.base import CROWDS
-from ..data.scoring import CHOICES
+from ..data.formats.base import CROWDS
+from ..data.splits.evaluation import CHOICES
 from . import options
 
 

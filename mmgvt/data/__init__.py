@@ -1,6 +1,6 @@
 """Reading and checking a user's own data. It needs NumPy and Pillow, and writes nothing to the data."""
 
-from .check import take_inventory
-from .inventory import Inventory
+from .check import check_dataset
+from .index import DatasetIndex
 
-__all__ = ['Inventory', 'take_inventory']
+__all__ = ['DatasetIndex', 'check_dataset']

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from ..errors import InputError
+from ..viz.preview import draw_labels
 from . import unlabelled
-from .folder import Folder
-from .foreign import foreign_labels
-from .holding_out import settle_validation
-from .inventory import Inventory
-from .layouts import LAYOUTS, instance_masks
-from .layouts.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Layout, ReadOptions
-from .names import TRAIN, folded
-from .preview import draw_labels
+from .formats import LAYOUTS, instance_masks
+from .formats.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Layout, ReadOptions
+from .formats.unsupported import foreign_labels
+from .index import DatasetIndex
+from .io.folder import Folder
+from .io.names import TRAIN, folded
+from .splits.holdout import settle_validation
 
 TASKS = (DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION)
 _EXPECTED = {
@@ -50,24 +50,22 @@ def _layouts_by_task(folder: Folder) -> dict[str, Layout]:
     return found
 
 
-def _say_what_is_missing(inventory: Inventory, folder: Folder) -> None:
+def _say_what_is_missing(index: DatasetIndex, folder: Folder) -> None:
     if foreign := foreign_labels(folder):
         remedy = f'Export them as {_EXPECTED[DETECTION]}, or as semantic masks.'
-        inventory.problem(f'The labels are in {foreign[1]}, which is not read', foreign[0], remedy=remedy)
+        index.problem(f'The labels are in {foreign[1]}, which is not read', foreign[0], remedy=remedy)
     else:
-        inventory.problem(
-            f'The folder has no {inventory.task} data.', remedy=f'That needs {_EXPECTED[inventory.task]}.'
-        )
+        index.problem(f'The folder has no {index.task} data.', remedy=f'That needs {_EXPECTED[index.task]}.')
 
 
-def take_inventory(
+def check_dataset(
     folder: str | Path,
     task: str | None = None,
     channels: int | None = None,
     ignore_label: int | str | None = None,
     crowds: str = 'auto',
     show_dir: str | Path | None = None,
-) -> Inventory[Any]:
+) -> DatasetIndex[Any]:
     """Reads every file once, and returns the records and the problems that it found.
 
     Args:
@@ -92,21 +90,21 @@ def take_inventory(
         if ignore_label is not None and task != SEGMENTATION:
             raise InputError(f'--ignore-label applies to segmentation masks, and this is {task}')
         layout = unlabelled.LAYOUT if task == DISTILLATION and files.images else layouts.get(task)
-        inventory: Inventory[Any] = Inventory(root, task, layout.name if layout else 'unknown')
-        inventory.other_tasks = {
-            other: each.name for other, each in layouts.items() if other != task and not is_foreign
-        }
+        index: DatasetIndex[Any] = DatasetIndex(root, task, layout.name if layout else 'unknown')
+        index.other_tasks = {other: each.name for other, each in layouts.items() if other != task and not is_foreign}
         if layout is None:
-            _say_what_is_missing(inventory, files)
-            return inventory
+            _say_what_is_missing(index, files)
+            return index
         layout.read(
-            inventory, files, ReadOptions(channels, None if ignore_label is None else folded(str(ignore_label)), crowds)
+            index,
+            files,
+            ReadOptions(channels, None if ignore_label is None else folded(str(ignore_label)), crowds),
         )
-        if task != DISTILLATION and not inventory.problems:
-            settle_validation(inventory, files.pictures)
-    inventory.splits = {name: records for name, records in inventory.splits.items() if records}
-    if not inventory.splits.get(TRAIN) and not inventory.problems:
-        inventory.problem('The folder has no training images.')
+        if task != DISTILLATION and not index.problems:
+            settle_validation(index, files.pictures)
+    index.splits = {name: records for name, records in index.splits.items() if records}
+    if not index.splits.get(TRAIN) and not index.problems:
+        index.problem('The folder has no training images.')
     if show_dir is not None:
-        draw_labels(inventory, Path(show_dir))
-    return inventory
+        draw_labels(index, Path(show_dir))
+    return index

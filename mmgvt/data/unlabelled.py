@@ -6,37 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .coco_files import held_out_images
-from .folder import Folder
-from .holding_out import format_1_validation, settle_validation
-from .inventory import SPLITS, Inventory
-from .layouts import LAYOUTS, class_folders, yolo
-from .layouts.base import DISTILLATION, Layout, ReadOptions
-from .names import TEST, TRAIN, VAL, words
+from .formats import LAYOUTS, class_folders, yolo
+from .formats.base import DISTILLATION, Layout, ReadOptions
+from .formats.coco_files import held_out_images
+from .index import SPLITS, DatasetIndex
+from .io.folder import Folder
+from .io.names import TEST, TRAIN, VAL, words
 from .records import Record
-from .splits import listed_splits, with_unnamed_settled
+from .splits.declared import listed_splits, with_unnamed_settled
+from .splits.holdout import format_1_validation, settle_validation
 
 MOST_SCORED = 1000
 _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the training split
 
 
-def _given_splits(folder: Folder, inventory: Inventory) -> dict[Path, str]:
+def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     """What every layout's names, lists and files say. It opens no image."""
-    listed = {**listed_splits(folder, inventory), **listed_splits(folder, inventory, 'Segmentation')}
-    listed.update({**yolo.described_splits(folder, inventory), **held_out_images(folder, inventory)})
+    listed = {**listed_splits(folder, index), **listed_splits(folder, index, 'Segmentation')}
+    listed.update({**yolo.described_splits(folder, index), **held_out_images(folder, index)})
     by_class = class_folders.split_by_name(folder) if class_folders.LAYOUT.recognises(folder) else None
     has_folders = any((by_class[x] if by_class else folder.split_of(x)) == TRAIN for x in folder.photos)
     named = {}
-    for image in class_folders.readable(folder.photos, inventory):
+    for image in class_folders.readable(folder.photos, index):
         split = listed.get(image) or (by_class[image] if by_class else folder.split_of(image))
         is_more = split is None and (
             not has_folders or any(_MORE_TO_TRAIN_ON & set(words(x)) for x in image.parts[:-1])
         )
         named[image] = TRAIN if is_more else split
-    splits = with_unnamed_settled(named, inventory)
-    for count, what in (len(folder.images) - len(folder.photos), 'masks'), (len(inventory.test_files), 'test images'):
+    splits = with_unnamed_settled(named, index)
+    for count, what in (
+        (len(folder.images) - len(folder.photos), 'masks'),
+        (len(index.test_files), 'test images'),
+    ):
         if count:
-            inventory.note(f'{count} {what} are left out.')
+            index.note(f'{count} {what} are left out.')
     return splits
 
 
@@ -44,24 +47,24 @@ def _held_out_by_labels(folder: Folder) -> set[Path]:
     """What `--data` holds out. To leave each class something, it may choose otherwise than the lots alone would."""
     held_out: set[Path] = set()
     for layout in {layout.task: layout for layout in reversed(LAYOUTS) if layout.recognises(folder)}.values():
-        labelled: Inventory[Any] = Inventory(folder.root)
+        labelled: DatasetIndex[Any] = DatasetIndex(folder.root)
         layout.read(labelled, folder, ReadOptions(ignore_label='none'))
         settle_validation(labelled, folder.pictures)
         held_out.update(record.image for record in labelled.splits[VAL])
     return held_out
 
 
-def _fill(inventory: Inventory[Record], folder: Folder, splits: dict[Path, str]) -> None:
+def _fill(index: DatasetIndex[Record], folder: Folder, splits: dict[Path, str]) -> None:
     """Reads every image that is not of the test split."""
-    used = folder.pictures.read((image for image, split in splits.items() if split != TEST), inventory, 3)
-    inventory.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
-    is_given = bool(inventory.splits[VAL])
-    settle_validation(inventory, folder.pictures)
+    used = folder.pictures.read((image for image, split in splits.items() if split != TEST), index, 3)
+    index.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
+    is_given = bool(index.splits[VAL])
+    settle_validation(index, folder.pictures)
     if not is_given and (more := _held_out_by_labels(folder)):
-        inventory.splits[VAL] += [record for record in inventory.splits[TRAIN] if record.image in more]
-        inventory.splits[TRAIN] = [record for record in inventory.splits[TRAIN] if record.image not in more]
-        settle_validation(inventory, folder.pictures)  # their copies go too
-    inventory.splits[VAL] = scored_part(inventory.splits[VAL])
+        index.splits[VAL] += [record for record in index.splits[TRAIN] if record.image in more]
+        index.splits[TRAIN] = [record for record in index.splits[TRAIN] if record.image not in more]
+        settle_validation(index, folder.pictures)  # their copies go too
+    index.splits[VAL] = scored_part(index.splits[VAL])
 
 
 def scored_part(held_out: list[Any]) -> list[Any]:
@@ -69,10 +72,10 @@ def scored_part(held_out: list[Any]) -> list[Any]:
     return held_out[:: max(1, -(-len(held_out) // MOST_SCORED))]
 
 
-def _read(inventory: Inventory[Record], folder: Folder, options: ReadOptions) -> None:
-    _fill(inventory, folder, _given_splits(folder, inventory))
-    if not inventory.is_rgb:
-        inventory.problem('A teacher takes 8-bit colour or grey images, and these are not.')
+def _read(index: DatasetIndex[Record], folder: Folder, options: ReadOptions) -> None:
+    _fill(index, folder, _given_splits(folder, index))
+    if not index.is_rgb:
+        index.problem('A teacher takes 8-bit colour or grey images, and these are not.')
 
 
 def list_images(root: str | Path, format_1: bool = False) -> dict[str, list[Path]]:
@@ -80,20 +83,20 @@ def list_images(root: str | Path, format_1: bool = False) -> dict[str, list[Path
 
     With `format_1`, a hold-out is the one that a run of that format made.
     """
-    inventory: Inventory[Record] = Inventory(Path(root).expanduser().absolute())
-    if not inventory.root.is_dir():
+    index: DatasetIndex[Record] = DatasetIndex(Path(root).expanduser().absolute())
+    if not index.root.is_dir():
         raise InputError(f'There is no data folder at {root}')
-    folder = Folder(inventory.root)
-    splits = _given_splits(folder, inventory)
+    folder = Folder(index.root)
+    splits = _given_splits(folder, index)
     train, val = ([folder.root / x for x, split in splits.items() if split == name] for name in SPLITS)
     if train and not val and format_1:
         chosen = format_1_validation(train)
         train, val = [image for image in train if image not in chosen], [image for image in train if image in chosen]
     elif train and not val:
-        _fill(inventory, folder, splits)
-        train, val = ([record.image for record in inventory.splits[name]] for name in SPLITS)
-    if inventory.problems or not train:
-        raise InputError('\n'.join(inventory.problems) or f'{root} has no training images')
+        _fill(index, folder, splits)
+        train, val = ([record.image for record in index.splits[name]] for name in SPLITS)
+    if index.problems or not train:
+        raise InputError('\n'.join(index.problems) or f'{root} has no training images')
     return {TRAIN: train, VAL: val}
 
 

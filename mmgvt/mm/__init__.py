@@ -1,10 +1,11 @@
 """What needs OpenMMLab. Importing this registers our classes with mmengine, and imports no toolbox."""
 
-from . import backbone, catalogue, coco_metric, loading, threads, tiles, tta
+from . import backbone, catalogue, coco_metric, datasets, threads, tiles
 from .engine import amp, decay, runner
+from .inference import tta
 
-__all__ = ['amp', 'backbone', 'coco_metric', 'decay', 'loading', 'runner', 'tiles', 'tta']
+__all__ = ['amp', 'backbone', 'coco_metric', 'decay', 'datasets', 'runner', 'tiles', 'tta']
 
-threads.keep_teams_whole()
+threads.disable_omp_dynamic()
 catalogue.allow_shipped_bases()
 catalogue.list_in_mmpretrain()

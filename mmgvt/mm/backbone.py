@@ -10,10 +10,10 @@ from mmengine.model import BaseModule, PretrainedInit
 from mmengine.registry import MODELS
 from torch import Tensor
 
-from .. import arguments
 from ..errors import CheckpointError, InputError
 from ..network import GVT
 from ..network.stamp import Metadata
+from ..utils import arguments
 from ..weights.load import fit, load_weights
 
 RANDOM_START = 'The GVT backbone starts from RANDOM weights. Accuracy will be far below that of a pretrained one.'

@@ -6,7 +6,7 @@ from types import ModuleType
 
 from mmengine.config import Config
 
-from ..packages import after_import
+from ..utils.packages import after_import
 from .config import SHIPPED, find_config
 
 _PREFIX = 'mmgvt::'

@@ -12,19 +12,19 @@ import torch
 from mmengine.device import get_device
 from PIL import Image, ImageOps
 
-from .. import arguments
-from ..data.drawing import SCORE_THRESHOLD
-from ..data.examining import describe
-from ..data.images import is_deep, read_pixels
+from ..data.io.image_info import describe
+from ..data.io.images import is_deep, read_pixels
 from ..errors import InputError
 from ..network.probes import self_test_ahead
 from ..results import Result
-from ..runs import checkpoint_for
+from ..utils import arguments
+from ..viz.drawing import SCORE_THRESHOLD
+from ..weights.work_dir import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
+from .config.precision import prediction_dtype
 from .engine.amp import autocast_to, dtype_that_pays
 from .engine.guards import keep_boxes_in_float32
-from .engine.precision import prediction_dtype
-from .inference import Inference
+from .inference.pipeline import Inference
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
 _MODES = {1: 'L', 3: 'RGB', 4: 'RGBA'}
@@ -112,7 +112,7 @@ class Predictor:
     def _checked(self, pixels: np.ndarray) -> np.ndarray:
         channels, given = self._inference.channels, pixels.shape
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-        if self._inference.normaliser is None:
+        if self._inference.normalizer is None:
             if pixels.dtype != np.uint8:
                 raise InputError(f'The model takes uint8 pixels from 0 to 255, and the image has {pixels.dtype}')
             pixels = pixels.repeat(3, 2) if pixels.shape[2:] == (1,) else pixels

@@ -6,7 +6,7 @@ import cv2  # noqa: F401
 import torch
 
 
-def keep_teams_whole() -> None:
+def disable_omp_dynamic() -> None:
     """conda's OpenCV lets OpenMP use fewer threads on a busy machine. oneDNN then waits forever for the rest."""
     set_dynamic = getattr(ctypes.CDLL(torch._C.__file__), 'omp_set_dynamic', None)
     if set_dynamic is not None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..network import GVT
-from .config import type_name
+from .config_nodes import type_name
 
 _HEADS = ('decode_head', 'auxiliary_head', 'panoptic_head', 'head')
 _TAKE_EVERY_MAP = ('FPN', 'PAFPN', 'ChannelMapper', 'MultiLevelNeck')

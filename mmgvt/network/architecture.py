@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Mapping, Union
 
-from .. import arguments
 from ..blocks import BLOCKS, BlockSpec, GroupedBlock, Grouping
 from ..layers.stems import STEMS
+from ..utils import arguments
 from . import presets
 
 STAGES = 4

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import arguments, fusion, layers
+from .. import fusion, layers
 from ..blocks import BLOCKS
 from ..blocks.caformer import StarReLU
 from ..blocks.nat import NATBlock, NeighborhoodMixer
 from ..blocks.swin import WindowMixer
 from ..layers.stems import STEMS, OutputNorm
 from ..ops import backends
+from ..utils import arguments
 from . import phases, presets, stamp
 from .architecture import STAGES, Arch, Architecture
 from .stage import Stage

@@ -3,12 +3,12 @@
 from .activations import star_relu
 from .backends import BACKENDS, BackendError
 from .dense import dense_attention
+from .eager.attention import attention
 from .linear import grouped_linear
 from .neighborhood import neighborhood_attention, packed_neighborhood_attention
 from .norm import layer_norm_to_nchw
 from .padding import crop, pad_to_at_least, pad_to_multiple
 from .pooling import pool_to_grid
-from .reference.attention import attention
 
 __all__ = [
     'BACKENDS',

@@ -7,7 +7,7 @@ from torch import Tensor
 from . import backends
 from .choices import choose
 from .cpu import dense_attention as cpu
-from .reference.attention import attention
+from .eager.attention import attention
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, routes: Tensor | None = None, backend: str = 'auto') -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor
 from . import backends
 from .choices import choose
 from .cpu import linear as cpu
+from .eager import linear as reference
+from .eager.strided_linear import strided_linear
 from .mode import Mode
-from .reference import linear as reference
-from .reference.strided_linear import strided_linear
 
 
 def _cpu_refusal(mode: Mode, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..packages import installed_version
+from ..utils.packages import installed_version
 
 _SMALLEST_HEAD = 8
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from . import backends, natten
 from .choices import choose
 from .cpu import neighborhood as cpu
+from .eager import neighborhood_cpu, neighborhood_formula, neighborhood_gpu
 from .mode import Mode
-from .reference import neighborhood_cpu, neighborhood_formula, neighborhood_gpu
 from .registry import Derivative, Gradients, define
 from .triton import operators as triton
 from .triton.probes import ATTENTION, probes_for

@@ -16,14 +16,14 @@ from mmengine.registry import HOOKS, METRICS, MODELS, OPTIM_WRAPPER_CONSTRUCTORS
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
-from ..cards import has_bfloat16
 from ..errors import CheckpointError, InputError
 from ..mm.model import unwrap
+from ..utils.device import has_bfloat16
 from .crops import NO_LABEL
 from .donor import Donor
-from .fitting import Crops, crops_needed, fit_to_donor
+from .inherit import Crops, crops_needed, fit_to_donor
 from .muon import Muon, parameter_groups
-from .normalising import Normaliser
+from .normalizer import Normaliser
 from .read_out import agreement, deviation_of
 from .teacher import Teacher
 from .top1 import IMAGENET_CLASSES
@@ -105,7 +105,7 @@ class GVTDistiller(BaseModel):
         if teacher.get('name'):
             built: Teacher | Donor = Teacher(**teacher)
         else:
-            same = dict(in_channels=self.backbone.in_channels, normaliser=self.normalise) if shares_input else {}
+            same = dict(in_channels=self.backbone.in_channels, normalizer=self.normalise) if shares_input else {}
             built = Donor.suiting(self.backbone.architecture, teacher.get('weights'), **same)
         if self.backbone.inheritance and not isinstance(built, Donor):
             raise InputError(f'{built.source} cannot be a donor. Start from random weights, with --pretrained none.')

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ..errors import CheckpointError
 from ..network import GVT
 from ..network.architecture import STAGES, Architecture
-from ..sharing import public_name
+from ..utils.sharing import public_name
 from ..weights.layouts import to_our_layout
 from ..weights.load import backbone_of, fit
 from ..weights.read import read_checkpoint, state_dict_of
-from .normalising import Normaliser
+from .normalizer import Normaliser
 
 SWIN_TINY = 'hf-hub:timm/swin_tiny_patch4_window7_224.ms_in1k'
 SWIN_SMALL = 'hf-hub:timm/swin_small_patch4_window7_224.ms_in1k'
@@ -97,14 +97,14 @@ class Donor(nn.Module):
     """
 
     def __init__(
-        self, source: str, sliding: bool = False, in_channels: int = 3, normaliser: Normaliser | None = None
+        self, source: str, sliding: bool = False, in_channels: int = 3, normalizer: Normaliser | None = None
     ) -> None:
         super().__init__()
         whole = state_dict_of(read_checkpoint(source))
         state, _ = to_our_layout(backbone_of(whole, None, source))
         settings = _settings_of(state, source)
         self.source, self.identity = source, f'{settings["block"]} with weights {checksum(whole)}'
-        self.normalise = normaliser or Normaliser()
+        self.normalise = normalizer or Normaliser()
         self.network = GVT(in_channels=in_channels, small_maps='fit', **settings)
         self.network.load_state_dict(fit(self.network, state, {}, source)[0])
         if sliding and settings.get('window_size', 0) % 2:  # a neighbourhood's side is odd

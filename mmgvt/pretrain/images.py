@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.images import read_pixels
+from ..data.io.images import read_pixels
 from ..errors import InputError
 
 SMALLEST_AREA = 0.3  # of its image, that a random crop covers

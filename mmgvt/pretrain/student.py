@@ -9,7 +9,7 @@ import torch
 from ..errors import InputError
 from ..network import GVT, presets
 from ..network.architecture import Architecture
-from .normalising import IMAGENET_MEAN, IMAGENET_STD, Normaliser
+from .normalizer import IMAGENET_MEAN, IMAGENET_STD, Normaliser
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -31,7 +31,8 @@ class Student(NamedTuple):
         """A preset with the arguments `settings`, or a config with those overrides."""
         if presets.is_preset(name):
             return Student({'arch': name, **(settings or {})})
-        from ..mm.config import backbones_in, load_config
+        from ..mm.config import load_config
+        from ..mm.config_nodes import backbones_in
 
         cfg = load_config(name, settings)
         backbones = backbones_in(cfg.get('model'))
@@ -44,7 +45,7 @@ class Student(NamedTuple):
     @staticmethod
     def of(cfg: Config, backbone: Mapping[str, Any]) -> Student:
         """One of a config's backbones."""
-        from ..mm.config import preprocessor_of, takes_rgb
+        from ..mm.config_nodes import preprocessor_of, takes_rgb
 
         preprocessor = preprocessor_of(cfg)
         undilated = dict(output_stride=32) if 'output_stride' in backbone else {}  # as the donor's maps are
@@ -67,6 +68,6 @@ class Student(NamedTuple):
         with torch.device('meta'):
             return self.build().architecture
 
-    def normaliser(self) -> Normaliser:
+    def normalizer(self) -> Normaliser:
         """From RGB pixels to the network's input."""
         return Normaliser(self.mean, self.std, self.bgr)

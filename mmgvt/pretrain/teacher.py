@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, InputError
 from ..weights import read_checkpoint, state_dict_of
 from .donor import checksum
-from .normalising import Normaliser
+from .normalizer import Normaliser
 
 if TYPE_CHECKING:
     from timm.models import PretrainedCfg

@@ -9,11 +9,11 @@ from typing import Callable, Iterable, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.folder import list_files
-from ..data.names import is_image, split_of
+from ..data.io.folder import list_files
+from ..data.io.names import is_image, split_of
 from ..errors import InputError
-from ..packages import can_import
-from ..progress import track
+from ..utils.packages import can_import
+from ..utils.progress import track
 from .images import centre_crops
 
 IMAGENET_CLASSES = 1000

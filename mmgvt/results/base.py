@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..data.drawing import JPEG_QUALITY, Picture
+from ..viz.drawing import JPEG_QUALITY, Picture
 
 _NOTEBOOK_WIDTHS = (384, 1280)  # the least and the most
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.drawing import Picture, palette, picture_of, with_title
+from ..viz.drawing import Picture, palette, picture_of, with_title
 from .base import Result, caption
 
 TOP_CLASSES = 5

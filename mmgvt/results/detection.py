@@ -8,9 +8,9 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..data.drawing import Mark, Picture, picture_of, with_objects
-from ..data.geometry import pixels_of
 from ..data.records import Mask
+from ..data.validate.geometry import pixels_of
+from ..viz.drawing import Mark, Picture, picture_of, with_objects
 from .base import Result, caption
 
 

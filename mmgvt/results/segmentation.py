@@ -8,8 +8,8 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from ..data.drawing import Picture, picture_of, with_regions
-from ..data.images import COLOUR, unpack
+from ..data.io.images import COLOUR, unpack
+from ..viz.drawing import Picture, picture_of, with_regions
 from .base import Result
 
 

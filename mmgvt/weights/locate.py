@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..errors import CheckpointError, DownloadError
-from ..runs import checkpoint_in
+from .work_dir import checkpoint_in
 
 
 def locate(source: str | os.PathLike) -> Path:

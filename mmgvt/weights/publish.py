@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from ..errors import CheckpointError
-from ..files import output
-from ..runs import checkpoint_for
-from ..sharing import public_metadata
+from ..utils.files import output
+from ..utils.sharing import public_metadata
 from .layouts import BLOCK_KEY
 from .read import StateDict, dataset_meta_of, read_checkpoint, require_safetensors, state_dict_of
+from .work_dir import checkpoint_for
 
 PUBLISHED, WEIGHTS = 'a published model', "a backbone's inherited weights"  # kinds of output
 _OF_THE_CLASSES = ('classes', 'palette', 'labels', 'reduce_zero_label', 'category_ids')

@@ -15,9 +15,9 @@ from mmengine.runner import BaseLoop
 from torch import nn
 
 from ...ops.cpu import library
-from ..config import type_name
-from ..fast_heads import takes_the_cpu_kernels
-from .precision import CPU_WRAPPER, GPU_WRAPPER, GPU_WRAPPER_KEYS, PLAIN_WRAPPER, evaluation_dtype
+from ..config.precision import CPU_WRAPPER, GPU_WRAPPER, GPU_WRAPPER_KEYS, PLAIN_WRAPPER, evaluation_dtype
+from ..config_nodes import type_name
+from ..inference.fast_heads import takes_the_cpu_kernels
 
 FEWEST_PARAMETERS = 10_000_000  # in a smaller model, converting the maps costs more than the products save
 _BLOCKS_TRAINED_IN_KERNELS = ('nat', 'swin')
@@ -42,7 +42,7 @@ def has_fast_bfloat16() -> bool:
     return bool(is_fast and has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def cpu_amp_refusal(model: nn.Module, training: bool) -> str | None:
+def cpu_amp_unsupported_reason(model: nn.Module, training: bool) -> str | None:
     """Why bfloat16 would not speed this model up on this CPU, or None if it would. docs/training.md has the times."""
     if not has_fast_bfloat16():
         return 'this processor has no fast bfloat16'
@@ -60,7 +60,7 @@ def dtype_that_pays(model: nn.Module, dtype: torch.dtype, training: bool) -> tor
     """`dtype`, or float32 if the model is on a CPU and is no faster in `dtype`. The log then says why."""
     if dtype == torch.float32 or next(model.parameters()).device.type != 'cpu':
         return dtype
-    if refusal := cpu_amp_refusal(model, training):
+    if refusal := cpu_amp_unsupported_reason(model, training):
         print_log(
             f'{"Training" if training else "Prediction"} ignores --amp and stays in float32: {refusal}', 'current'
         )

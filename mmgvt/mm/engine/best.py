@@ -10,8 +10,8 @@ from mmengine.hooks import CheckpointHook, Hook
 from mmengine.runner import Runner
 
 from ...errors import InputError
-from ...runs import BEST
 from ...weights import read_checkpoint
+from ...weights.work_dir import BEST
 from ..tasks import task_of
 
 

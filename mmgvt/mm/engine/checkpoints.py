@@ -12,7 +12,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from ...errors import InputError
-from ...runs import STOPPED
+from ...weights.work_dir import STOPPED
 from .amp import dtype_of_wrapper
 from .run_folder import RunFolder
 

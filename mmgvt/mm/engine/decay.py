@@ -10,11 +10,11 @@ from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 from torch.optim import Optimizer
 
-from ... import arguments
 from ...errors import InputError
 from ...network import GVT
 from ...network.architecture import STAGES
-from ..config import type_name
+from ...utils import arguments
+from ..config_nodes import type_name
 from ..model import unwrap
 
 _TOOLBOXES_CONSTRUCTORS = ('LearningRateDecayOptimizerConstructor', 'LayerDecayOptimizerConstructor')

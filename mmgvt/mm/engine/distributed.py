@@ -15,8 +15,8 @@ from mmengine.dist import all_gather_object, get_rank, get_world_size, init_dist
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from torch import nn
 
-from ...cards import unusable_cards
 from ...errors import InputError
+from ...utils.device import unusable_gpu_reason
 
 Result = TypeVar('Result')
 
@@ -38,7 +38,7 @@ def gpu_of_this_rank(launcher: str) -> int:
 
 def start_distributed(launcher: str, env_cfg: dict) -> None:
     """The config's backend on GPUs, and gloo where there is none. It refuses to leave a machine's GPUs unused."""
-    if fault := unusable_cards():
+    if fault := unusable_gpu_reason():
         raise InputError(fault)
     if launcher == 'none' or is_distributed():
         return
@@ -47,7 +47,7 @@ def start_distributed(launcher: str, env_cfg: dict) -> None:
     else:
         init_dist(launcher, **env_cfg.get('dist_cfg', {}))
     atexit.register(_leave)
-    wait_for_all_ranks()  # some may still be in the kernels' self-test
+    barrier()  # some may still be in the kernels' self-test
 
 
 def _leave() -> None:
@@ -60,7 +60,7 @@ def _leave() -> None:
         torch.distributed.destroy_process_group()
 
 
-def wait_for_all_ranks() -> None:
+def barrier() -> None:
     """A barrier for work of any length. A collective would end the run after NCCL's ten minutes."""
     if get_world_size() > 1:
         store, meeting = torch.distributed.distributed_c10d._get_default_store(), next(_meetings)
@@ -78,13 +78,13 @@ def spans_nodes() -> bool:
     return sum(all_gather_object(_leads_its_node())) > 1
 
 
-def on_each_disk_first(work: Callable[[], Result]) -> Result:
+def local_main_first(work: Callable[[], Result]) -> Result:
     """Calls `work` on rank 0, then on one rank of each other node, then on the rest, who find its files in place."""
     own_turn = 0 if get_rank() == 0 else 1 if _leads_its_node() else 2
     for turn in range(3):
         if turn == own_turn:
             result = work()
-        wait_for_all_ranks()
+        barrier()
     return result
 
 

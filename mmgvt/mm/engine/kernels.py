@@ -18,10 +18,10 @@ from ...network import GVT
 from ...network.probes import automatic_networks, probes_of_model
 from ...ops.triton import self_test
 from ...ops.triton.probes import Probe
-from ..config import backbones_in
+from ..config.precision import loop_dtype, training_dtype
+from ..config_nodes import backbones_in
 from .amp import dtype_of_loop, dtype_of_wrapper
-from .distributed import gpu_of_this_rank, wait_for_all_ranks
-from .precision import loop_dtype, training_dtype
+from .distributed import barrier, gpu_of_this_rank
 
 _NOT_OF_THE_NETWORK = ('type', '_scope_', 'init_cfg', 'pretrained')
 
@@ -67,7 +67,7 @@ class SelfTestHook(Hook):
         self._reported.update([dtype, *probes])
         unsupported = self_test.unsupported_reason(device.index, dtype)
         self_test.run_supported(probes, device.index)
-        wait_for_all_ranks()
+        barrier()
         results = self_test.run_supported(probes, device.index)  # another rank may have completed what this one did not
         self_test.mark_as_reported([unsupported or '', *(result.detail for result in results.values())])
         ranks_by_cause: dict[str, list[int]] = {}

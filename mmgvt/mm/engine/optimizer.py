@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..config import type_name
+from ..config_nodes import type_name
 
 _TREAT_TENSORS_APART = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
 _HAVE_A_FUSED_FORM = ('AdamW', 'Adam')

@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from ... import files
+from ...utils import files
 
 Naming = Callable[[Sequence[Path]], Sequence[Path]]
 Writer = Callable[[BaseDataElement, dict, Path], None]

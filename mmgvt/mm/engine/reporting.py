@@ -15,14 +15,14 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from ... import files
-from ...data.drawing import SCORE_THRESHOLD
 from ...errors import CheckpointError
-from ...report.gallery import Example, Gallery
-from ...report.history import History, Step, Validation
-from ...report.page import headline, render
-from ...runs import checkpoint_in
-from ...sharing import public_name
+from ...utils import files
+from ...utils.sharing import public_name
+from ...viz.drawing import SCORE_THRESHOLD
+from ...viz.report.gallery import Example, Gallery
+from ...viz.report.history import History, Step, Validation
+from ...viz.report.page import headline, render
+from ...weights.work_dir import checkpoint_in
 from ..tasks import ToolboxTask, task_of
 from .best import KeepBestHook
 from .outputs import own_share

@@ -15,10 +15,10 @@ from mmengine.runner import Runner
 from ...errors import CheckpointError, InputError
 from ...weights.read import read_checkpoint
 from ..config import settings_in
+from ..config.precision import GPU_WRAPPER
 from .checkpoints import SafeCheckpointHook
-from .distributed import wait_for_all_ranks
+from .distributed import barrier
 from .optimizer import with_own_implementation
-from .precision import GPU_WRAPPER
 from .run_folder import RunFolder, Saved
 
 NO_TRAINING_STATE = '{} holds no training state to resume. Start from it with load_from.'
@@ -66,7 +66,7 @@ def _identity(saved: Saved | None) -> tuple[int, str]:
 
 def agreed_between_ranks(own: Saved | None) -> Saved | None:
     """Rank 0's checkpoint. It is sent to the ranks whose disk has another, or none."""
-    wait_for_all_ranks()
+    barrier()
     found = all_gather_object(_identity(own))
     if len(set(found)) == 1:
         return own

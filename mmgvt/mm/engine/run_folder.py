@@ -13,10 +13,10 @@ from filelock import BaseFileLock, FileLock, Timeout
 from mmengine.config import Config
 from mmengine.logging import print_log
 
-from ...checkpoint_meta import read_meta
 from ...errors import CheckpointError, DamagedCheckpointError, InputError
-from ...runs import PERIODIC, best_checkpoints, numbered_checkpoints
+from ...weights.checkpoint_meta import read_meta
 from ...weights.read import Checkpoint, read_checkpoint
+from ...weights.work_dir import PERIODIC, best_checkpoints, numbered_checkpoints
 
 
 class Saved(NamedTuple):

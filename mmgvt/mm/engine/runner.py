@@ -25,11 +25,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from ...errors import CheckpointError, InputError
-from ...files import atomic
+from ...utils.files import atomic
 from ...weights.read import Checkpoint, dataset_meta_of, read_checkpoint
 from .. import coco_metric
 from ..backbone import RANDOM_START, GVTBackbone
-from ..config import backbones_in, dicts_in, type_name
+from ..config.precision import set_precision, training_dtype
+from ..config_nodes import backbones_in, dicts_in, type_name
 from ..model import WRAPPER_PREFIX, model_state, require_whole, unwrap
 from ..tasks import task_of
 from ..widths import check_widths
@@ -54,7 +55,6 @@ from .kernels import SelfTestHook, self_test_before_cuda
 from .loops import ResumingEpochLoop, ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
 from .plain import PlainCheckpointHook
-from .precision import set_precision, training_dtype
 from .reporting import ReportHook
 from .run_folder import RunFolder, Saved
 from .stopping import StopHook, start_worker

@@ -12,7 +12,7 @@ import torch
 from mmengine.dist import all_reduce, barrier
 from mmengine.hooks import EMAHook, Hook
 
-from ...runs import STOPPED
+from ...weights.work_dir import STOPPED
 from .run_folder import RunFolder
 
 if TYPE_CHECKING:

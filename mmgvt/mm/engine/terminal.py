@@ -13,9 +13,9 @@ from mmengine.runner import Runner
 
 from ...network import GVT
 from ...ops import choices
-from ...sharing import public_credit, public_name
+from ...utils.sharing import public_credit, public_name
 from ..coco_metric import SUMMARY
-from ..config import backbones_in, dicts_in, type_name
+from ..config_nodes import backbones_in, dicts_in, type_name
 from ..model import unwrap
 
 if TYPE_CHECKING:

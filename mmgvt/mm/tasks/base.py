@@ -10,10 +10,10 @@ from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.model import BaseModel
 
-from ...data import Inventory
+from ...data import DatasetIndex
 from ...errors import InputError
-from ...report.page import Score
-from ..config import TOOLBOXES
+from ...viz.report.page import Score
+from ..config_nodes import TOOLBOXES
 
 NEEDS_A_TOOLBOX = f'This needs a config whose default_scope is one of {", ".join(TOOLBOXES)}'
 LOADERS = {'train_dataloader': 'train', 'val_dataloader': 'val', 'test_dataloader': 'val'}  # with the split of each
@@ -33,14 +33,14 @@ class Task:
     def choose_recipe(self, cfg: Config, earlier: Config | None) -> None:
         """Settles whatever depends on how the run starts. `earlier` is the saved config of a run that resumes."""
 
-    def index(self, inventory: Inventory) -> dict[str, dict]:
+    def index(self, dataset_index: DatasetIndex) -> dict[str, dict]:
         """By split, the content of each JSON file that the fitted config will read."""
         return {}
 
-    def fit_to_sizes(self, cfg: Config, inventory: Inventory, tiles: bool) -> None:
+    def fit_to_sizes(self, cfg: Config, dataset_index: DatasetIndex, tiles: bool) -> None:
         """Follows `fit_to_data`, for what depends on how large and how many the things in the images are."""
 
-    def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
+    def fit_to_data(self, cfg: Config, dataset_index: DatasetIndex, index: Mapping[str, Path]) -> None:
         """Rewrites `cfg` for a checked data folder. `index` says where each split's JSON file was put."""
         raise InputError(NEEDS_A_TOOLBOX)
 

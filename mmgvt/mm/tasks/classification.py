@@ -8,13 +8,13 @@ from typing import Sequence
 import numpy as np
 from mmengine.structures import BaseDataElement
 
-from ...data import Inventory
-from ...data.layouts.base import CLASSIFICATION
+from ...data import DatasetIndex
+from ...data.formats.base import CLASSIFICATION
 from ...data.records import ClassifiedImage
-from ...report.page import Score
-from ...report.tallies import Confusion
 from ...results import ClassificationResult, Result
 from ...results.classification import TOP_CLASSES
+from ...viz.report.accumulators import Confusion
+from ...viz.report.page import Score
 from .toolbox import DatasetMeta, ToolboxTask
 
 
@@ -27,20 +27,22 @@ class Classification(ToolboxTask):
     tta_model = 'AverageClsScoreTTA'
     results_dump = 'DumpResults'
 
-    def split_index(self, inventory: Inventory[ClassifiedImage], split: str) -> dict:
+    def split_index(self, dataset_index: DatasetIndex[ClassifiedImage], split: str) -> dict:
         """Each image with its label, in mmengine's format."""
-        rows = [dict(img_path=inventory.relative(row.image), gt_label=row.label) for row in inventory.splits[split]]
+        rows = [
+            dict(img_path=dataset_index.relative(row.image), gt_label=row.label) for row in dataset_index.splits[split]
+        ]
         return dict(metainfo={}, data_list=rows)
 
-    def dataset_settings(self, inventory: Inventory) -> dict[str, object]:
+    def dataset_settings(self, dataset_index: DatasetIndex) -> dict[str, object]:
         """Our dataset for such a list."""
         return dict(
-            type='ListedDataset', metainfo=dict(classes=tuple(inventory.classes)), data_prefix=dict(img_path='')
+            type='ListedDataset', metainfo=dict(classes=tuple(dataset_index.classes)), data_prefix=dict(img_path='')
         )
 
-    def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
+    def evaluator(self, dataset_index: DatasetIndex, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """Top-1 accuracy, and top-5 if there are more than five classes."""
-        return dict(type='Accuracy', topk=(1, TOP_CLASSES) if len(inventory.classes) > TOP_CLASSES else (1,))
+        return dict(type='Accuracy', topk=(1, TOP_CLASSES) if len(dataset_index.classes) > TOP_CLASSES else (1,))
 
     def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
         """The likeliest classes, with their scores."""

@@ -13,19 +13,19 @@ from mmengine.config import Config
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
-from ...data import Inventory
-from ...data.inventory import SPLITS
-from ...data.layouts.base import DETECTION
-from ...data.names import TRAIN
+from ...data import DatasetIndex
+from ...data.formats.base import DETECTION
+from ...data.index import SPLITS
+from ...data.io.names import TRAIN
 from ...data.records import AnnotatedImage, RunLengths
 from ...errors import InputError
-from ...report.page import Score
-from ...report.tallies import Matches
 from ...results import DetectionResult, Result
+from ...viz.report.accumulators import Matches
+from ...viz.report.page import Score
 from .. import coco_metric
-from ..config import dicts_in, type_name
-from ..crowded import cap_for_image, raise_caps
-from ..tiles import fit_tiles
+from ..config.max_dets import cap_for_image, raise_caps
+from ..config.tiles import fit_tiles
+from ..config_nodes import dicts_in, type_name
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _CLASSES_SHOWN = 8
@@ -39,11 +39,13 @@ def _own_or_counted(ids: Sequence[object], kinds: tuple[type, ...]) -> Sequence[
     return ids if is_usable else range(1, len(ids) + 1)
 
 
-def _category_ids(inventory: Inventory, split: str) -> Sequence[int]:
+def _category_ids(dataset_index: DatasetIndex, split: str) -> Sequence[int]:
     """Those of the split's own file. A class that the file does not list comes after them."""
-    own = inventory.category_ids.get(split) or inventory.category_ids.get(TRAIN, {})
+    own = dataset_index.category_ids.get(split) or dataset_index.category_ids.get(TRAIN, {})
     spare = count(1 + max((each for each in own.values() if isinstance(each, int)), default=0))
-    return _own_or_counted([next(spare) if own.get(name) is None else own[name] for name in inventory.classes], (int,))
+    return _own_or_counted(
+        [next(spare) if own.get(name) is None else own[name] for name in dataset_index.classes], (int,)
+    )
 
 
 def _result(image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, *objects: Any) -> DetectionResult:
@@ -90,62 +92,62 @@ class Detection(ToolboxTask):
     tta_meta_keys = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'flip', 'flip_direction')
     results_dump = 'DumpDetResults'
 
-    def split_index(self, inventory: Inventory[AnnotatedImage], split: str) -> dict:
+    def split_index(self, dataset_index: DatasetIndex[AnnotatedImage], split: str) -> dict:
         """A COCO file that mmdet and pycocotools read without surprises, with the user's own ids if there are any."""
         images: list[dict] = []
         annotations: list[dict] = []
-        records, category_ids = inventory.splits[split], _category_ids(inventory, split)
+        records, category_ids = dataset_index.splits[split], _category_ids(dataset_index, split)
         for image_id, record in zip(_own_or_counted([record.own_id for record in records], (int, str)), records):
             width, height = record.size
-            images.append(dict(id=image_id, file_name=inventory.relative(record.image), width=width, height=height))
+            images.append(dict(id=image_id, file_name=dataset_index.relative(record.image), width=width, height=height))
             for instance in record.instances:
                 ids = dict(id=len(annotations) + 1, image_id=image_id, category_id=category_ids[instance.label])
                 shape = dict(bbox=list(instance.box), area=instance.area, iscrowd=int(instance.crowd))
                 outline = list(map(list, instance.mask)) if isinstance(instance.mask, list) else instance.mask
                 mask = {} if outline is None else dict(segmentation=outline)
                 annotations.append({**ids, **shape, **mask})
-        categories = [dict(id=number, name=name) for number, name in zip(category_ids, inventory.classes)]
+        categories = [dict(id=number, name=name) for number, name in zip(category_ids, dataset_index.classes)]
         return dict(info={}, images=images, annotations=annotations, categories=categories)
 
-    def dataset_settings(self, inventory: Inventory) -> dict[str, object]:
+    def dataset_settings(self, dataset_index: DatasetIndex) -> dict[str, object]:
         """mmdet's own dataset."""
-        return dict(type='CocoDataset', metainfo=coloured_classes(inventory), data_prefix=dict(img=''))
+        return dict(type='CocoDataset', metainfo=coloured_classes(dataset_index), data_prefix=dict(img=''))
 
-    def fit_labels(self, cfg: Config, inventory: Inventory, steps: Sequence[dict]) -> None:
+    def fit_labels(self, cfg: Config, dataset_index: DatasetIndex, steps: Sequence[dict]) -> None:
         """Data without masks trains boxes alone."""
         if any('Panoptic' in type_name(step) for step in steps):
             raise InputError('--data reads objects, and this config is for panoptic labels. Take an instance config.')
-        if not inventory.has_masks and cfg.model.get('roi_head', {}).get('mask_head'):
+        if not dataset_index.has_masks and cfg.model.get('roi_head', {}).get('mask_head'):
             cfg.model.roi_head.update(dict.fromkeys(_MASK_PARTS))
-            inventory.note('The objects have no masks, so the model is built without its mask head.')
-        masks = any(step.get('with_mask') for step in steps) and inventory.has_masks
+            dataset_index.note('The objects have no masks, so the model is built without its mask head.')
+        masks = any(step.get('with_mask') for step in steps) and dataset_index.has_masks
         for step in steps:
             if 'with_mask' in step:
                 step['with_mask'] = masks
 
-    def fit_to_sizes(self, cfg: Config, inventory: Inventory[AnnotatedImage], tiles: bool) -> None:
+    def fit_to_sizes(self, cfg: Config, dataset_index: DatasetIndex[AnnotatedImage], tiles: bool) -> None:
         """Tiles for objects that resizing would lose, and caps that allow for the most crowded image."""
-        most = max(len(record.instances) for split in SPLITS for record in inventory.splits[split])
-        seen = fit_tiles(cfg, inventory, tiles, most)
+        most = max(len(record.instances) for split in SPLITS for record in dataset_index.splits[split])
+        seen = fit_tiles(cfg, dataset_index, tiles, most)
         if raised := raise_caps(cfg.model, seen):
             caps = ' and '.join(f'{count} {what}' for what, count in raised.items())
-            inventory.note(f'The model sees up to {seen} objects at once, so it may now make {caps}.')
+            dataset_index.note(f'The model sees up to {seen} objects at once, so it may now make {caps}.')
         if most > coco_metric.COCO_CAP:
             cfg.val_evaluator.most = cfg.test_evaluator.most = cap_for_image(most)
-            inventory.note(f'An image has {most} objects, so mAP counts {cap_for_image(most)} detections, not 100.')
+            dataset_index.note(f'An image has {most} objects, so mAP counts {cap_for_image(most)} detections, not 100.')
         self.note_test_pipeline(cfg)
 
-    def fit_for_testing(self, cfg: Config, inventory: Inventory[AnnotatedImage], index: Path) -> None:
+    def fit_for_testing(self, cfg: Config, dataset_index: DatasetIndex[AnnotatedImage], index: Path) -> None:
         """The model keeps its mask head, and the metric counts at least as many detections as it did."""
         roi_head, cap = cfg.model.get('roi_head', {}), max(node.get('most', 0) for node in dicts_in(cfg.test_evaluator))
         masking = {part: roi_head[part] for part in _MASK_PARTS if part in roi_head}
-        super().fit_for_testing(cfg, inventory, index)
+        super().fit_for_testing(cfg, dataset_index, index)
         roi_head.update(masking)
-        most = max(len(record.instances) for record in inventory.splits[TRAIN])
+        most = max(len(record.instances) for record in dataset_index.splits[TRAIN])
         if cap or most > coco_metric.COCO_CAP:
             cfg.test_evaluator.most = max(cap, cap_for_image(most))
 
-    def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
+    def evaluator(self, dataset_index: DatasetIndex, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """COCO's AP, per class too."""
         metric = ['bbox', 'segm'] if any(step.get('with_mask') for step in steps) else ['bbox']
         return dict(type=coco_metric.NAME, ann_file=str(val_index), metric=metric, classwise=True)

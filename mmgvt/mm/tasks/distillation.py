@@ -7,11 +7,11 @@ from typing import Mapping
 
 from mmengine.config import Config
 
-from ...data import Inventory
-from ...data.inventory import SPLITS
-from ...data.layouts.base import DISTILLATION
-from ...report.page import Score
-from ..config import type_name
+from ...data import DatasetIndex
+from ...data.formats.base import DISTILLATION
+from ...data.index import SPLITS
+from ...viz.report.page import Score
+from ..config_nodes import type_name
 from .base import LOADERS, Task
 
 
@@ -39,13 +39,14 @@ class Distillation(Task):
         if cfg.model.teacher.get('name') and type_name(cfg.model.backbone.get('init_cfg')) == 'Inherit':
             cfg.model.backbone.init_cfg = None
 
-    def index(self, inventory: Inventory) -> dict[str, dict]:
+    def index(self, dataset_index: DatasetIndex) -> dict[str, dict]:
         """Each split's images."""
         return {
-            split: dict(images=[inventory.relative(row.image) for row in inventory.splits[split]]) for split in SPLITS
+            split: dict(images=[dataset_index.relative(row.image) for row in dataset_index.splits[split]])
+            for split in SPLITS
         }
 
-    def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
+    def fit_to_data(self, cfg: Config, dataset_index: DatasetIndex, index: Mapping[str, Path]) -> None:
         """Points each dataset at the folder, and at the list of its split."""
         for loader, split in LOADERS.items():
-            cfg[loader].dataset.update(data_root=str(inventory.root), ann_file=str(index[split]))
+            cfg[loader].dataset.update(data_root=str(dataset_index.root), ann_file=str(index[split]))

@@ -13,17 +13,17 @@ from mmengine.structures import BaseDataElement
 from PIL import Image
 from torch import Tensor
 
-from ...data import Inventory
-from ...data.drawing import class_colours
-from ...data.layouts.base import SEGMENTATION
-from ...data.mask_values import IGNORED
+from ...data import DatasetIndex
+from ...data.formats.base import SEGMENTATION
 from ...data.records import MaskedImage
+from ...data.validate.mask_values import IGNORED
 from ...errors import InputError
-from ...report.page import Score
-from ...report.tallies import Confusion
 from ...results import Result, SegmentationResult
-from ..banded_argmax import labels_in_bands
-from ..config import replace_steps
+from ...viz.drawing import class_colours
+from ...viz.report.accumulators import Confusion
+from ...viz.report.page import Score
+from ..config_nodes import replace_steps
+from .chunked_argmax import chunked_argmax
 from .toolbox import REMEDY, DatasetMeta, ToolboxTask, coloured_classes
 
 _MASKS_SAMPLED = 100
@@ -38,26 +38,26 @@ class Segmentation(ToolboxTask):
     tta_model = 'SegTTAModel'
     results_dump = None
 
-    def split_index(self, inventory: Inventory[MaskedImage], split: str) -> dict:
+    def split_index(self, dataset_index: DatasetIndex[MaskedImage], split: str) -> dict:
         """Each image with its mask, in mmengine's format."""
         rows = [
-            dict(img_path=inventory.relative(row.image), seg_map_path=inventory.relative(row.mask))
-            for row in inventory.splits[split]
+            dict(img_path=dataset_index.relative(row.image), seg_map_path=dataset_index.relative(row.mask))
+            for row in dataset_index.splits[split]
         ]
         return dict(metainfo={}, data_list=rows)
 
-    def dataset_settings(self, inventory: Inventory) -> dict[str, object]:
+    def dataset_settings(self, dataset_index: DatasetIndex) -> dict[str, object]:
         """Our dataset for such a list. `labels` keeps each class's value in the masks."""
-        metainfo = dict(coloured_classes(inventory), labels=inventory.labels)
+        metainfo = dict(coloured_classes(dataset_index), labels=dataset_index.labels)
         return dict(type='ListedDataset', metainfo=metainfo, data_prefix=dict(img_path='', seg_map_path=''))
 
-    def fit_labels(self, cfg: Config, inventory: Inventory, steps: Sequence[dict]) -> None:
+    def fit_labels(self, cfg: Config, dataset_index: DatasetIndex, steps: Sequence[dict]) -> None:
         """Masks are read by our loader, which maps their values to classes."""
         for loader in 'LoadAnnotations', 'LoadLabelMap':
-            smoothed = dict(is_smoothed=True) if inventory.is_smoothed else {}
-            replace_steps(steps, loader, dict(type='LoadLabelMap', labels=inventory.labels, **smoothed))
+            smoothed = dict(is_smoothed=True) if dataset_index.is_smoothed else {}
+            replace_steps(steps, loader, dict(type='LoadLabelMap', labels=dataset_index.labels, **smoothed))
 
-    def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
+    def evaluator(self, dataset_index: DatasetIndex, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """mIoU."""
         return dict(type='IoUMetric', iou_metrics=['mIoU'])
 
@@ -69,7 +69,7 @@ class Segmentation(ToolboxTask):
 
     def in_little_memory(self, model: BaseModel) -> ContextManager[None]:
         """mmseg would resize the logits of every class to the image, which takes 7 GB for 150 at 4000 x 3000."""
-        return labels_in_bands(model)
+        return chunked_argmax(model)
 
     def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
         """Each pixel's class."""

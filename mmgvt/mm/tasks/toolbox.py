@@ -12,15 +12,15 @@ from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.structures import BaseDataElement
 
-from ...data import Inventory
-from ...data.drawing import palette
-from ...data.inventory import SPLITS
+from ...data import DatasetIndex
+from ...data.index import SPLITS
 from ...errors import InputError
-from ...report.tallies import Tally
 from ...results import Result
-from ..config import dicts_in, loads_labels, pipeline_of, type_name
-from ..loading import OUR_READER
-from ..pixels import take_other_pixels
+from ...viz.drawing import palette
+from ...viz.report.accumulators import Accumulator
+from ..config.pixels import take_other_pixels
+from ..config_nodes import dicts_in, loads_labels, pipeline_of, type_name
+from ..datasets import OUR_READER
 from .base import LOADERS, Task
 
 DatasetMeta = Mapping[str, Any]  # a dataset's `metainfo`: 'classes', and perhaps 'palette' and 'labels'
@@ -46,40 +46,40 @@ class ToolboxTask(Task, ABC):
     # Own data
 
     @abstractmethod
-    def split_index(self, inventory: Inventory, split: str) -> dict:
+    def split_index(self, dataset_index: DatasetIndex, split: str) -> dict:
         """The content of one split's JSON file, with paths from the data folder."""
 
     @abstractmethod
-    def dataset_settings(self, inventory: Inventory) -> dict[str, object]:
+    def dataset_settings(self, dataset_index: DatasetIndex) -> dict[str, object]:
         """The dataset's `type`, `metainfo` and `data_prefix`."""
 
-    def fit_labels(self, cfg: Config, inventory: Inventory, steps: Sequence[dict]) -> None:
+    def fit_labels(self, cfg: Config, dataset_index: DatasetIndex, steps: Sequence[dict]) -> None:
         """Makes the model and the pipelines' `steps` take this data's kind of labels."""
 
     @abstractmethod
-    def evaluator(self, inventory: Inventory, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
+    def evaluator(self, dataset_index: DatasetIndex, steps: Sequence[dict], val_index: Path) -> dict[str, object]:
         """The metric's settings."""
 
-    def index(self, inventory: Inventory) -> dict[str, dict]:
+    def index(self, dataset_index: DatasetIndex) -> dict[str, dict]:
         """The training and the validation split."""
-        return {split: self.split_index(inventory, split) for split in SPLITS}
+        return {split: self.split_index(dataset_index, split) for split in SPLITS}
 
-    def fit_to_data(self, cfg: Config, inventory: Inventory, index: Mapping[str, Path]) -> None:
+    def fit_to_data(self, cfg: Config, dataset_index: DatasetIndex, index: Mapping[str, Path]) -> None:
         """Sets the datasets, every head's classes, the evaluators and the way pixels are read."""
         for key in _STALE_KEYS:
             cfg.pop(key, None)
         for loader, split in LOADERS.items():
-            files = dict(data_root=str(inventory.root), ann_file=str(index[split]), test_mode=split == 'val')
+            files = dict(data_root=str(dataset_index.root), ann_file=str(index[split]), test_mode=split == 'val')
             pipeline = copy.deepcopy(pipeline_of(cfg[loader]))  # the loaders may share their steps
-            cfg[loader].dataset = dict(**self.dataset_settings(inventory), **files, pipeline=pipeline)
+            cfg[loader].dataset = dict(**self.dataset_settings(dataset_index), **files, pipeline=pipeline)
         for node in dicts_in([cfg.model, cfg.get('data_preprocessor')]):
             if type_name(node) != 'RPNHead':
-                _set_classes(node, inventory)
+                _set_classes(node, dataset_index)
         steps = list(dicts_in([*(cfg[loader].dataset.pipeline for loader in LOADERS), cfg.get('tta_pipeline')]))
-        self.fit_labels(cfg, inventory, steps)
-        cfg.val_evaluator, cfg.test_evaluator = (self.evaluator(inventory, steps, index['val']) for _ in range(2))
-        if not inventory.is_rgb:
-            take_other_pixels(cfg, inventory, steps)
+        self.fit_labels(cfg, dataset_index, steps)
+        cfg.val_evaluator, cfg.test_evaluator = (self.evaluator(dataset_index, steps, index['val']) for _ in range(2))
+        if not dataset_index.is_rgb:
+            take_other_pixels(cfg, dataset_index, steps)
         read_as_checked(steps)
         self.note_test_pipeline(cfg)
 
@@ -88,9 +88,9 @@ class ToolboxTask(Task, ABC):
         steps = pipeline_of(cfg.test_dataloader)
         cfg.test_pipeline = [copy.deepcopy(step) for step in steps if not loads_labels(step)]
 
-    def fit_for_testing(self, cfg: Config, inventory: Inventory, index: Path) -> None:
+    def fit_for_testing(self, cfg: Config, dataset_index: DatasetIndex, index: Path) -> None:
         """As `fit_to_data`, for a trained model. The inventory has its classes, and `index` the images to score."""
-        self.fit_to_data(cfg, inventory, dict.fromkeys(SPLITS, index))
+        self.fit_to_data(cfg, dataset_index, dict.fromkeys(SPLITS, index))
 
     def check_dataset(self, model: dict, dataset: BaseDataset, for_training: bool) -> None:
         """Each head must have the dataset's number of classes."""
@@ -115,7 +115,7 @@ class ToolboxTask(Task, ABC):
     # The report. `record` is what the dataset knows of the sample's image.
 
     @abstractmethod
-    def new_tally(self) -> Tally:
+    def new_tally(self) -> Accumulator:
         """An empty one."""
 
     @abstractmethod
@@ -133,9 +133,9 @@ class ToolboxTask(Task, ABC):
         return None
 
 
-def _set_classes(node: dict, inventory: Inventory) -> None:
+def _set_classes(node: dict, dataset_index: DatasetIndex) -> None:
     """In one head's settings, and in the class weights of its losses."""
-    count = len(inventory.classes)
+    count = len(dataset_index.classes)
     if 'num_things_classes' in node:  # the mask transformers
         before = node['num_things_classes'] + node.get('num_stuff_classes', 0)
         node.update(num_things_classes=count, num_stuff_classes=0)
@@ -147,7 +147,7 @@ def _set_classes(node: dict, inventory: Inventory) -> None:
         weights = loss.get('class_weight')
         if isinstance(weights, (list, tuple)) and len(weights) in (before, before + 1):  # the last is for "no object"
             if len(set(weights[:before])) > 1:
-                inventory.note(
+                dataset_index.note(
                     f"The config's class weights are for {before} classes, so all classes now weigh the same."
                 )
             loss['class_weight'] = [sum(weights[:before]) / before] * count + list(weights[before:])
@@ -161,6 +161,6 @@ def read_as_checked(steps: Sequence[dict]) -> None:
             step['backend_args'] = dict(OUR_READER)
 
 
-def coloured_classes(inventory: Inventory) -> dict[str, object]:
+def coloured_classes(dataset_index: DatasetIndex) -> dict[str, object]:
     """A `metainfo` with a colour for each class."""
-    return dict(classes=tuple(inventory.classes), palette=palette(len(inventory.classes)))
+    return dict(classes=tuple(dataset_index.classes), palette=palette(len(dataset_index.classes)))

@@ -1,6 +1,5 @@
 """Detecting small objects in large images: training on tiles, and predicting tile by tile."""
 
-from . import predicting, training
-from .fitting import fit_tiles
+from . import detector, transforms
 
-__all__ = ['fit_tiles', 'predicting', 'training']
+__all__ = ['detector', 'transforms']

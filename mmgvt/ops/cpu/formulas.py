@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..eager import neighborhood_formula
+from ..eager.linear import by_batched_product
 from ..padding import pad_to_multiple
 from ..pooling import pool_to_grid
-from ..reference import neighborhood_formula
-from ..reference.linear import by_batched_product
 from .block import Block, each_mixer
 from .interface import Extent, FeedForward, Linear, MaybeTensor, Norm
 from .maps import rows_by_formula, strips_by_formula

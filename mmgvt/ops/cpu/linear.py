@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..reference.linear import by_batched_product
+from ..eager.linear import by_batched_product
 from ..registry import Derivative, define
 from . import kernels
 from .interface import Extent, Linear, MaybeTensor

@@ -22,8 +22,8 @@ from typing import Any, Dict, Iterable, Iterator, Sequence
 import torch
 from filelock import FileLock, Timeout
 
-from ...files import atomic
-from ...packages import installed_version
+from ...utils.files import atomic
+from ...utils.packages import installed_version
 from .probes import Probe
 from .self_test_process import FAILED, INCOMPLETE, PASSED, Result, SelfTestProcess
 

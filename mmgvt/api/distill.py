@@ -1,0 +1,84 @@
+"""`distill`: fills in the shipped distillation config, and trains it."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.dist import is_main_process
+
+from ..mm.config import Overrides, load_config
+from ..mm.config.precision import is_float32_throughout
+from ..mm.config_nodes import dicts_in, type_name
+from ..mm.model import build_model
+from ..pretrain.student import Student
+from ..pretrain.teacher import check_size, timm_settings
+from ..pretrain.top1 import Top1, labelled_images, require_classifier
+from ..pretrain.top1 import top1 as score_top1
+from .train import RANDOM, train
+
+CONFIG = 'distill_gvt-nat-t_20k_own-images'
+_RATE, _RANDOM_START_RATE = 'optim_wrapper.optimizer.lr', 2e-3  # with no fit to keep, the rate can be higher
+_DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that our own original can be
+
+
+class Distilled(NamedTuple):
+    """What distillation leaves behind."""
+
+    work_dir: Path
+    checkpoint: Path | None  # the last one
+    top1: Top1 | None  # if asked for
+
+
+def distill(
+    images: str | Path,
+    *,
+    teacher: str | None = None,
+    teacher_weights: str | Path | None = None,
+    student: str | Path = 'tiny',
+    settings: Overrides = None,
+    size: int | None = None,
+    top1: str | Path | None = None,
+    cfg_options: Overrides = None,
+    **training: Any,
+) -> Distilled:
+    """Trains a GVT to copy a pretrained model's feature maps on the folder `images`.
+
+    `settings` is `--set`, `training` goes to `train`, and each other argument is the flag of its name.
+    """
+    cfg, plan = load_config(CONFIG, cfg_options), Student.named(str(student), settings)
+    given = dict(name=teacher, weights=teacher_weights and str(teacher_weights), size=size)
+    cfg.model.teacher.update({key: value for key, value in given.items() if value})
+    cfg.model.update(plan._asdict())
+    cfg.merge_from_dict(dict(cfg_options or {}))  # again, so that they have the last word
+    # Mistakes fail here, and not after every image has been read.
+    check_size(cfg.model.teacher.size)
+    plan.architecture()
+    labels = labelled_images(top1) if top1 else None
+    if cfg.model.teacher.name:
+        _prefer_a_donor(cfg)
+    if labels:
+        built = build_model(cfg).teacher
+        require_classifier(built.classes, built.source)
+    if (cfg.model.teacher.name and not training.get('pretrained')) or training.get('pretrained') == RANDOM:
+        cfg.merge_from_dict({_RATE: (cfg_options or {}).get(_RATE, _RANDOM_START_RATE)})
+    for step in dicts_in(cfg._cfg_dict):
+        if type_name(step) == 'LoadSquareCrop':
+            step['size'] = cfg.model.teacher.size
+    run = train(cfg, data=images, **training)
+    if not (labels and run.checkpoint and is_main_process()):
+        return Distilled(*run, None)
+    model = build_model(cfg, run.checkpoint).to(get_device())
+    model.may_use_half = not is_float32_throughout(load_config(run.work_dir))
+    return Distilled(*run, score_top1(model.classify, labels, model.size))
+
+
+def _prefer_a_donor(cfg: Config) -> None:
+    """A teacher with no `name` is run as our own original, which a student can inherit from."""
+    teacher = cfg.model.teacher
+    settings = timm_settings(teacher.name)
+    if _DONOR_NAME.match(teacher.name) and (teacher.weights or settings.hf_hub_id):
+        teacher.update(name=None, weights=teacher.weights or f'hf-hub:{settings.hf_hub_id}')

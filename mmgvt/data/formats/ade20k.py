@@ -1,0 +1,53 @@
+"""The ADE20K challenge's folder. Its 150 classes are labelled from 1, and 0 is void."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from ..findings import Defect
+from ..index import DatasetIndex
+from ..io.class_lists import ClassList, find_class_list
+from ..io.folder import Folder
+from ..io.pairing import CLASSES
+from ..io.text import read_lines
+from ..records import MaskedImage
+from ..validate.mask_classes import Convention
+from ..validate.semantic import one_mask_each, read_semantic
+from .base import SEGMENTATION, Layout, ReadOptions
+
+CLASS_COUNT = 150
+_TABLE = 'objectinfo150.txt'
+_OWN_NAME = re.compile(r'ade_(train|val)_\d{8}', re.IGNORECASE)
+_ROW = re.compile(r'(\d+)\s+[\d.]+\s+\d+\s+\d+\s+(.+)')  # its label, three statistics, and its names
+
+
+def _recognises(folder: Folder) -> bool:
+    images = folder.masks.of.get(CLASSES, {})
+    return bool(images) and (bool(folder.named(_TABLE)) or all(_OWN_NAME.fullmatch(image.stem) for image in images))
+
+
+def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
+    """Each class goes by the first of its names, or by all of them if another has that one too."""
+    names = {label: f'label {label}' for label in range(1, CLASS_COUNT + 1)}
+    for file in folder.named(_TABLE)[:1]:
+        try:
+            rows = [row for row in map(_ROW.fullmatch, read_lines(folder.root / file)) if row]
+        except Defect as defect:
+            index.refuse(defect, file)
+            break
+        firsts = Counter(row[2].split(',')[0] for row in rows)
+        names = {
+            int(row[1]): row[2] if firsts[row[2].split(',')[0]] > 1 else row[2].split(',')[0] for row in rows
+        } or names
+    return ClassList(Path("ADE20K's classes"), list(names.values()), list(names))
+
+
+def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
+    pairs = one_mask_each(folder.masks.of[CLASSES], folder.masks.orphans[CLASSES], folder, index)
+    listed = find_class_list(folder, index) or _classes(folder, index)
+    read_semantic(pairs, folder, index, Convention(listed, options.ignore_label or '0'), options.channels)
+
+
+LAYOUT = Layout('ADE20K', SEGMENTATION, _recognises, _read)

@@ -1,0 +1,28 @@
+"""What a layout consists of."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple
+
+from ..index import DatasetIndex
+from ..io.folder import Folder
+
+DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION = 'detection', 'segmentation', 'classification', 'distillation'
+CROWDS = ('auto', 'ignore', 'train')
+
+
+class ReadOptions(NamedTuple):
+    """What the user says about their data."""
+
+    channels: int | None = None  # that the model is to take
+    ignore_label: str | None = None  # the masks' void label, or 'none'
+    crowds: str = 'auto'  # what COCO's iscrowd means: one of CROWDS
+
+
+class Layout(NamedTuple):
+    """One way to arrange a data set in a folder. It is recognised only by positive evidence."""
+
+    name: str
+    task: str
+    recognises: Callable[[Folder], bool]
+    read: Callable[[DatasetIndex[Any], Folder, ReadOptions], None]  # fills the inventory with its kind of record

@@ -1,0 +1,87 @@
+"""One folder of images for each class, in the data folder or in one folder for each split."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Iterable
+
+from ..findings import Findings
+from ..index import DatasetIndex
+from ..io.folder import Folder
+from ..io.names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, VAL, folded, split_of, tidy, words
+from ..records import ClassifiedImage
+from ..splits.declared import given_splits
+from .base import CLASSIFICATION, Layout, ReadOptions
+
+_NO_CLASSES = IMAGE_WORDS | {'jpeg', 'png', 'left', 'bit', 'labels', 'masks', 'annotations'}  # names made only of these
+
+
+def _has_split_folders(folder: Folder) -> bool:
+    """A folder named `train` is a split only if it holds classes. If it holds images, it is the class of trains."""
+    paths = {image.parts[folder.wrappers : -1] for image in folder.images}
+    return any(len(parts) > 1 and split_of(parts[:1]) for parts in paths)
+
+
+def _class_names(folder: Folder) -> dict[Path, str | None]:
+    depth = folder.wrappers + _has_split_folders(folder)
+    shared = {image.parts[depth] for image in folder.images if len(image.parts) > depth + 1}
+    if len(shared) == 1:  # as in train/images/cat
+        depth += 1
+    return {image: tidy(image.parts[depth]) if len(image.parts) > depth + 1 else None for image in folder.images}
+
+
+def _name_splits(names: list[str]) -> bool:
+    """`train` or `valid` alone may be a class. Two splits' names are splits, and so is `val` or `test`."""
+    splits = {split_of([name]) for name in names} - {None}
+    return len(splits) > 1 or any(folded(name) in (VAL, 'validation', TEST) for name in names)
+
+
+def _recognises(folder: Folder) -> bool:
+    names = set(_class_names(folder).values()) - {None}
+    are_splits = not _has_split_folders(folder) and _name_splits(list(map(str, names)))
+    has_roles = any(words(str(name)) and set(words(str(name))) <= _NO_CLASSES for name in names)
+    return len(names) > 1 and not are_splits and not has_roles and not folder.masks.files()
+
+
+def readable(images: Iterable[Path], index: DatasetIndex) -> list[Path]:
+    """The images whose format can be read. A few others are left out."""
+    images, dropped = list(images), Findings()
+    for image in (image for image in images if image.suffix.lower() in UNREADABLE_SUFFIXES):
+        dropped.add(
+            'Images are in a format that cannot be read', image.as_posix(), remedy='Convert them to JPEG or PNG.'
+        )
+    index.tolerate(dropped, len(images), 'images')
+    return [image for image in images if image.suffix.lower() not in UNREADABLE_SUFFIXES]
+
+
+def split_by_name(folder: Folder) -> dict[Path, str | None]:
+    """Only the highest folder may name a split, since a class may be named like one."""
+    has_splits = _has_split_folders(folder)
+    return {x: split_of(x.parts[folder.wrappers : -1][:1]) if has_splits else None for x in folder.images}
+
+
+def _read(index: DatasetIndex[ClassifiedImage], folder: Folder, options: ReadOptions) -> None:
+    names, by_name = _class_names(folder), split_by_name(folder)
+    splits = given_splits(readable(folder.images, index), folder, index, by_name=by_name.get)
+    index.classes = sorted({str(names[x]) for x, split in splits.items() if split == TRAIN and names[x]})
+    if len(index.classes) < 2:
+        index.problem('The training split has fewer than two class folders, such as train/cat and train/dog.')
+        return
+    exact = {name: label for label, name in enumerate(index.classes)}
+    loose = {folded(name): label for name, label in exact.items()}
+    labels, strays = {}, Findings()
+    for image, split in splits.items():
+        name = names[image]
+        if name is None:
+            if split != TEST:
+                strays.add('Images are in no class folder', image.as_posix())
+        elif name in exact or folded(name) in loose:
+            labels[image] = exact.get(name, loose.get(folded(name), 0))
+        else:
+            index.problem('Images are of a class that has no training folder', image, repr(name), 'Use its name.')
+    index.tolerate(strays, len(splits), 'images')
+    for image in folder.pictures.read(labels, index, options.channels):
+        index.splits.setdefault(splits[image], []).append(ClassifiedImage(folder.root / image, labels[image]))
+
+
+LAYOUT = Layout('class folders', CLASSIFICATION, _recognises, _read)

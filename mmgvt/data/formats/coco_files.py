@@ -1,0 +1,148 @@
+"""Finding and parsing COCO's JSON files."""
+
+from __future__ import annotations
+
+import json
+import mmap
+from array import array
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..findings import Defect
+from ..index import DatasetIndex
+from ..io.folder import Folder
+from ..io.image_finder import AMBIGUOUS, ImageFinder
+from ..io.names import TEST, VAL, stem_of, tidy, words
+from ..io.text import read_bytes
+
+LARGEST_FILE = 1 << 33  # bytes; COCO's training file has a sixteenth of that
+_OTHER_TASKS = {'captions', 'keypoints', 'stuff', 'panoptic', 'info'}
+_FEW_FILES = 8  # with more, they are likely to be one for each image
+
+
+class CocoFile(NamedTuple):
+    """One file's three lists, and the split that it is of."""
+
+    path: Path
+    split: str
+    images: list[dict]
+    annotations: list[dict]
+    categories: list[dict]
+
+    def used_categories(self) -> set[object]:
+        """The ids of those that have objects."""
+        return {identity(annotation.get('category_id')) for annotation in self.annotations}
+
+
+def _lists_images(path: Path) -> bool:
+    """Without parsing, so that a file which was cut short is recognised too."""
+    with suppress(OSError, ValueError), open(path, 'rb') as file, mmap.mmap(
+        file.fileno(), 0, access=mmap.ACCESS_READ
+    ) as text:
+        keys = '"images"', '"file_name"'
+        return any(all(text.find(key.encode(code)) >= 0 for key in keys) for code in ('utf-8', 'utf-16-le'))
+    return False
+
+
+def _files_with_images(folder: Folder) -> list[Path]:
+    candidates = folder.with_suffix('.json')
+    stems = {stem_of(image.name) for image in folder.images} if len(candidates) > _FEW_FILES else set()
+    return [path for path in candidates if stem_of(path.name) not in stems and _lists_images(folder.root / path)]
+
+
+def annotation_files(folder: Folder) -> list[Path]:
+    """The folder's COCO files of objects."""
+    files = _files_with_images(folder)
+    files = [path for path in files if not _OTHER_TASKS & set(words(path.name))]
+    named = [path for path in files if 'instances' in words(path.name)]  # Datumaro writes labels_train.json beside it
+    return [path for path in files if not (named and words(path.name)[:1] == ('labels',))]
+
+
+def identity(value: object) -> object:
+    """Ids may be written 7, 7.0 or "7"."""
+    if type(value) is int:
+        return value
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    return int(text) if text.isdecimal() and len(text) < 40 and text == str(int(text)) else text
+
+
+def _compact(entry: dict) -> dict:
+    """Polygons are most of a large file, and arrays hold them in a quarter of the memory."""
+    polygons = entry.get('segmentation')
+    if type(polygons) is list and polygons != [[]]:
+        with suppress(TypeError, OverflowError):
+            entry['segmentation'] = [array('d', polygon) for polygon in polygons]
+    return entry
+
+
+def _parse(path: Path) -> dict:
+    try:
+        document = json.loads(read_bytes(path, LARGEST_FILE), object_hook=_compact)
+    except Defect:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise Defect('Files are not valid JSON in UTF-8', error, 'Export them again.') from error
+    return document if isinstance(document, dict) else {}
+
+
+def load(path: Path, split: str, root: Path) -> CocoFile:
+    """Raises a `Defect` unless the file has the three lists."""
+    document = _parse(root / path)
+    for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
+        entries = document.get(key)
+        if not isinstance(entries, list) or not all(isinstance(e, dict) and e.keys() >= needed for e in entries):
+            detail = f'"{key}" must be a list of objects' + (f' with {sorted(needed)}' if needed else '')
+            raise Defect('Files lack a part that COCO has', detail)
+    return CocoFile(path, split, document['images'], document['annotations'], document['categories'])
+
+
+def _is_parent(category: dict, groups: Counter) -> bool:
+    """Whether it is in no group itself, and names the group of another category."""
+    is_root = str(category.get('supercategory')).lower() in ('none', '')
+    return is_root and groups[str(category['name'])] > (category.get('supercategory') == category['name'])
+
+
+def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
+    """From id to name, in the order of the ids. Roboflow's parent of all the classes is left out."""
+    used, names = file.used_categories(), {}
+    groups = Counter(str(category.get('supercategory')) for category in file.categories)
+    for category in file.categories:
+        key, name = identity(category['id']), '' if category['name'] is None else tidy(str(category['name']))
+        if name and key not in used and _is_parent(category, groups):
+            index.note(f'The category {name!r} has no objects and only groups the others, so it is no class.')
+        elif key in names or not name:
+            index.problem('Categories are unnamed, or repeat an id', file.path, f'id {key}', 'Give each its own.')
+        else:
+            names[key] = name
+    for name, count in Counter(name for key, name in names.items() if key in used).items():
+        if count > 1:
+            remedy = 'Give them one id if they are one class, or else different names.'
+            index.problem('Categories with objects repeat a name', file.path, repr(name), remedy)
+    return dict(sorted(names.items(), key=lambda item: (len(str(item[0])), str(item[0]))))
+
+
+def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
+    """The images that a validation or a test file lists, each with its split. All splits may share one folder."""
+    splits = {path: folder.split_of(path, with_name=True) for path in _files_with_images(folder)}
+    held_out = {path: split for path, split in splits.items() if split in (VAL, TEST)}
+    find, found = ImageFinder(folder) if held_out else None, {}
+    for path, split in held_out.items():
+        assert find is not None and split is not None
+        try:
+            images = _parse(folder.root / path).get('images')
+        except Defect as defect:
+            index.refuse(defect, path)
+            continue
+        names = (
+            [str(entry.get('file_name')) for entry in images if isinstance(entry, dict)]
+            if isinstance(images, list)
+            else []
+        )
+        for image in find(names, path, split):
+            if isinstance(image, Path):
+                found[image] = split
+            elif image.what == AMBIGUOUS:  # either might be trained on
+                index.refuse(image, path)
+    return found

@@ -1,0 +1,125 @@
+"""What a check finds in a data folder."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from .findings import Defect, Findings
+from .io.names import TEST, TRAIN, VAL
+from .records import Record
+
+SPLITS = (TRAIN, VAL)  # that a run reads
+_CLASSES_SHOWN, _ROWS_SHOWN = 20, 200
+_FEW, _FEW_SHARE = 3, 0.1
+
+RecordType = TypeVar('RecordType', bound=Record)
+
+
+@dataclass
+class DatasetIndex(Generic[RecordType]):
+    """A folder's records by split. They are sound only if there are no `problems`."""
+
+    root: Path
+    task: str = ''
+    layout: str = ''
+    classes: list[str] = field(default_factory=list)
+    splits: dict[str, list[RecordType]] = field(default_factory=dict)
+    other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, each with its layout
+    channels: int = 3
+    is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
+    has_masks: bool = False  # detection
+    category_ids: dict[str, dict[str, object]] = field(default_factory=dict)  # detection: by split, each name's own id
+    labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
+    is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
+    test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
+    is_test_damaged: bool = False
+    _problems: Findings = field(default_factory=Findings)
+    _notes: Findings = field(default_factory=Findings)
+
+    @property
+    def problems(self) -> list[str]:
+        """One line for each kind of thing that would make a run wrong."""
+        return list(map(str, self._problems.values()))
+
+    @property
+    def notes(self) -> list[str]:
+        """One line for each kind of thing that was mended, left out or changed."""
+        return list(map(str, self._notes.values()))
+
+    def problem(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
+        """Records something that would make a run wrong. `what` is its kind, so it names no file."""
+        if file in self.test_files:
+            self.is_test_damaged = True
+            self.note(f'In the test split: {what}', file, detail, remedy)
+        else:
+            self._problems.add(what, self.relative(file) if file else '', detail, remedy)
+
+    def refuse(self, defect: Defect, file: Path) -> None:
+        """Records a file's defect as a problem."""
+        self.problem(defect.what, file, defect.detail, defect.remedy)
+
+    def note(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
+        """Records something that the user should know."""
+        self._notes.add(what, self.relative(file) if file else '', detail, remedy)
+
+    def tolerate(self, dropped: Findings, total: int, things: str) -> None:
+        """A few of `total` things may be dropped with a note. More than a few mean that the data is misread."""
+        count = sum(finding.count for finding in dropped.values())
+        is_few = count <= max(_FEW, _FEW_SHARE * total) and 2 * count < total
+        for finding in dropped.values():
+            finding.what += ', and are left out' if is_few else f', and {count} of {total} {things} are unusable'
+            (self._notes if is_few else self._problems)[finding.what] = finding
+
+    def relative(self, path: Path) -> str:
+        """A file's path from the data folder, with forward slashes."""
+        return (path.relative_to(self.root) if path.is_absolute() else path).as_posix()
+
+    def counts(self, split: str) -> dict[str, int]:
+        """For each class, its usable objects; or for masks and class folders, the images that show it."""
+        seen = Counter(label for record in self.splits.get(split, []) for label in record.usable_labels())
+        return {name: seen[label] for label, name in enumerate(self.classes)}
+
+    def _shown_splits(self) -> list[str]:
+        return [*SPLITS, *([TEST] if self.splits.get(TEST) else [])]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `mmgvt check --json` prints."""
+        sizes = {name: len(self.splits.get(name, [])) for name in self._shown_splits()}
+        return dict(
+            task=self.task,
+            layout=self.layout,
+            other_tasks=self.other_tasks,
+            classes=self.classes,
+            channels=self.channels,
+            splits={name: dict(images=size, objects=self.counts(name)) for name, size in sizes.items()},
+            notes=self.notes,
+            problems=self.problems,
+        )
+
+    def _table(self) -> list[str]:
+        counts = {split: self.counts(split) for split in self._shown_splits()}
+        rows = [['objects' if self.task == 'detection' else 'images', *counts]]
+        rows += [[name, *(str(each[name]) for each in counts.values())] for name in self.classes[:_ROWS_SHOWN]]
+        lines = [''.join(f'{cell:>9}' for cell in cells) + f'  {name}' for name, *cells in rows]
+        return lines + (['  ... --json lists every class'] if len(self.classes) > _ROWS_SHOWN else [])
+
+    def report(self) -> str:
+        """What `mmgvt check` prints."""
+        sizes = ', '.join(f'{len(self.splits.get(split, []))} {split}' for split in self._shown_splits())
+        names = ', '.join(self.classes[:_CLASSES_SHOWN]) + (', ...' if len(self.classes) > _CLASSES_SHOWN else '')
+        return '\n'.join(
+            [
+                f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); layout: {self.layout}',
+                *(
+                    f'It also serves {task} ({layout}): the config decides.'
+                    for task, layout in self.other_tasks.items()
+                ),
+                *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
+                *(f'NOTE {note}' for note in self.notes),
+                *(f'PROBLEM {problem}' for problem in self.problems),
+                f'{len(self.problems)} kind(s) of problem found.' if self.problems else 'No problems found.',
+            ]
+        )

@@ -1,0 +1,83 @@
+"""Finding the images that a label file or a list names. A missing one is never replaced by a namesake."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Callable, Sequence
+from urllib.parse import unquote
+
+from ..findings import Defect
+from .folder import Folder
+from .names import TRAIN, folded, is_image, stem_of
+
+MISSING, AMBIGUOUS = 'Images are missing', 'Names fit several images'
+_PUT_BACK = 'Put them in the data folder, or remove their labels.'
+
+
+def parts_of(name: str) -> list[str]:
+    """A path as any system writes it."""
+    return [part for part in name.strip().replace('\\', '/').split('/') if part not in ('', '.', '..')] or ['']
+
+
+class ImageFinder:
+    """Matches a name by its tail, whatever its separators, letter case or leading folders."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._by_tail: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for path in folder.photos:
+            for name in {folded(path.name), stem_of(path.name)}:
+                self._by_tail[name,].append(path)
+                if len(path.parts) > 1:
+                    self._by_tail[folded(path.parts[-2]), name].append(path)
+
+    def _matches(self, parts: list[str]) -> tuple[list[Path], bool]:
+        """The images with the longest matching tail, and whether a folder is part of it."""
+        name = folded(parts[-1])
+        name = name if (name,) in self._by_tail else folded(unquote(parts[-1]))  # as Label Studio writes them
+        in_folder = self._by_tail.get((folded(parts[-2]), name)) if len(parts) > 1 else None
+        if not in_folder:
+            return self._by_tail.get((name,), []), False
+        for depth in range(3, len(parts) + 1):
+            deeper = [
+                path
+                for path in in_folder
+                if list(map(folded, path.parts[-depth : 1 - depth])) == [folded(parts[-depth])]
+            ]
+            if not deeper:
+                break
+            in_folder = deeper
+        return in_folder, True
+
+    def _home(self, candidates: Sequence[list[Path]], source: Path, split: str | None) -> Callable[[Path], bool]:
+        """Where a file's images are: in its own folder if any is, or in its split's, or in one of no split."""
+        own, split_of = source.parts[:-1], self._folder.split_of
+        homes: list[Callable[[Path], bool]] = [
+            lambda path: len(own) > self._folder.wrappers and path.parts[: len(own)] == own,
+            lambda path: split is not None and split_of(path) == split,
+            lambda path: split is None or split_of(path) is None,
+            lambda path: split_of(path) == TRAIN,  # a validation list that was cut from the training images
+        ]
+        return next((home for home in homes if any(any(map(home, paths)) for paths in candidates)), homes[1])
+
+    def __call__(self, names: Sequence[str], source: Path, split: str | None) -> list[Path | Defect]:
+        """For each of the `names` that the file `source` gives for a split, its image or why there is none."""
+        wanted = list(map(parts_of, names))
+        matches = list(map(self._matches, wanted))
+        is_at_home = self._home([paths for paths, _ in matches], source, split)
+        folders_exist = any(by_folder for _, by_folder in matches)
+        found: list[Path | Defect] = []
+        for name, parts, (paths, by_folder) in zip(names, wanted, matches):
+            if not by_folder:
+                paths = [] if len(parts) > 1 and folders_exist else list(filter(is_at_home, paths))
+            if len(paths) > 1:
+                paths = list(filter(is_at_home, paths)) or paths
+                paths = [path for path in paths if path in (Path(*parts), source.parent.joinpath(*parts))] or paths
+                paths = [path for path in paths if path.name == parts[-1] or not is_image(Path(parts[-1]))] or paths
+            if len(paths) > 1:
+                both = f'{name} could be {paths[0]} or {paths[1]}'
+                found.append(Defect(AMBIGUOUS, both, 'Give each with its folder.'))
+            else:
+                found.append(paths[0] if paths else Defect(MISSING, name, _PUT_BACK))
+        return found

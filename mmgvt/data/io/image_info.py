@@ -1,0 +1,160 @@
+"""Examining many image files at once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from ...utils.progress import track
+from ..findings import Defect
+from ..index import DatasetIndex
+from ..records import Size
+from ..splits.duplicates import Signature, signature_of
+from . import jpeg
+from .images import EXIF_ORIENTATION, as_array, channels_of, is_deep, opened
+
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_BATCH = 256  # files that a process reads at a time, at most
+_READ_ALONE = 200  # for fewer files, starting processes does not pay
+_MOST_PROCESSES = 16
+_LOT_BYTES = 1 << 14
+
+Job = TypeVar('Job')
+Result = TypeVar('Result')
+
+
+class Picture(NamedTuple):
+    """What reading an image file found."""
+
+    size: Size  # as shown, after any EXIF rotation
+    turned: bool  # whether EXIF swaps the two
+    channels: int
+    is_8_bit: bool  # and not an array
+    signature: Signature
+    lot: bytes  # a digest of the file's size and middle, which no decoder's version changes
+
+
+def _lot_of(path: Path) -> bytes:
+    with open(path, 'rb') as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size // 2 - _LOT_BYTES // 2))
+        return hashlib.blake2b(b'%d' % size + file.read(_LOT_BYTES), digest_size=8).digest()
+
+
+def describe(path: Path) -> Picture:
+    """Decodes the whole file, since a damaged one has a good header."""
+    array = as_array(path)
+    if array is not None:
+        grey = Image.fromarray(array.mean(2, dtype=np.float32))
+        return Picture(grey.size, False, array.shape[2], False, signature_of(grey), _lot_of(path))
+    with opened(path) as image:
+        (width, height), channels = image.size, channels_of(image)
+        turned = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
+        small = jpeg.decode_small(path) if image.format in ('JPEG', 'MPO') and jpeg.can_find_damage() else None
+        if small is None:
+            image.draft('L', (1, 1))  # a JPEG then decodes at an eighth of its size
+            grey = image.convert('F' if is_deep(image) else 'L')
+        else:
+            grey = Image.fromarray(small)
+        size = (height, width) if turned else (width, height)
+        return Picture(size, turned, channels, not is_deep(image), signature_of(grey), _lot_of(path))
+
+
+def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Defect:
+    try:
+        return function(job)
+    except Defect as defect:
+        return defect
+    except Exception as error:  # decoders raise all kinds; each becomes that file's defect
+        detail = str(error) or type(error).__name__
+        return Defect('Files are damaged or unreadable', detail, 'Copy them again, or remove them and their labels.')
+
+
+def examine(function: Callable[[Job], Result], jobs: Sequence[Job], what: str) -> list[Result | Defect]:
+    """`function` of each job, or why it failed, with a progress bar."""
+    processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+    with ProcessPoolExecutor(processes) as pool:
+        attempt, batch = partial(_attempt, function), min(_BATCH, len(jobs) // (4 * processes) + 1)
+        results = pool.map(attempt, jobs, chunksize=batch) if len(jobs) > _READ_ALONE else map(attempt, jobs)
+        return [result for _, result in zip(track(jobs, f'Reading {len(jobs)} {what}'), results)]
+
+
+def _describe_below(root: str, name: str) -> Picture:
+    return describe(Path(root, name))
+
+
+class Pictures:
+    """Describes each of a folder's images once, however many layouts ask."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._known: dict[Path, Picture | Defect] = {}
+
+    def __getitem__(self, image: Path) -> Picture:
+        """Of an image that has been `read`."""
+        picture = self._known[image]
+        assert isinstance(picture, Picture)
+        return picture
+
+    def read(self, images: Iterable[Path], index: DatasetIndex, channels: int | None) -> dict[Path, Picture]:
+        """The images that can be read; the others become problems. Also settles the model's input."""
+        images = list(dict.fromkeys(images))
+        new = [image for image in images if image not in self._known]
+        self._known.update(zip(new, examine(partial(_describe_below, str(self._root)), list(map(str, new)), 'images')))
+        pictures = {}
+        for image in images:
+            found = self._known[image]
+            if isinstance(found, Defect):
+                index.refuse(found, image)
+            else:
+                pictures[image] = found
+        _settle_channels(pictures, index, channels)
+        return pictures
+
+
+def _settle_channels(pictures: dict[Path, Picture], index: DatasetIndex, channels: int | None) -> None:
+    """A mix of ordinary grey, colour and transparent images is read as colour."""
+    used = (picture for path, picture in pictures.items() if path not in index.test_files)
+    kinds = Counter((picture.channels, picture.is_8_bit) for picture in used)
+    if not kinds:
+        return
+    (count, ordinary), _ = kinds.most_common(1)[0]
+    index.channels = channels or (3 if ordinary and len(kinds) > 1 else count)
+    index.is_rgb = ordinary and index.channels == 3
+    converts = ordinary and index.channels in (1, 3)
+    for path, picture in pictures.items():
+        if picture.is_8_bit != ordinary or (picture.channels != index.channels and not converts):
+            detail = f'{picture.channels} {"8-bit" if picture.is_8_bit else "deep or array"} channel(s)'
+            index.problem('Images are unlike the rest, or unlike --channels', path, detail, 'Convert them.')
+    if index.channels == 4 and ordinary and channels is None:
+        index.note('The images have a fourth channel. If it is mere transparency, pass --channels 3.')
+
+
+def stated_size(width: Any, height: Any) -> Size | None:
+    """The size that a label file gives its image; None if it gives none, as some do by writing 0."""
+    with suppress(TypeError, ValueError, OverflowError):
+        size = round(float(width)), round(float(height))
+        return size if min(size) > 0 else None
+    return None
+
+
+def has_size(image: Path, picture: Picture, size: Size | None, source: Path, index: DatasetIndex) -> bool:
+    """Whether the picture has the `size` that the file `source` gives it. If not, that is a problem."""
+    if size is None or picture.size == size:
+        return True
+    detail = f'{picture.size[0]}x{picture.size[1]}, but {source.name} says {size[0]}x{size[1]}'
+    if picture.turned and picture.size == size[::-1]:
+        what, remedy = 'Labels ignore the EXIF tag that rotates their images', 'Remove the tag, or rotate the labels.'
+    else:
+        what, remedy = 'Images have another size than their labels', 'Use the images that were labelled.'
+    index.problem(what, image, detail, remedy)
+    return False

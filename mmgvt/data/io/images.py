@@ -1,0 +1,157 @@
+"""The one reader of images and label maps, for checking, training and predicting."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Iterator, Sequence, Tuple, cast
+
+import numpy as np
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
+
+from ..findings import Defect
+from .names import UNREADABLE_SUFFIXES
+
+Window = Tuple[int, int, int, int]  # left, top, right, bottom
+
+MOST_PIXELS = 100_000_000
+MOST_VALUES = 4 * MOST_PIXELS  # of an array with many channels
+COLOUR = 1 << 24  # marks a label as a colour, whose red, green and blue are the three bytes below
+EXIF_ORIENTATION = 274
+_TIFF_BITS, _TIFF_SAMPLES = 258, 277
+_PNG_DEPTH_BYTE = 24
+
+
+def require_readable_size(pixels: int, values: int = 0) -> None:
+    """Refuses an image before any memory is taken for it."""
+    if pixels > MOST_PIXELS or values > MOST_VALUES:
+        what = f'Images have more than {MOST_PIXELS:,} pixels, or {MOST_VALUES:,} values'
+        raise Defect(what, f'{max(pixels, values):,}', 'Cut them into smaller ones.')
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """A file whose header has been read."""
+    if path.suffix.lower() in UNREADABLE_SUFFIXES:
+        raise Defect('Images are in a format that cannot be read', path.suffix, 'Convert them to JPEG or PNG.')
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore', Image.DecompressionBombWarning)
+            image = Image.open(path)
+    except Image.DecompressionBombError:
+        require_readable_size(2 * MOST_PIXELS)
+        raise
+    with image:
+        require_readable_size(image.width * image.height)
+        yield image
+
+
+def _deep_colour_png(path: Path) -> np.ndarray | None:
+    """Pillow would keep only the high byte of each value."""
+    with opened(path) as image, open(path, 'rb') as file:
+        if image.format != 'PNG' or image.mode not in ('RGB', 'RGBA') or file.read(32)[_PNG_DEPTH_BYTE] != 16:
+            return None
+    import cv2
+
+    array = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
+    if array is None:
+        raise OSError('the PNG data is damaged')
+    return array[..., ::-1]
+
+
+def _deep_tiff(path: Path) -> np.ndarray | None:
+    with suppress(UnidentifiedImageError), opened(path) as any_image:
+        if any_image.format != 'TIFF':  # another kind of file under that name
+            return None
+        image = cast(TiffImagePlugin.TiffImageFile, any_image)
+        samples, bits = image.tag_v2.get(_TIFF_SAMPLES, 1), max(image.tag_v2.get(_TIFF_BITS, (1,)))
+        if image.n_frames == 1 and samples == len(image.getbands()) and (samples == 1 or bits == 8):
+            return None
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        require_readable_size(0, file.series[0].size)
+        return file.asarray()
+
+
+def as_array(path: Path) -> np.ndarray | None:
+    """(H, W, C) for the files that Pillow would refuse or truncate: NumPy's, and deep or many-channel ones."""
+    suffix, array = path.suffix.lower(), None
+    if suffix == '.npy':
+        array = np.load(path, mmap_mode='r', allow_pickle=False)
+        require_readable_size(0, array.size)
+    elif suffix in ('.tif', '.tiff'):
+        array = _deep_tiff(path)
+    elif suffix == '.png':
+        array = _deep_colour_png(path)
+    if array is None:
+        return None
+    if array.ndim not in (2, 3) or not array.size or not np.isfinite(array).all():
+        raise ValueError(f'an image needs 2 or 3 axes and finite values; its shape is {array.shape}')
+    array = np.atleast_3d(np.array(array))
+    return np.moveaxis(array, 0, 2) if array.shape[0] < min(array.shape[1:]) and suffix != '.png' else array
+
+
+def channels_of(image: Image.Image) -> int:
+    """An alpha channel counts only if it is used."""
+    if image.mode == 'RGBA' and image.getchannel('A').getextrema() != (255, 255):
+        return 4
+    return 1 if image.mode in ('1', 'L', 'LA', 'F') or image.mode.startswith('I') else 3
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether its values are more than bytes."""
+    return image.mode == 'F' or image.mode.startswith('I')
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # Pillow turns a TIFF as it loads it
+    return ImageOps.exif_transpose(image) if image.getexif().get(EXIF_ORIENTATION, 1) != 1 else image
+
+
+def read_pixels(path: Path, channels: int | None = None, window: Window | None = None) -> np.ndarray:
+    """(H, W, C), upright, colours in RGB order. With `window`, only that part of the upright image."""
+    array = as_array(path)
+    if array is not None and window:
+        array = array[window[1] : window[3], window[0] : window[2]]
+    elif array is None:
+        with opened(path) as stored:
+            image = _upright(stored).crop(window) if window else _upright(stored)
+            mode = {1: 'L', 3: 'RGB', 4: 'RGBA'}.get(channels or channels_of(image))
+            converts = mode not in (None, 'RGBA', image.mode) and not is_deep(image)
+            array = np.atleast_3d(np.asarray(image.convert(mode) if converts else image))
+    if channels not in (None, array.shape[2]):
+        raise ValueError(f'{path} has {array.shape[2]} channel(s), and the model takes {channels}')
+    return array
+
+
+def pack(colours: np.ndarray | Sequence[int]) -> np.ndarray:
+    """(..., 3) bytes to labels."""
+    red, green, blue = np.moveaxis(np.asarray(colours).astype(np.uint32), -1, 0)
+    return COLOUR | red << 16 | green << 8 | blue
+
+
+def unpack(labels: np.ndarray | int) -> np.ndarray:
+    """Labels that are colours, as (..., 3) bytes."""
+    return np.stack([np.asarray(labels) >> shift & 255 for shift in (16, 8, 0)], -1).astype(np.uint8)
+
+
+def read_labels(path: Path, by_colour: bool = False) -> np.ndarray:
+    """(H, W) uint32. Grey gives its values, a palette its indices and colour its `pack`ed colours.
+
+    With `by_colour`, all three give their colours.
+    """
+    array = as_array(path)
+    if array is None:
+        with opened(path) as stored:
+            image = _upright(stored)
+            array = np.atleast_3d(np.asarray(image.convert('RGB') if by_colour else image))
+            array = array[..., :-1] if image.mode in ('LA', 'RGBA') and not by_colour else array
+    if array.shape[2] == 3 and array.dtype == np.uint8 and (by_colour or (array != array[..., :1]).any()):
+        return pack(array)
+    labels = array[..., 0].astype(np.uint16)
+    is_exact = array.dtype in (np.uint8, np.uint16) and array.shape[2] == 1
+    if not is_exact and (labels[..., None] != array).any():
+        raise Defect('Masks hold values that are not labels', '', 'Use one whole number to 65535 for each pixel.')
+    return labels.astype(np.uint32)

@@ -1,0 +1,30 @@
+"""Reading the small text files of a data set."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..findings import Defect
+
+LARGEST_TEXT = 1 << 28  # bytes, of any label file or list but COCO's
+
+
+def read_bytes(path: Path, most: int = LARGEST_TEXT) -> bytes:
+    """A whole file of at most `most` bytes."""
+    try:
+        if path.stat().st_size > most:
+            raise Defect(f'Label files are larger than {most:,} bytes', remedy='Divide them into several.')
+        return path.read_bytes()
+    except OSError as error:
+        raise Defect('Files are damaged or unreadable', error.strerror) from error
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not empty, without the spaces around them."""
+    try:
+        text = read_bytes(path).decode('utf-8-sig')
+        if '\0' in text:
+            raise UnicodeError
+    except UnicodeError as error:
+        raise Defect('Text files are not in UTF-8', remedy='Save them as UTF-8.') from error
+    return [line.strip() for line in text.splitlines() if line.strip()]

@@ -1,0 +1,1 @@
+"""Deciding which images are for training, validation and testing."""

@@ -1,0 +1,102 @@
+"""Checking one object's box and mask. Each function returns a clean value or raises a `Defect`."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from typing import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from ..findings import Defect
+from ..io import rle
+from ..records import Box, Mask, RunLengths, Size
+
+_OVERSHOOT_PIXELS, _OVERSHOOT_SHARE = 2, 0.05  # how far a box may leave its image: so much, plus this share of it
+_SLACK = 2  # pixels
+_BAD_NUMBERS = 'Shapes are not lists of finite numbers'
+
+
+def numbers(values: object) -> Sequence[float]:
+    """Numbers may have been written as text."""
+    try:
+        found = (
+            values if isinstance(values, array) else [float(x) for x in values] if isinstance(values, list) else None
+        )
+    except (TypeError, ValueError, OverflowError):
+        found = None
+    if found is None or not math.isfinite(sum(found)):
+        raise Defect(_BAD_NUMBERS, values)
+    return found
+
+
+def clipped(box: Box, size: Size) -> Box:
+    """The part of a box that is inside the image. It must be a pixel across, or mmdet would skip it."""
+    x, y, width, height = box
+    if x < 0 or y < 0 or x + width > size[0] or y + height > size[1]:
+        left, top = max(x, 0), max(y, 0)
+        box = [left, top, min(x + width, size[0]) - left, min(y + height, size[1]) - top]
+    if box[2] < 1 or box[3] < 1:
+        remedy = 'Boxes are [x, y, width, height] in pixels, not fractions.' if 0 < max(width, height) <= 1 else ''
+        raise Defect('Objects are under a pixel wide or high', [x, y, width, height], remedy)
+    return box
+
+
+def clean_box(values: object, size: Size) -> Box:
+    """A box may overshoot the image a little, as labelling tools allow; it is then clipped."""
+    box = numbers(values)
+    if len(box) != 4:
+        raise Defect('Boxes do not have four numbers', values)
+    x, y, width, height = box
+    overshoot = max(-x, -y, x + width - size[0], y + height - size[1])
+    if overshoot > 0 and overshoot > _OVERSHOOT_PIXELS + _OVERSHOOT_SHARE * max(size):
+        remedy = 'Were they written as corners or centres, or for images of another size?'
+        raise Defect('Boxes leave their images', f'{[round(side, 1) for side in box]} in {size[0]}x{size[1]}', remedy)
+    return clipped(box, size)
+
+
+def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
+    """Polygons, or run lengths that cover the image; and the box around them."""
+    width, height = size
+    if isinstance(mask, dict):
+        if mask.get('size') != [height, width]:
+            raise Defect(rle.BROKEN, f'its size is {mask.get("size")}, and the image is [{height}, {width}]')
+        runs = rle.runs_of(mask.get('counts'), width * height)
+        counts = mask['counts'] if isinstance(mask['counts'], str) else runs.tolist()
+        return RunLengths(size=[height, width], counts=counts), clipped(rle.box_of_runs(runs, height), size)
+    listed = mask if isinstance(mask, list) and isinstance(mask[0], (list, array)) else [mask]
+    polygons = [polygon for polygon in map(numbers, listed) if len(polygon) >= 6]  # a stray point or line is no loss
+    if not polygons or any(len(polygon) % 2 for polygon in polygons):
+        raise Defect('Polygons lack an x and a y for each of 3 points or more', f'{len(listed[0])} numbers')  # type: ignore[arg-type]
+    joined = polygons[0] if len(polygons) == 1 else [value for polygon in polygons for value in polygon]
+    xs, ys = joined[::2], joined[1::2]
+    left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+    if left < -width or top < -height or right > 2 * width or bottom > 2 * height:
+        raise Defect('Polygons lie far outside their images', f'to ({right:.0f}, {bottom:.0f}) in {width}x{height}')
+    return polygons, clipped([left, top, right - left, bottom - top], size)
+
+
+def overlap(first: Box, second: Box) -> float:
+    """Two boxes' intersection over their union, with both a little grown so that rounding counts for less."""
+    across = min(first[0] + first[2], second[0] + second[2]) - max(first[0], second[0]) + _SLACK
+    down = min(first[1] + first[3], second[1] + second[3]) - max(first[1], second[1]) + _SLACK
+    both = (first[2] + _SLACK) * (first[3] + _SLACK) + (second[2] + _SLACK) * (second[3] + _SLACK)
+    return across * down / (both - across * down) if across > 0 and down > 0 else 0.0
+
+
+def other_readings(box: Box, size: Size) -> list[Box]:
+    """What four numbers mean if they are corners or a centre and a size, in pixels or in fractions of the image."""
+    scaled = [value * side for value, side in zip(box, size * 2)]
+    corners_and_centres = [([a, b, c - a, d - b], [a - c / 2, b - d / 2, c, d]) for a, b, c, d in (box, scaled)]
+    return [scaled, *corners_and_centres[0], *corners_and_centres[1]]
+
+
+def pixels_of(mask: Mask, size: Size) -> np.ndarray:
+    """(H, W) booleans."""
+    if isinstance(mask, dict):
+        return rle.decode(mask)
+    canvas = Image.new('1', size)
+    for polygon in mask:
+        ImageDraw.Draw(canvas).polygon([value - 0.5 for value in polygon], 1)  # Pillow counts from a pixel's centre
+    return np.array(canvas)

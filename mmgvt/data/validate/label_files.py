@@ -1,0 +1,61 @@
+"""What the layouts with one label file for each image share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Iterator, Mapping, Sequence
+
+from ..findings import Findings
+from ..index import DatasetIndex
+from ..io.folder import Folder
+from ..io.image_info import Picture
+from ..io.names import TEST
+from ..io.pairing import pair_label_files
+from ..splits.declared import given_splits
+
+SAMPLED = 20  # files that are opened to recognise a layout
+
+
+def sample_of(files: Sequence[Path]) -> Sequence[Path]:
+    """A few, evenly spaced."""
+    return files[:: max(1, len(files) // SAMPLED)]
+
+
+def pair_with_images(files: Sequence[Path], folder: Folder, index: DatasetIndex) -> dict[Path, Path]:
+    """From image to label file. A few files whose image is gone are left out."""
+    labels_of: dict[Path, Path] = {}
+    orphans = Findings()
+    for file, images in pair_label_files(folder.photos, files, folder.wrappers).items():
+        if not images:
+            if folder.split_of(file) != TEST:
+                orphans.add(
+                    'Label files have no image of their name', file.as_posix(), remedy='Add the missing images.'
+                )
+        elif len(images) > 1:
+            index.problem('Label files fit several images', file, f'{images[0]} or {images[1]}', 'Rename them.')
+        elif labels_of.setdefault(images[0], file) != file:
+            index.problem('Images have two label files', images[0], f'{labels_of[images[0]]} and {file}', 'Keep one.')
+    index.tolerate(orphans, len(files), 'label files')
+    return labels_of
+
+
+def note_unlabelled(labelled: Mapping[Path, object], folder: Folder, index: DatasetIndex) -> None:
+    """Says which images were passed over for want of labels."""
+    for image in folder.photos:
+        if image not in labelled and folder.split_of(image) != TEST:
+            index.note('Images have no labels, and are left out', image)
+
+
+def labelled_pictures(
+    labels_of: Mapping[Path, Path],
+    folder: Folder,
+    index: DatasetIndex,
+    channels: int | None,
+    listed: Mapping[Path, str] | None = None,
+) -> Iterator[tuple[Path, Picture, str]]:
+    """Each labelled image that is in a split and can be read, with its picture and that split."""
+    note_unlabelled(labels_of, folder, index)
+    splits = given_splits(labels_of, folder, index, listed)
+    index.test_files.update(labels_of[image] for image, split in splits.items() if split == TEST)
+    for image, picture in folder.pictures.read(splits, index, channels).items():
+        yield image, picture, splits[image]

@@ -1,0 +1,76 @@
+"""Rewrites a detector's config for tiles."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from mmengine.config import Config
+
+from ...data import DatasetIndex
+from ...data.records import AnnotatedImage
+from ..config_nodes import dicts_in, pipeline_of, replace_steps, type_name
+from ..tiles.plan import TilePlan, plan_tiles
+from .max_dets import cap_for_image
+
+TILED = 'TiledDetector'
+
+
+def _test_scale(cfg: Config) -> Sequence[int] | None:
+    steps = [step for step in pipeline_of(cfg.test_dataloader) if 'Resize' in type_name(step) and step.get('scale')]
+    if len(steps) != 1:
+        return None
+    return [steps[0]['scale']] * 2 if isinstance(steps[0]['scale'], int) else steps[0]['scale']
+
+
+def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], wanted: bool, most: int) -> int:
+    """Turns tiles on if the data needs them. An image has up to `most` objects; returns how many the model sees."""
+    scale = _test_scale(cfg)
+    if scale and (plan := plan_tiles(index.splits['train'], scale)):
+        loss = f'Resizing would shrink the median object from {plan.object_side:.0f} to {plan.shrunk_side:.1f} pixels.'
+        if wanted:
+            _use_tiles(cfg, plan, plan.size / min(scale))
+            index.note(
+                f'{loss} So the model trains, tests and predicts on tiles of {plan.window} pixels, and an epoch takes '
+                f'{plan.per_image} from each image. --no-tiles turns this off.'
+            )
+        else:
+            index.note(f'{loss} Without tiles, few will be found.')
+    if type_name(cfg.model) != TILED:  # a config that an earlier run saved may have tiles already
+        return most
+    tiles, loader = cfg.model.tiles, cfg.train_dataloader
+    tiles.max_per_img = cap_for_image(most)
+    loader.dataset = dict(type='RepeatDataset', times=tiles.per_image, dataset=loader.dataset)
+    return min(most, tiles.most_objects)
+
+
+def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
+    """Training resizes a tile as it would have resized the image, times `growth`. Testing resizes nothing."""
+    training = pipeline_of(cfg.train_dataloader)
+    replace_steps(training, 'LoadImageFromFile', dict(type='LoadColourWindow'))
+    for step in dicts_in(training):
+        step.update({key: _scaled(step[key], growth) for key in ('scale', 'scales', 'crop_size') if step.get(key)})
+    training.insert(0, dict(type='RandomTile', window=plan.window))
+    for loader in cfg.val_dataloader, cfg.test_dataloader:
+        load, *_, pack = loader.dataset.pipeline
+        as_it_is = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # which records that factor
+        loader.dataset.pipeline = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
+    cfg.pop('tta_pipeline', None)
+    tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'most_objects')}
+    cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)
+
+
+def for_one_tile(cfg: Config) -> dict[str, int] | None:
+    """Turns a detector with tiles into the plain one that sees each tile. Returns their `window` and `overlap`."""
+    if type_name(cfg.model) != TILED:
+        return None
+    cfg.model.type, tiles = cfg.model.pop('detector'), cfg.model.pop('tiles')
+    replace_steps(
+        pipeline_of(cfg.test_dataloader), 'Resize', dict(type='Resize', scale=(tiles.size,) * 2, keep_ratio=True)
+    )
+    return dict(window=tiles.window, overlap=tiles.overlap)
+
+
+def _scaled(sizes: Any, factor: float) -> Any:
+    if isinstance(sizes, (list, tuple)):
+        return type(sizes)(_scaled(each, factor) for each in sizes)
+    return round(factor * sizes) if isinstance(sizes, int) else sizes  # a float is a share

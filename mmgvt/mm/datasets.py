@@ -1,0 +1,78 @@
+"""The dataset and the loaders that `--data` puts in a config. They read files exactly as `mmgvt check` does."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Dict, Sequence
+
+import numpy as np
+from mmengine.dataset import BaseDataset
+from mmengine.fileio import LocalBackend, register_backend
+from mmengine.registry import DATASETS, TRANSFORMS
+
+from ..data.io.images import read_pixels
+from ..data.validate.semantic import read_classes
+
+Results = Dict[str, Any]  # what one step of a pipeline hands to the next
+
+OUR_READER = dict(backend='mmgvt')  # the `backend_args` with which LoadImageFromFile reads as we do
+
+
+@register_backend(OUR_READER['backend'], force=True)
+class DecodingBackend(LocalBackend):
+    """Hands the toolboxes' loader each image as we read it, in a form that leaves it nothing to interpret.
+
+    The pipeline thus keeps its LoadImageFromFile, which the toolboxes' inference helpers look for by name.
+    """
+
+    def get(self, filepath: str | Path) -> bytes:
+        """An uncompressed PPM file."""
+        pixels = read_pixels(Path(filepath), 3)
+        if pixels.dtype != np.uint8:
+            raise ValueError(f'The model takes 8-bit images, and {filepath} is a deep or array image')
+        return f'P6 {pixels.shape[1]} {pixels.shape[0]} 255\n'.encode() + pixels.tobytes()
+
+
+@DATASETS.register_module()
+class ListedDataset(BaseDataset):
+    """Samples listed in a JSON file of mmengine's own format."""
+
+
+@TRANSFORMS.register_module()
+class LoadColourWindow:
+    """As LoadImageFromFile, for the `window` that an earlier step has chosen. It never copies the whole image."""
+
+    def __call__(self, results: Results) -> Results:
+        pixels = read_pixels(Path(results['img_path']), 3, results['window'])[..., ::-1].copy()
+        return {**results, 'img': pixels, 'img_shape': pixels.shape[:2], 'ori_shape': pixels.shape[:2]}
+
+
+@TRANSFORMS.register_module()
+class LoadNormalizedImage:
+    """Loads any number of channels at any depth, and normalises them: the toolboxes' preprocessors take 1 or 3."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = np.array(mean, np.float32), np.array(std, np.float32)
+
+    def __call__(self, results: Results) -> Results:
+        pixels = read_pixels(Path(results['img_path']), len(self.mean), results.get('window'))
+        size = pixels.shape[:2]
+        return {**results, 'img': self.normalise(pixels), 'img_shape': size, 'ori_shape': size}
+
+    def normalise(self, pixels: np.ndarray) -> np.ndarray:
+        """(H, W, C) to the same, in float32."""
+        return (pixels.astype(np.float32) - self.mean) / self.std
+
+
+@TRANSFORMS.register_module()
+class LoadLabelMap:
+    """Pixels of the value or colour `labels[i]` become class i. `mmgvt check` has made sure that the rest are void."""
+
+    def __init__(self, labels: Sequence[int], is_smoothed: bool = False) -> None:
+        self.labels, self.is_smoothed = list(labels), is_smoothed
+
+    def __call__(self, results: Results) -> Results:
+        if 'seg_map_path' not in results:  # mmseg's inferencer leaves out only its own loader
+            return results
+        classes = read_classes(Path(results['seg_map_path']), self.labels, self.is_smoothed)
+        return {**results, 'gt_seg_map': classes, 'seg_fields': ['gt_seg_map']}

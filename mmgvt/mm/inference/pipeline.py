@@ -1,0 +1,66 @@
+"""A config's test pipeline and trained model, on pixels that are already in memory."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from pathlib import Path
+from threading import Lock
+from typing import Sequence
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.dataset import Compose, pseudo_collate
+from mmengine.registry import DATASETS, init_default_scope
+from mmengine.structures import BaseDataElement
+
+from ...errors import InputError
+from ...utils.chatter import without_chatter
+from ..config_nodes import dicts_in, loads_labels, pipeline_of, type_name
+from ..datasets import LoadNormalizedImage
+from ..model import build_model
+from ..tasks import toolbox_task_of
+from .fast_heads import fast_heads
+from .overflow import float32_after_overflow
+
+
+def meta_of_the_config(cfg: Config) -> dict:
+    """What the test dataset would say of its classes, without reading any data."""
+    init_default_scope(cfg.default_scope)
+    dataset = next(node for node in dicts_in(cfg.test_dataloader.dataset) if 'pipeline' in node)
+    return {**getattr(DATASETS.get(dataset['type']), 'METAINFO', {}), **(dataset.get('metainfo') or {})}
+
+
+class Inference:
+    """`meta` is what is known of the classes. `normalizer` is None if the model takes 8-bit colour images."""
+
+    @without_chatter()  # building the model imports its toolbox
+    def __init__(self, cfg: Config, checkpoint: str | Path) -> None:
+        self.task, self.model = toolbox_task_of(cfg), build_model(cfg, checkpoint)
+        self.meta = self.model.dataset_meta if self.model.dataset_meta.get('classes') else meta_of_the_config(cfg)
+        if not self.meta.get('classes'):
+            raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
+        load, *steps = pipeline_of(cfg.test_dataloader)
+        if type_name(load) not in ('LoadImageFromFile', 'LoadNormalizedImage'):
+            raise InputError(f'The test pipeline must begin with LoadImageFromFile, not {type_name(load)}')
+        self.normalizer = LoadNormalizedImage(load['mean'], load['std']) if 'mean' in load else None
+        self.channels = len(load['mean']) if self.normalizer else 3
+        self._turn = Lock()  # the model is patched for the length of a call, so threads take turns
+        self._in_float32 = load.get('to_float32', False)
+        self._pipeline = Compose([step for step in steps if not loads_labels(step)])
+
+    def _packed(self, pixels: np.ndarray) -> dict:
+        image = self.normalizer.normalise(pixels) if self.normalizer else pixels[..., ::-1]  # the toolboxes take BGR
+        image, size = np.array(image, np.float32 if self._in_float32 else None, order='C'), pixels.shape[:2]
+        return self._pipeline(dict(img=image, img_shape=size, ori_shape=size, img_path='', img_id=0))
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[np.ndarray]) -> list[BaseDataElement]:
+        """From (H, W, C) arrays in RGB order to the toolbox's own data samples.
+
+        Only images that come to one size share a batch, since padding to another's size would change the result.
+        """
+        batches = groupby(map(self._packed, images), lambda packed: packed['inputs'].shape)
+        model = self.model
+        with self._turn, self.task.in_little_memory(model), fast_heads(model), float32_after_overflow(model):
+            return [sample for _, batch in batches for sample in model.test_step(pseudo_collate(list(batch)))]

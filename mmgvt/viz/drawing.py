@@ -1,0 +1,145 @@
+"""Colours for classes, and objects, regions and captions on pictures."""
+
+from __future__ import annotations
+
+import colorsys
+from pathlib import Path
+from typing import Mapping, NamedTuple, Sequence, Tuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from ..data.io import rle
+from ..data.io.images import read_pixels
+from ..data.records import Mask, Size
+from ..data.validate.geometry import pixels_of
+
+Picture = Image.Image
+Colour = Tuple[int, ...]
+
+SCORE_THRESHOLD = 0.3
+JPEG_QUALITY = 90
+_GOLDEN_ANGLE = 0.381966  # of a turn
+_PIXELS_PER_LINE_WIDTH, _PIXELS_PER_TEXT_ZOOM = 400, 900
+_SIDE_PER_LINE_WIDTH = 16  # pixels of a box
+_BLACK_AND_WHITE_PERCENTILES = (1, 99)
+_OPACITY = 0.45
+_LUMA, _LIGHT = (0.3, 0.59, 0.11), 140  # on a lighter colour, text is black
+_SMALLEST_NAMED_SHARE, _SAMPLED_SIDE = 0.01, 64
+
+
+class Mark(NamedTuple):
+    """An object to draw."""
+
+    box: Sequence[float]  # left, top, right, bottom
+    text: str
+    mask: Mask | None = None
+
+
+def palette(count: int) -> list[Colour]:
+    """Hues a golden angle apart, so that neighbours in the list differ most."""
+    colours = (colorsys.hsv_to_rgb(index * _GOLDEN_ANGLE % 1, 0.85, 1 - 0.25 * (index % 3)) for index in range(count))
+    return [tuple(round(255 * part) for part in colour) for colour in colours]
+
+
+def class_colours(meta: Mapping[str, Sequence]) -> np.ndarray:
+    """(classes, 3): the dataset's own palette, if it has a whole one."""
+    colours, count = meta.get('palette'), len(meta['classes'])
+    return np.array(colours if isinstance(colours, list) and len(colours) >= count else palette(count), np.uint8)
+
+
+def picture_of(image: Path | np.ndarray) -> Picture:
+    """A colour picture of a file or of (H, W, C) pixels, of any depth and any number of channels."""
+    pixels = read_pixels(image) if isinstance(image, Path) else image
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    if pixels.dtype != np.uint8:
+        low, high = np.percentile(pixels, _BLACK_AND_WHITE_PERCENTILES)
+        pixels = np.clip((pixels - low) / ((high - low) or 1), 0, 1) * 255
+    return Image.fromarray(np.array(pixels, np.uint8, order='C'))
+
+
+def _resized(picture: Picture, width: int | None) -> Picture:
+    if width is None:
+        return picture.copy()
+    return picture.resize((width, max(1, round(picture.height * width / picture.width))))
+
+
+def _write(picture: Picture, text: str, left: float, bottom: float, colour: Colour) -> None:
+    """On a tag of `colour`, moved inside the picture if need be."""
+    _, _, width, height = ImageDraw.Draw(picture).textbbox((0, 0), f'{text}g')
+    tag = Image.new('RGB', (int(width) - 2, int(height) + 1), colour)
+    ImageDraw.Draw(tag).text((2, 0), text, 'black' if np.dot(colour, _LUMA) > _LIGHT else 'white')
+    zoom = 1 + max(picture.size) // _PIXELS_PER_TEXT_ZOOM
+    tag = tag.resize((tag.width * zoom, tag.height * zoom))
+    picture.paste(tag, (max(0, min(int(left), picture.width - tag.width)), max(0, int(bottom) - tag.height)))
+
+
+def _cut_out(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
+    """The columns that a mask may cover, and where they begin. Hundreds of whole masks would be slow to decode."""
+    if not isinstance(mask, dict):
+        return pixels_of(mask, size), 0, 0
+    runs = rle.runs_of(mask['counts'], size[0] * size[1])
+    left, top, width, height = map(int, rle.box_of_runs(runs, size[1]))
+    lengths = np.diff(np.clip(runs.cumsum() - left * size[1], 0, width * size[1]), prepend=0)
+    columns = np.repeat(np.arange(len(runs)) % 2 == 1, lengths).reshape(width, size[1])
+    return columns.T[top : top + height], left, top
+
+
+def _paint_mask(picture: Picture, mask: Mask, size: Size, colour: Colour, line: int) -> None:
+    """A tint, with a solid outline."""
+    (patch, left, top), zoom = _cut_out(mask, size), picture.width / size[0]
+    if not patch.any():
+        return
+    stencil = Image.fromarray(patch.astype(np.uint8) * 255)
+    stencil = stencil.resize((max(1, round(stencil.width * zoom)), max(1, round(stencil.height * zoom))))
+    x, y, right, bottom = stencil.getbbox() or (0, 0, 1, 1)
+    stencil = stencil.crop((x - line, y - line, right + line, bottom + line))
+    inside, core = np.asarray(stencil) > 127, np.asarray(stencil.filter(ImageFilter.MinFilter(2 * line + 1))) > 127
+    opacity = np.where(core, 255 * _OPACITY, 255 * inside).astype(np.uint8)
+    picture.paste(colour, (round(left * zoom) + x - line, round(top * zoom) + y - line), Image.fromarray(opacity))
+
+
+def with_objects(image: Picture, marks: Sequence[Mark], width: int | None = None) -> Picture:
+    """Each object has a colour of its own, and the first go on top. `width` is the result's, if not the image's."""
+    picture = _resized(image, width)
+    zoom, widest = picture.width / image.width, 1 + min(picture.size) // _PIXELS_PER_LINE_WIDTH
+    # Colours go from left to right, so that neighbours differ and a video's objects mostly keep theirs.
+    places = np.argsort(np.argsort([mark.box[0] + mark.box[2] for mark in marks]))
+    colours = palette(len(marks))
+    coloured = [(mark, colours[place]) for mark, place in zip(marks, places)][::-1]
+    for mark, colour in coloured:
+        left, top, right, bottom = (zoom * edge for edge in mark.box)
+        line = int(np.clip(min(right - left, bottom - top) // _SIDE_PER_LINE_WIDTH, 1, widest))
+        if mark.mask is not None:
+            _paint_mask(picture, mark.mask, image.size, colour, line)
+        ImageDraw.Draw(picture).rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
+    for mark, colour in coloured:
+        _write(picture, mark.text, zoom * mark.box[0], zoom * mark.box[1], colour)
+    return picture
+
+
+def with_regions(
+    image: Picture, class_ids: np.ndarray, names: Sequence[str], colours: np.ndarray, width: int | None = None
+) -> Picture:
+    """Tints each pixel by its class, and names the larger classes. An id beyond `names` leaves its pixel alone."""
+    picture = _resized(image, width)
+    rows, columns = (np.arange(new) * old // new for new, old in zip(picture.size[::-1], class_ids.shape))
+    class_ids = class_ids[rows][:, columns]
+    known = class_ids < len(names)
+    tinted = Image.blend(picture, Image.fromarray(colours[np.where(known, class_ids, 0)]), _OPACITY)
+    picture.paste(tinted, mask=Image.fromarray(known))
+    step = max(1, min(picture.size) // _SAMPLED_SIDE)
+    sampled = class_ids[::step, ::step]
+    for label, count in zip(*np.unique(sampled, return_counts=True)):
+        if label < len(names) and count >= _SMALLEST_NAMED_SHARE * sampled.size:
+            points = np.argwhere(sampled == label)
+            y, x = step * points[np.square(points - np.median(points, 0)).sum(1).argmin()]
+            _write(picture, names[label], x, y, tuple(colours[label].tolist()))
+    return picture
+
+
+def with_title(image: Picture, text: str, colour: Colour, width: int | None = None) -> Picture:
+    """The text goes in the corner."""
+    picture = _resized(image, width)
+    _write(picture, text, 0, 0, colour)
+    return picture

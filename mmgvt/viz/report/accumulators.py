@@ -1,0 +1,138 @@
+"""What went right and wrong in a validation, class by class. Each rank keeps a tally, and they are then merged."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from ..drawing import SCORE_THRESHOLD
+
+MATCHING_OVERLAP = 0.5
+_RECALLS = np.linspace(0, 1, 101)  # at which COCO reads a precision
+_CURVES_SHOWN, _MATRIX_SIDE = 7, 24
+
+
+class Accumulator(ABC):
+    """Its `add` takes one image, and returns how well that went: from 0 to 1, or None if it cannot be said."""
+
+    quality: str  # the name of that figure
+
+    @abstractmethod
+    def merge(self, other: Any) -> None:
+        """Adds another rank's images."""
+
+    @abstractmethod
+    def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
+        """The `columns` and `rows` of a table of the classes, and a confusion `matrix` or `precision` curves."""
+
+
+def _percent(part: float, whole: float) -> float | None:
+    return 100 * float(part) / float(whole) if whole else None
+
+
+class Confusion(Accumulator):
+    """How often each class was taken for each, in pixels or in images."""
+
+    def __init__(self, unit: str, quality: str) -> None:
+        self.unit, self.quality = unit, quality
+        self.counts: Counter[tuple[int, int]] = Counter()
+
+    def add(self, pairs: Mapping[tuple[int, int], int]) -> float | None:
+        """Counts of (true, predicted) classes. The result is the mean IoU of the classes among them."""
+        self.counts.update(pairs)
+        true, predicted = _totals(pairs)
+        shared = {label: pairs.get((label, label), 0) for label in true + predicted}
+        overlaps = [count / (true[label] + predicted[label] - count) for label, count in shared.items()]
+        return float(np.mean(overlaps)) if overlaps else None
+
+    def merge(self, other: Confusion) -> None:
+        """Adds another rank's images."""
+        self.counts.update(other.counts)
+
+    def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
+        """Of many classes, the matrix shows those with the most mistakes."""
+        true, predicted = _totals(self.counts)
+        rows, mistakes = [], {}
+        for label, name in enumerate(classes):
+            right = self.counts[label, label]
+            mistakes[label] = true[label] + predicted[label] - 2 * right
+            wholes = right + mistakes[label], predicted[label], true[label]
+            rows.append([name, true[label], *(_percent(right, whole) for whole in wholes)])
+        shown = sorted(sorted(mistakes, key=lambda label: -mistakes[label])[:_MATRIX_SIDE])
+        shares = [[_percent(self.counts[row, column], true[row]) for column in shown] for row in shown]
+        matrix = dict(names=[classes[label] for label in shown], shares=shares, is_whole=len(shown) == len(classes))
+        return dict(columns=[self.unit, 'IoU', 'Precision', 'Recall'], rows=rows, matrix=matrix)
+
+
+def _totals(pairs: Mapping[tuple[int, int], int]) -> tuple[Counter[int], Counter[int]]:
+    true: Counter[int] = Counter()
+    predicted: Counter[int] = Counter()
+    for (label, guess), count in pairs.items():
+        true[label] += count
+        predicted[guess] += count
+    return true, predicted
+
+
+def _precision_by_recall(hits: np.ndarray, objects: int) -> np.ndarray:
+    """COCO's interpolation. `hits` says of each detection, the surest first, whether it found an object."""
+    right = hits.cumsum()
+    best_later = np.maximum.accumulate((right / np.arange(1, len(hits) + 1))[::-1])[::-1]
+    return np.append(best_later, 0)[np.searchsorted(right / objects, _RECALLS)]
+
+
+class Matches(Accumulator):
+    """Detections, matched to objects by their boxes as COCO does at an IoU of 0.5."""
+
+    quality = 'F1'
+
+    def __init__(self) -> None:
+        self.detections = [np.zeros((0, 3))]  # class, score, and whether it found an object
+        self.objects: Counter[int] = Counter()
+
+    def add(self, found: np.ndarray, labelled: np.ndarray) -> float | None:
+        """Each row has a box as x, y, width and height, a class, and then a score or whether it is a crowd."""
+        from pycocotools import mask as rle
+
+        found, is_crowd = found[np.argsort(-found[:, 5], kind='stable')], labelled[:, 5] > 0
+        overlaps = np.reshape(rle.iou(found[:, :4], labelled[:, :4], is_crowd.tolist()), (len(found), len(labelled)))
+        overlaps = overlaps * (found[:, 4:5] == labelled[:, 4]) * (overlaps >= MATCHING_OVERLAP)
+        is_free, hits = ~is_crowd, np.zeros(len(found), bool)
+        for row in np.flatnonzero(overlaps.any(1)):
+            hits[row] = (overlaps[row] * is_free).any()
+            is_free[(overlaps[row] * is_free).argmax()] &= not hits[row]
+        counted = hits | ~overlaps[:, is_crowd].any(1)
+        self.detections.append(np.column_stack([found[:, 4:], hits])[counted])
+        self.objects.update(labelled[~is_crowd, 4].astype(int).tolist())
+        is_sure = counted & (found[:, 5] >= SCORE_THRESHOLD)
+        total = is_sure.sum() + (~is_crowd).sum()
+        return float(2 * hits[is_sure].sum() / total) if total else None
+
+    def merge(self, other: Matches) -> None:
+        """Adds another rank's images."""
+        self.detections += other.detections
+        self.objects.update(other.objects)
+
+    def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
+        """With the metric's own AP of each class, if it gives them. The commonest classes get a curve."""
+        detections = np.concatenate(self.detections)
+        detections = detections[np.argsort(-detections[:, 1], kind='stable')]
+        kinds = {'Box AP': 'coco/{}_precision', 'Mask AP': 'coco/{}_segm_precision'}
+        kinds = {title: key for title, key in kinds.items() if key.format(classes[0]) in metrics}
+        rows, curves = [], {}
+        for label, name in enumerate(classes):
+            own, objects = detections[detections[:, 0] == label], self.objects[label]
+            sure = own[own[:, 1] >= SCORE_THRESHOLD, 2]
+            if objects:
+                curves[label] = 100 * _precision_by_recall(own[:, 2], objects)
+            scored = [100 * metrics[key.format(name)] if objects else None for key in kinds.values()]
+            at_half = float(curves[label].mean()) if objects else None
+            rows.append(
+                [name, objects, *scored, at_half, _percent(sure.sum(), len(sure)), _percent(sure.sum(), objects)]
+            )
+        lines = [(classes[label], curves[label]) for label, _ in self.objects.most_common(_CURVES_SHOWN)]
+        lines += [('mean of all classes', np.mean(list(curves.values()), 0))] if len(curves) > 1 else []
+        precision = [(name, np.column_stack([100 * _RECALLS, curve]).tolist()) for name, curve in lines]
+        return dict(columns=['Objects', *kinds, 'Box AP50', 'Precision', 'Recall'], rows=rows, precision=precision)

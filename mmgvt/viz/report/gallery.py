@@ -1,0 +1,51 @@
+"""The best and the worst images of a validation."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from typing import NamedTuple, Sequence
+
+from ...results import Result
+
+SHOWN = 4  # at each end
+_LONGER_SIDE = 480
+
+
+class Example(NamedTuple):
+    """An image, with what was found in it and what should have been."""
+
+    quality: float
+    name: str
+    found: Result
+    labelled: Result
+
+
+class Gallery:
+    """Keeps only the examples at either end, so that its memory does not grow with the data."""
+
+    def __init__(self) -> None:
+        self.examples: list[Example] = []  # the worst first
+
+    def admits(self, quality: float) -> bool:
+        """Whether an example of this quality would be kept."""
+        kept = self.examples
+        return len(kept) < 2 * SHOWN or not kept[SHOWN - 1].quality <= quality <= kept[-SHOWN].quality
+
+    def add(self, examples: Sequence[Example]) -> None:
+        """Those in the middle are dropped."""
+        ranked = sorted([*self.examples, *examples], key=lambda example: example[:2])
+        self.examples = ranked if len(ranked) <= 2 * SHOWN else ranked[:SHOWN] + ranked[-SHOWN:]
+
+    def details(self) -> dict[str, list[dict[str, object]]]:
+        """The `worst` and the `best`, with their pictures in base64."""
+        drawn = [
+            dict(name=name, quality=100 * quality, found=_encoded(found), labelled=_encoded(labelled))
+            for quality, name, found, labelled in self.examples
+        ]
+        half = (len(drawn) + 1) // 2
+        return dict(worst=drawn[:half], best=drawn[half:][::-1])
+
+
+def _encoded(result: Result) -> str:
+    width = max(1, _LONGER_SIDE * result.width // max(result.width, result.height))
+    return b64encode(result.jpeg(width)).decode()

@@ -1,0 +1,57 @@
+"""Filling in the page. It is one file that loads nothing and runs no script."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Mapping, NamedTuple, Sequence
+
+from jinja2 import Environment, StrictUndefined, Template
+
+from ..drawing import SCORE_THRESHOLD
+from . import charts
+from .history import History
+
+
+class Score(NamedTuple):
+    """One of a task's headline metrics."""
+
+    key: str
+    title: str
+    to_percent: float = 1.0
+
+
+def headline(scores: Sequence[Score], metrics: Mapping[str, float]) -> dict[str, float]:
+    """By title, those of `scores` that were measured. If none was, the metrics as they are."""
+    return {title: factor * metrics[key] for key, title, factor in scores if key in metrics} or dict(metrics)
+
+
+@lru_cache(maxsize=None)
+def _template() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(Path(__file__).with_name('page.html').read_text(encoding='utf-8'))
+
+
+def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[Score], history: History) -> str:
+    """The page. `facts` describe the run, and `status` says how far it has come."""
+    validations = [(iteration, headline(scores, metrics)) for iteration, metrics in history.validations]
+    last = validations[-1][1] if validations else {}
+    by_score = [(name, [(step, each[name]) for step, each in validations if name in each]) for name in last]
+    curves = [
+        charts.chart('Training loss', 'iteration', [('', [(step.iteration, step.loss) for step in history.steps])]),
+        charts.chart('Validation', 'iteration', by_score),
+        charts.chart('Learning rate', 'iteration', [('', [(step.iteration, step.rate) for step in history.steps])]),
+    ]
+    return _template().render(
+        title=title,
+        status=status,
+        facts=facts,
+        last=last,
+        last_iteration=validations[-1][0] if validations else None,
+        curves=list(filter(None, curves)),
+        precision=charts.chart('Precision, at an IoU of 0.5', 'recall', history.details.get('precision', [])),
+        details=history.details,
+        threshold=SCORE_THRESHOLD,
+        width=charts.WIDTH,
+        height=charts.HEIGHT,
+    )

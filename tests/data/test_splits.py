@@ -1,0 +1,196 @@
+"""Which images are trained on, and which are held out."""
+
+import shutil
+
+import exports
+import numpy as np
+import pytest
+from exports import coco_document, noise, save, scenes_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageFilter
+
+from mmgvt.data import check_dataset
+from mmgvt.data.splits.duplicates import without_likely_copies
+from mmgvt.data.unlabelled import list_images
+from mmgvt.errors import InputError
+
+RANDOM = np.random.default_rng(0)
+
+
+def names(index, split):
+    return sorted(index.relative(record.image) for record in index.splits.get(split, []))
+
+
+def sound(root, task=None):
+    index = check_dataset(root, task)
+    assert index.problems == []
+    return index
+
+
+def photo(seed, size=(96, 64)):
+    """Smooth, as photographs are."""
+    return Image.fromarray(noise(np.random.default_rng(seed), 12, 8)).resize(size, Image.BICUBIC)
+
+
+def one_box_each(files):
+    images = [dict(id=number, file_name=name) for number, name in enumerate(files)]
+    boxes = [dict(image_id=number, category_id=1, bbox=[1, 1, 9, 9]) for number in range(len(files))]
+    return dict(images=images, annotations=boxes, categories=[dict(id=1, name='a')])
+
+
+@pytest.mark.parametrize(
+    'folders',
+    [('train_images', 'val_images', 'test_images'), ('Training', 'eval', 'Testing'), ('seg_train', 'dev', 'seg_test')],
+)
+def test_usual_names_are_splits_and_an_unknown_one_is_never_merged_in(tmp_path, folders):
+    for folder in (*folders, 'batch2'):
+        for name in 'car', 'train':
+            save(tmp_path / f'my test project/{folder}/{name}/0.png', noise(RANDOM))
+    for task in 'classification', 'distillation':
+        index = sound(tmp_path, task)
+        for split, folder in zip(('train', 'val'), folders):
+            assert names(index, split) == [f'my test project/{folder}/{name}/0.png' for name in ('car', 'train')]
+        assert any('no known split' in note and 'batch2' in note for note in index.notes)
+    assert sound(tmp_path).to_dict()['splits']['test'] == dict(images=2, objects=dict(car=1, train=1))
+
+
+def test_list_files_give_the_splits(tmp_path):
+    for number in range(6):
+        save(tmp_path / f'{"ab"[number % 2]}/{number}.png', noise(RANDOM))
+    (tmp_path / 'Train.TXT').write_bytes('a\\0.png 0\r\n\r\nb\\1.PNG 1\r\nb\\5.png 1\r\n'.encode('utf-8-sig'))
+    save(tmp_path / 'val_list.txt', '2\n3\n5\n')
+    index = sound(tmp_path)
+    assert [names(index, x) for x in ('train', 'val')] == [
+        ['a/0.png', 'b/1.png'],
+        ['a/2.png', 'b/3.png', 'b/5.png'],
+    ]
+    assert not {path.name for path in list_images(tmp_path)['train']} & {'2.png', '3.png', '5.png'}
+
+
+def test_a_fault_in_the_test_split_does_not_stop_a_run(tmp_path):
+    exports.yolo_polygons(tmp_path, scenes_of(0, ['a', 'b'], [('train', 2), ('val', 1), ('test', 2)]), ['a', 'b'])
+    next((tmp_path / 'test/images').iterdir()).write_bytes(b'cut')
+    index = sound(tmp_path)
+    assert len(index.splits['test']) == 1 and any('In the test split' in note for note in index.notes)
+
+
+def test_a_missing_image_is_never_replaced_by_a_namesake(tmp_path):
+    for name in [f'a/train/{n}.jpg' for n in range(3)] + [
+        f'{x}/{n}.jpg' for x in ('a/test', 'b/batch1') for n in range(6)
+    ]:
+        save(tmp_path / name, noise(RANDOM))
+    save(tmp_path / 'a/train/_annotations.coco.json', one_box_each([f'{n}.jpg' for n in range(5)]))
+    save(tmp_path / 'b/train.json', one_box_each([f'batch{1 + n // 3}/{n}.jpg' for n in range(6)]))
+    assert 'Images are missing (2)' in check_dataset(tmp_path / 'a').problems[0]
+    assert 'Images are missing (3)' in check_dataset(tmp_path / 'b').problems[0]
+
+
+def test_a_validation_file_may_list_images_that_lie_among_the_training_ones(tmp_path):
+    for number in range(4):
+        save(tmp_path / f'train/{number}.jpg', noise(RANDOM))
+    save(tmp_path / 'train.json', one_box_each(['0.jpg', '1.jpg', '2.jpg']))
+    save(tmp_path / 'val.json', one_box_each(['2.jpg', '3.jpg']))
+    index = sound(tmp_path)
+    assert names(index, 'train') == ['train/0.jpg', 'train/1.jpg'] and len(index.splits['val']) == 2
+    assert [path.name for path in list_images(tmp_path)['train']] == ['0.jpg', '1.jpg']
+
+
+def test_pretraining_never_takes_an_image_that_a_validation_file_may_mean(tmp_path):
+    for name in (f'{camera}/{number}.jpg' for camera in ('cam1', 'cam2') for number in range(3)):
+        save(tmp_path / name, noise(RANDOM))
+    file = save(tmp_path / 'cam2/val.json', one_box_each([f'{n}.jpg' for n in range(3)]))
+    assert all(name.startswith('cam1') for name in names(sound(tmp_path, 'distillation'), 'train'))
+    file.rename(tmp_path / 'val.json')
+    with pytest.raises(InputError, match='fit several images'):
+        list_images(tmp_path)
+
+
+COPIES = dict(
+    same=lambda picture: picture,
+    smaller=lambda picture: picture.resize((72, 48)),
+    flipped=lambda picture: picture.transpose(Image.FLIP_LEFT_RIGHT),
+    turned=lambda picture: picture.transpose(Image.ROTATE_90),
+    darker=lambda picture: picture.point(lambda value: value * 0.8).filter(ImageFilter.SMOOTH),
+)
+
+
+@pytest.mark.parametrize('kind', [*COPIES, 'named'])
+def test_the_copies_of_a_photo_stay_together(tmp_path, kind):
+    for number in range(30):
+        for copy in range(2):
+            if kind == 'named':  # as Roboflow names them, however it has changed them
+                save(tmp_path / f'{number}_jpg.rf.{RANDOM.bytes(16).hex()}.jpg', noise(RANDOM))
+            else:
+                save(tmp_path / f'{number}_{copy}.png', COPIES[kind if copy else 'same'](photo(number)))
+    index = sound(tmp_path)
+    train, val = ({name.split('_')[0] for name in names(index, split)} for split in ('train', 'val'))
+    assert val and not train & val and len(val) <= 8
+
+
+def test_a_hold_out_depends_on_no_name_and_on_no_other_image(tmp_path):
+    for number in range(120):
+        save(tmp_path / f'all/{number}.png', photo(number))
+        if number % 2:
+            save(tmp_path / f'half/renamed {999 - number}.png', photo(number))
+    whole = {int(name[:-4]) for name in names(sound(tmp_path / 'all'), 'val')}
+    half = {999 - int(name[8:-4]) for name in names(sound(tmp_path / 'half'), 'val')}
+    assert 4 < len(whole) < 24 and half == {number for number in whole if number % 2}
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 5), min_size=2, max_size=14), st.integers(0, 99))
+def test_a_hold_out_leaves_every_class_an_image_and_is_never_pretrained_on(tmp_path_factory, classes, seed):
+    root, classes = tmp_path_factory.mktemp('set'), [0, 0, 1, *classes]
+    for number, label in enumerate(classes):
+        save(root / f'class {label}/{number}.png', photo(100 * seed + number))
+    index = sound(root)
+    assert all(index.counts('train').values()) and index.splits['val']
+    held_out = {record.image for record in index.splits['val']}
+    assert not held_out & set(list_images(root)['train'])
+    assert not held_out & {record.image for record in sound(root, 'distillation').splits['train']}
+
+
+def test_validation_that_repeats_the_training_images_is_not_believed(tmp_path):
+    for number in range(8):
+        save(tmp_path / f'train/{"ab"[number % 2]}/{number}.png', photo(number))
+    shutil.copytree(tmp_path / 'train', tmp_path / 'val')
+    index = sound(tmp_path)
+    train, val = (names(index, split) for split in ('train', 'val'))
+    assert val and len({name.split('/')[-1] for name in train + val}) == len(train + val) == 8
+    for number in range(2, 8):
+        (tmp_path / f'val/{"ab"[number % 2]}/{number}.png').unlink()
+    index = sound(tmp_path)
+    assert len(index.splits['train']) == 6 and 'copies of val images' in index.notes[0]
+    assert len(without_likely_copies(*list_images(tmp_path).values())) <= 6
+
+
+def test_copies_of_one_photo_pass_with_a_note(tmp_path):
+    for number in range(6):
+        save(tmp_path / f'{"ab"[number % 2]}/{number}.png', photo(number % 2))
+    index = sound(tmp_path)
+    assert index.splits['val'] and 'mean nothing' in index.notes[0]
+
+
+def test_a_hold_out_does_not_depend_on_the_decoder(tmp_path, monkeypatch):
+    for number in range(40):
+        save(tmp_path / f'{number}.jpg', photo(number, (100, 70)))
+    with_opencv = names(sound(tmp_path), 'val')
+    monkeypatch.setattr('mmgvt.data.io.jpeg.can_find_damage', lambda: False)
+    assert names(sound(tmp_path), 'val') == with_opencv
+
+
+def test_the_frames_of_a_fixed_camera_are_not_all_one_photo(tmp_path):
+    for number in range(40):
+        frame = np.array(photo(0, (320, 240)))
+        frame[5 * number : 5 * number + 4, 40:44] = 255
+        save(tmp_path / f'{number}.png', frame)
+    assert 1 <= len(sound(tmp_path).splits['val']) <= 10
+
+
+def test_one_file_for_all_the_images_follows_their_folders(tmp_path):
+    scenes = scenes_of(0, ['a'])
+    save(tmp_path / 'result.json', coco_document(scenes, ['a']))
+    for scene in scenes:
+        save(tmp_path / f'images/{scene.split}/{scene.name}.png', scene.pixels)
+    assert names(sound(tmp_path), 'val') == ['images/val/v0.png', 'images/val/v1.png']

@@ -1,0 +1,117 @@
+"""What people do with any backbone in OpenMMLab."""
+
+from importlib import import_module
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, SMALL, assert_close, shaken
+from mmengine.registry import MODELS, init_default_scope
+from toolbox import WIDTHS, forget_managers, metrics, mmgvt, small_config
+
+from mmgvt import Predictor
+from mmgvt.mm.config import load_config, save_config
+from mmgvt.mm.config_nodes import dicts_in
+from mmgvt.weights import read_checkpoint
+
+pytestmark = pytest.mark.integration
+
+
+def test_mmsegs_inference_apis(trained, shapes):
+    from mmseg import apis
+
+    forget_managers()
+    (config, checkpoint), image = map(str, trained('segmentor')), str(min((shapes[1] / 'images/validation').iterdir()))
+    wanted = Predictor(config, checkpoint)(image).class_ids
+    assert (
+        apis.inference_model(apis.init_model(config, checkpoint, 'cpu'), image).pred_sem_seg.data[0].numpy() == wanted
+    ).all()
+    assert (apis.MMSegInferencer(config, checkpoint, device='cpu')(image)['predictions'] == wanted).all()
+    shipped = load_config('upernet_gvt-nat-pico_shapes')
+    assert apis.inference_model(apis.init_model(shipped, device='cpu'), image).pred_sem_seg.shape == wanted.shape
+
+
+def test_a_whole_mmdet_swin_checkpoint_gives_mmdets_predictions(tmp_path, trained, shapes):
+    from mmdet.apis import inference_detector
+
+    cfg, swin = load_config(trained('detector')[0]), dict(embed_dims=32, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
+    cfg.test_dataloader.dataset.pipeline[1].update(scale=(224, 320), keep_ratio=False)
+    cfg.model.backbone = dict(type='SwinTransformer', **swin)
+    init_default_scope('mmdet')
+    theirs = MODELS.build(cfg.model)
+    theirs.init_weights()
+    shaken(theirs).eval()
+    meta = read_checkpoint(trained('detector')[1])['meta']
+    torch.save(
+        dict(state_dict=theirs.state_dict(), meta=dict(dataset_meta=meta['dataset_meta'])), tmp_path / 'swin.pth'
+    )
+    theirs.cfg, image = cfg, str(min((shapes[0] / 'val2017').iterdir()))
+    wanted = inference_detector(theirs, image).pred_instances
+
+    cfg.model.backbone = dict(type='GVTBackbone', arch=dict(swin, stem='patch'), block='swin', groups=1, rescale=False)
+    save_config(cfg, tmp_path / 'ours.py')
+    assert mmgvt('publish', tmp_path / 'swin.pth', tmp_path / 'swin.safetensors') == 0
+    for name in 'swin.pth', 'swin.safetensors':
+        predictor = Predictor(tmp_path / 'ours.py', tmp_path / name, score_thr=0)
+        np.testing.assert_allclose(predictor(image).boxes, wanted.bboxes, atol=0.01)
+        for size in (224, 224), (64, 100), (263, 224):
+            images = torch.randn(1, 3, *size)
+            with torch.no_grad():
+                assert_close(predictor.model.backbone(images), theirs.backbone(images))
+    assert mmgvt('test', tmp_path / 'ours.py', tmp_path / 'swin.pth', '--work-dir', tmp_path) == 0
+
+
+def test_shipped_configs_are_bases_and_are_listed(tmp_path):
+    import mmpretrain
+
+    (tmp_path / 'mine.py').write_text("_base_ = 'mmgvt::mask_rcnn/mask-rcnn_gvt-nat-t_fpn_1x_coco.py'\nmine = 1\n")
+    assert load_config(tmp_path / 'mine.py').model == load_config('mask-rcnn_gvt-nat-t_fpn_1x_coco').model
+    assert 'gvt-nat-t_8xb128-300e_in1k' in mmpretrain.list_models('*gvt*')
+    small = dict(backbone=dict(arch='mini-matched'))
+    assert mmpretrain.get_model('gvt-nat-t_8xb128-300e_in1k', **small)(torch.randn(1, 3, 32, 32)).shape == (1, 1000)
+
+
+@pytest.mark.parametrize(
+    ('kind', 'key', 'value', 'right'),
+    [
+        ('detector', 'neck.in_channels', [96, 192, 384, 768], WIDTHS),
+        ('segmentor', 'auxiliary_head.in_channels', 384, 128),
+    ],
+)
+def test_forgotten_channels_are_named(tmp_path, data, capsys, kind, key, value, right):
+    config = small_config(kind, tmp_path, **{f'model.{key}': value})
+    assert mmgvt('train', config, *data[kind], '--work-dir', tmp_path / 'run') == 2
+    assert f'model.{key} must be {right}' in capsys.readouterr().err
+
+
+def test_tta_with_an_ema_hook(tmp_path, trained):
+    cfg = load_config(trained('classifier')[0], dict(custom_hooks=[dict(type='EMAHook')]))
+    save_config(cfg, tmp_path / 'ema.py')
+    assert mmgvt('test', tmp_path / 'ema.py', trained('classifier')[1], '--tta', '--work-dir', tmp_path) == 0
+    assert 'accuracy/top1' in metrics(tmp_path)
+
+
+def thinned(cfg):
+    """Fewer layers, queries and pixels, for time's sake. `benchmarks/toolbox_models.py` runs the configs whole."""
+    limits = dict(num_layers=1, num_queries=40, num_points=4, feedforward_channels=32, stacked_convs=1, num_workers=0)
+    limits.update(batch_size=2, max_per_img=8, max_per_image=8, num_dn_queries=8)
+    for node in {id(node): node for node in dicts_in(cfg._cfg_dict)}.values():
+        node.update({key: min(node[key], limit) for key, limit in limits.items() if key in node})
+        for key in {'scale', 'crop_size', 'size'} & set(node):
+            node[key] = tuple(max(64, side // 16) for side in node[key])
+        if node.get('type') == 'RandomChoiceResize':
+            node.update(scales=[(64, 96)] if isinstance(node['scales'][0], tuple) else [64])
+    return cfg
+
+
+@pytest.mark.parametrize(
+    'name', ['retinanet', 'dino', 'mask2former', 'mask2former-semantic', 'segformer', 'deeplabv3plus']
+)
+def test_the_toolboxes_own_models_train_on_own_data(tmp_path, data, name, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / 'benchmarks')
+    cfg = thinned(import_module('toolbox_models').with_gvt(name, SMALL))
+    save_config(cfg, tmp_path / 'model.py')
+    flags = data['detector' if cfg.default_scope == 'mmdet' else 'segmentor']
+    assert mmgvt('train', tmp_path / 'model.py', *flags, '--iters', 1, '--work-dir', tmp_path / 'run') == 0
+    assert read_checkpoint(tmp_path / 'run/iter_1.pth')['state_dict']['backbone.stages.3.blocks.0.gate.weight'].any()
+    assert 'The best validation images' in (tmp_path / 'run/report.html').read_text()

@@ -1,0 +1,75 @@
+import pytest
+import torch
+from helpers import SMALL, assert_close, small
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmgvt.analysis import runtimes
+from mmgvt.errors import InputError
+from mmgvt.export import export_onnx
+from mmgvt.export.blocks import blocks_as_placeholders
+from mmgvt.export.graph import Graph, Value
+from mmgvt.export.verify import session_of
+
+onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
+SHALLOW = dict(SMALL, depths=(2, 1, 1, 1))
+ONE_BLOCK = dict(arch=dict(SMALL, depths=(1, 1, 1, 1)), out_indices=0)  # for those that torch's exporter must follow
+VARIANTS = [
+    dict(dilations=(3, 2, 1, 1), layer_scale=0.5, output_stride=16),
+    dict(block='swin', small_maps='pad', arch=dict(SHALLOW, stem='patch')),
+    dict(ONE_BLOCK, dilations=(3, 1, 1, 1), position='rope'),
+    *(dict(ONE_BLOCK, block=block) for block in ('caformer', 'biformer', 'stvit')),
+]
+
+
+@pytest.mark.parametrize('variant', VARIANTS, ids=str)
+def test_standard_operators_and_dynamic_sizes(tmp_path, variant):
+    network, path = small(**{'arch': SHALLOW, **variant}), tmp_path / 'gvt.onnx'
+    export_onnx(network, path, size=(112, 112))
+    assert {node.domain for node in onnx.load(path).graph.node} == {''}
+    session = onnxruntime.InferenceSession(path)
+    for shape in (3, 3, 32, 32), (1, 3, 224, 224), (2, 3, 61, 250):
+        images = torch.randn(shape)
+        assert_close(map(torch.from_numpy, session.run(None, {'images': images.numpy()})), network(images), 1e-3)
+
+
+def test_a_graph_that_differs_is_not_written(tmp_path):
+    class Fickle(torch.nn.Module):
+        def forward(self, images):
+            return (images * 2 if torch.onnx.is_in_onnx_export() else images,)
+
+    with pytest.raises(InputError, match='differs from torch'):
+        export_onnx(Fickle(), tmp_path / 'fickle.onnx')
+    assert not list(tmp_path.iterdir())
+
+
+@settings(max_examples=12)
+@given(
+    block=st.sampled_from(['nat', 'swin']),
+    side=st.sampled_from([3, 5, 7]),
+    dilation=st.integers(1, 3),
+    small_maps=st.sampled_from(['fit', 'pad']),
+    sizes=st.lists(st.tuples(st.integers(1, 26), st.integers(1, 26)), min_size=6, max_size=6),
+)
+@torch.no_grad()
+def test_written_blocks_equal_the_modules_at_any_size(block, side, dilation, small_maps, sizes):
+    options = dict(kernel_size=side, dilations=(dilation, 1, 1, 1)) if block == 'nat' else dict(window_size=side)
+    network = small(block=block, out_indices=0, small_maps=small_maps, global_grid=5, backend='torch', **options)
+    stage, graph = network.stages[0], Graph()
+    with blocks_as_placeholders(network):
+        graph.name(*stage.blocks[0].write(graph, Value(graph, 'x')), 'y')
+    x, y = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 4)] for name in 'xy')
+    written = onnx.helper.make_graph(graph.nodes, 'blocks', x, y, graph.constants)
+    session = session_of(
+        onnx.helper.make_model(written, opset_imports=[onnx.helper.make_opsetid('', 17)], ir_version=8)
+    )
+    for size in sizes:
+        tokens = torch.randn(2, *size, 32)
+        assert_close(torch.from_numpy(session.run(None, dict(x=tokens.numpy()))[0]), stage(tokens))
+
+
+def test_the_benchmark_runs_a_peer_in_onnxruntime():
+    peer, images = torch.nn.Conv2d(3, 4, 3), torch.randn(1, 3, 8, 8)
+    step = runtimes.make_step('onnxruntime', runtimes.graph_of(peer, images), images, torch.float32)
+    assert_close(torch.from_numpy(step()[0]), peer(images))
+    assert 'onnxruntime' in set(runtimes.installed(torch.float32)) - set(runtimes.installed(torch.bfloat16))

@@ -1,0 +1,97 @@
+"""report.html, its figures and its pictures."""
+
+import json
+import shutil
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from toolbox import mmgvt, small_config
+
+from mmgvt.viz.drawing import Mark, with_objects
+from mmgvt.viz.report.accumulators import Matches
+from mmgvt.viz.report.gallery import Example, Gallery
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts, self.sources = [], [], []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.sources += [value for name, value in attributes if name in ('src', 'href')]
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(('kind', 'title'), [('detector', 'Mask AP'), ('segmentor', 'IoU'), ('classifier', 'Recall')])
+def test_each_task_gets_a_whole_offline_page(trained, kind, title):
+    run = trained(kind)[0].parent
+    page = Page(run / 'report.html')
+    assert 'incomplete' not in min(run.glob('*/*.log')).read_text()
+    assert {'Training loss', 'Validation', title, 'The best validation images'} <= set(page.texts)
+    assert len(page.sources) >= 6 and all(source.startswith('data:image/jpeg') for source in page.sources)
+    history = json.loads((run / 'history.json').read_text())
+    if kind == 'segmentor':
+        ours = np.mean([row[2] for row in history['details']['rows']])
+        assert ours == pytest.approx(history['validations'][-1][1]['mIoU'], abs=0.01)
+
+
+@pytest.mark.integration
+def test_names_stay_text_and_a_users_report_is_kept(tmp_path, data):
+    name, root = '<script>{{ 1 }}&é"', shutil.copytree(data['classifier'][1], tmp_path / 'data')
+    for split in 'train', 'val':
+        (root / split / 'dark').rename(root / split / name)
+    (run := tmp_path / '<b>run').mkdir()
+    (run / 'report.html').write_text('mine')
+    assert mmgvt('train', small_config('classifier', tmp_path), '--data', root, '--iters', 1, '--work-dir', run) == 0
+    assert (run / 'report.html').read_text() == 'mine'
+    page = Page(next(run.glob('report?*.html')))
+    assert {name, '<b>run'} <= set(page.texts) and 'script' not in page.tags
+
+
+@given(seed=st.integers(0, 10_000))
+def test_ap50_is_pycocotools(seed):
+    random, ranks, objects, detections = np.random.default_rng(seed), [Matches(), Matches()], [], []
+    for image in range(4):
+        labelled = np.column_stack([random.uniform(8, 20, (4, 4)), [0, 1, 0, 1], [0, 0, 0, image % 2]])
+        found = labelled[random.integers(0, 4, 6)] + random.normal(0, (2, 2, 2, 2, 0, 0), (6, 6))
+        found[:, 5] = random.random(6)
+        ranks[image % 2].add(found, labelled)
+        for rows, entries, last in (labelled, objects, 'iscrowd'), (found, detections, 'score'):
+            entries += [dict(image_id=image, bbox=list(x[:4]), category_id=int(x[4]), **{last: x[5]}) for x in rows]
+    truth = COCO()
+    annotations = [dict(entry, id=number, area=1) for number, entry in enumerate(objects, 1)]
+    images, categories = ([dict(id=number) for number in range(count)] for count in (4, 2))
+    truth.dataset = dict(info={}, images=images, annotations=annotations, categories=categories)
+    truth.createIndex()
+    evaluation = COCOeval(truth, truth.loadRes(detections), 'bbox')
+    evaluation.evaluate(), evaluation.accumulate()
+    ranks[0].merge(ranks[1])
+    ours = [row[2] for row in ranks[0].details('ab', {})['rows']]
+    assert ours == pytest.approx(100 * evaluation.eval['precision'][0, :, :, 0, -1].mean(0))
+
+
+@given(qualities=st.lists(st.floats(0, 1), min_size=8, max_size=40))
+def test_the_gallery_keeps_both_ends(qualities):
+    gallery = Gallery()
+    for quality in qualities:
+        if gallery.admits(quality):
+            gallery.add([Example(quality, '', None, None)])
+    assert [example.quality for example in gallery.examples] == sorted(qualities)[:4] + sorted(qualities)[-4:]
+
+
+def test_objects_of_one_class_differ_in_colour_and_have_an_outline():
+    marks = [Mark((x - 5, 25, x + 35, 65), 'a', [[x, 30, x + 30, 30, x + 30, 60, x, 60]]) for x in (10, 60)]
+    pixels = np.asarray(with_objects(Image.new('RGB', (110, 80)), marks)).astype(int)
+    assert np.abs(pixels[45, 25] - pixels[45, 75]).sum() > 100
+    assert pixels[45, 9:12].sum(1).max() > 2 * pixels[45, 25].sum() > 0 == pixels[45, 7].sum()
