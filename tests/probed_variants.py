@@ -21,7 +21,7 @@ from mmgvt.analysis.probe_modules import probe_module
 from mmgvt.api.shipped_probes import shipped_probes
 from mmgvt.mm.config import load_config
 from mmgvt.mm.config.precision import inheriting_dtype, loop_dtype, set_precision, training_dtype
-from mmgvt.mm.engine.kernels import probes_of_run
+from mmgvt.mm.engine.hooks.self_test import probes_of_run
 from mmgvt.ops.triton import self_test
 from mmgvt.pretrain.distiller import GVTDistiller
 from mmgvt.pretrain.student import Student

@@ -23,9 +23,7 @@ def _loader(size, training):
         pin_memory=True,
         collate_fn=dict(type='default_collate'),
         sampler=dict(type='InfiniteSampler' if training else 'DefaultSampler', shuffle=training),
-        dataset=dict(
-            type='UnlabelledImages', data_root='data/images', test_mode=not training, format_1=False, pipeline=[crop]
-        ),
+        dataset=dict(type='UnlabelledImages', data_root='data/images', test_mode=not training, pipeline=[crop]),
     )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..mm.config import load_config
-from ..mm.engine.amp import autocast_to, dtype_that_pays
-from ..mm.engine.guards import keep_boxes_in_float32
+from ..mm.inference.amp import autocast_to, dtype_that_pays
 from ..mm.inference.fast_heads import fast_heads, takes_the_cpu_kernels
+from ..mm.inference.guards import keep_boxes_in_float32
 from ..mm.model import build_model
 from .speed import Step
 

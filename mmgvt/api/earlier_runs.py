@@ -8,6 +8,7 @@ from mmengine.dist import broadcast_object_list, is_main_process
 from ..mm.config import Overrides
 from ..mm.config_nodes import backbones_in
 from ..mm.engine.run_folder import RunFolder
+from ..mm.migrate import migrate
 
 RECIPE_RULES = 2  # of the shipped recipes, and of stretching one. A config without `recipe_rules` followed the first.
 _OF_THE_RECIPE = ('drop_path_rate', 'layer_scale')
@@ -21,7 +22,10 @@ def config_being_resumed(cfg: Config, folder: RunFolder) -> Config | None:
         saved = map(Config.fromfile, folder.configs_to_resume(cfg))
         shared = [next((each.to_dict() for each in saved if 'launcher' in each), None)]
     broadcast_object_list(shared)
-    return Config(shared[0]) if shared[0] else None
+    if not shared[0]:
+        return None
+    migrate(earlier := Config(shared[0]))
+    return earlier
 
 
 def keep_earlier_recipe(cfg: Config, earlier: Config | None, cfg_options: Overrides) -> None:

@@ -8,8 +8,8 @@ from mmengine.config import Config
 
 from ..mm.config import ConfigSource, Overrides, load_config
 from ..mm.config.precision import PLAIN_WRAPPER
-from ..mm.engine.distributed import start_distributed
-from ..mm.engine.kernels import self_test_before_cuda
+from ..mm.distributed import start_distributed
+from ..mm.engine.hooks.self_test import self_test_before_cuda
 
 
 def config_of_the_run(

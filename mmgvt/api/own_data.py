@@ -17,7 +17,7 @@ from ..data.splits.evaluation import split_for_model
 from ..errors import InputError
 from ..mm.config import INDEX_FOLDER, Overrides
 from ..mm.config_nodes import dicts_in
-from ..mm.engine.distributed import barrier, local_main_first
+from ..mm.distributed import barrier, local_main_first
 from ..mm.tasks import task_of, toolbox_task_of
 from ..mm.tasks.base import LOADERS
 from ..utils import files

@@ -15,9 +15,9 @@ from ..data.io.folder import list_files
 from ..data.io.names import is_image
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
-from ..mm.engine.outputs import below_common_folder
 from ..mm.predictor import Predictor
 from ..utils import files
+from ..utils.files import below_common_folder
 from ..utils.progress import track
 from ..utils.sharing import public_name
 from ..viz.drawing import SCORE_THRESHOLD

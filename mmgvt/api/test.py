@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
 from ..mm.config.precision import set_precision
 from ..mm.config_nodes import backbones_in, dicts_in, type_name
-from ..mm.engine.outputs import SavePerImageHook, below_common_folder, label_map_names
+from ..mm.engine.hooks.outputs import SavePerImageHook, label_map_names
 from ..mm.engine.runner import GVTRunner
 from ..mm.engine.terminal import scores_in_a_line, table
 from ..mm.inference.pipeline import meta_of_the_config
@@ -28,6 +28,7 @@ from ..mm.inference.tta import enable_tta
 from ..mm.tasks import ToolboxTask, task_of, toolbox_task_of
 from ..results import SegmentationResult
 from ..utils import files
+from ..utils.files import below_common_folder
 from ..viz.drawing import SCORE_THRESHOLD
 from ..weights.read import dataset_meta_of, read_checkpoint
 from ..weights.work_dir import checkpoint_for

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from ..errors import InputError
 from .formats import LAYOUTS, class_folders, yolo
@@ -14,7 +14,7 @@ from .io.folder import Folder
 from .io.names import TEST, TRAIN, VAL, words
 from .records import Record
 from .splits.declared import listed_splits, with_unnamed_settled
-from .splits.holdout import format_1_validation, settle_validation
+from .splits.holdout import settle_validation
 
 MOST_SCORED = 1000
 _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the training split
@@ -78,10 +78,10 @@ def _read(index: DatasetIndex[Record], folder: Folder, options: ReadOptions) -> 
         index.problem('A teacher takes 8-bit colour or grey images, and these are not.')
 
 
-def list_images(root: str | Path, format_1: bool = False) -> dict[str, list[Path]]:
+def list_images(root: str | Path, holdout: Callable[[list[Path]], set[Path]] | None = None) -> dict[str, list[Path]]:
     """The training and the validation images below a folder. If it has a validation split, no image is opened.
 
-    With `format_1`, a hold-out is the one that a run of that format made.
+    If it has none, `holdout` may choose the validation images in place of the usual rule.
     """
     index: DatasetIndex[Record] = DatasetIndex(Path(root).expanduser().absolute())
     if not index.root.is_dir():
@@ -89,8 +89,8 @@ def list_images(root: str | Path, format_1: bool = False) -> dict[str, list[Path
     folder = Folder(index.root)
     splits = _given_splits(folder, index)
     train, val = ([folder.root / x for x, split in splits.items() if split == name] for name in SPLITS)
-    if train and not val and format_1:
-        chosen = format_1_validation(train)
+    if train and not val and holdout:
+        chosen = holdout(train)
         train, val = [image for image in train if image not in chosen], [image for image in train if image in chosen]
     elif train and not val:
         _fill(index, folder, splits)

@@ -1,8 +1,8 @@
 """What needs OpenMMLab. Importing this registers our classes with mmengine, and imports no toolbox."""
 
 from . import backbone, catalogue, coco_metric, datasets, threads, tiles
-from .engine import amp, decay, runner
-from .inference import tta
+from .engine import decay, runner
+from .inference import amp, tta
 
 __all__ = ['amp', 'backbone', 'coco_metric', 'decay', 'datasets', 'runner', 'tiles', 'tta']
 

@@ -22,8 +22,8 @@ from ..viz.drawing import SCORE_THRESHOLD
 from ..weights.work_dir import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
 from .config.precision import prediction_dtype
-from .engine.amp import autocast_to, dtype_that_pays
-from .engine.guards import keep_boxes_in_float32
+from .inference.amp import autocast_to, dtype_that_pays
+from .inference.guards import keep_boxes_in_float32
 from .inference.pipeline import Inference
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 
 import torch
 from mmengine.dataset import BaseDataset
-from mmengine.registry import DATASETS, TRANSFORMS
+from mmengine.registry import DATASETS, FUNCTIONS, TRANSFORMS
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -27,11 +27,12 @@ _CROPS_AHEAD = 32  # that the workers keep ready: several steps' worth, since im
 class UnlabelledImages(BaseDataset):
     """The training images below `data_root`, or with `test_mode` the held-out ones and any ImageNet labels.
 
-    `ann_file` lists them, if `--data` has made one. A config without `format_1=False` keeps its old hold-out.
+    `ann_file` lists them, if `--data` has made one. `holdout` names a registered function that chooses the
+    validation images of a folder that has none, in place of the usual rule.
     """
 
-    def __init__(self, format_1: bool = True, **settings: Any) -> None:
-        self.format_1 = format_1
+    def __init__(self, holdout: str | None = None, **settings: Any) -> None:
+        self.holdout = FUNCTIONS.get(holdout) if holdout else None
         super().__init__(**settings)
 
     def load_data_list(self) -> list[dict[str, object]]:
@@ -39,7 +40,7 @@ class UnlabelledImages(BaseDataset):
         if self.ann_file:
             images = [Path(self.data_root, name) for name in json.loads(Path(self.ann_file).read_bytes())['images']]
         else:
-            splits = list_images(self.data_root, self.format_1)
+            splits = list_images(self.data_root, self.holdout)
             images = scored_part(splits['val']) if self.test_mode else splits['train']
         labels = imagenet_labels(images) if self.test_mode else {}
         return [dict(img_path=str(image), label=labels.get(image, NO_LABEL)) for image in images]

@@ -11,15 +11,14 @@ from mmengine.config import Config
 from mmengine.dist import broadcast_object_list, get_rank, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from mmengine.runner import set_random_seed
+from mmengine.runner import Runner, set_random_seed
 
 from ..errors import CheckpointError, DownloadError, InputError
 from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config.precision import inheriting_dtype, is_float32_throughout, training_dtype
 from ..mm.config_nodes import backbones_in, dicts_in, type_name
-from ..mm.engine.distributed import barrier, local_main_first
-from ..mm.engine.kernels import backbones_without_weights
-from ..mm.engine.runner import GVTRunner
+from ..mm.distributed import barrier, local_main_first
+from ..mm.engine.hooks.self_test import backbones_without_weights, report_self_test
 from ..mm.model import unwrap
 from ..network import GVT
 from ..network.probes import probes_of_model
@@ -75,7 +74,7 @@ class InheritHook(Hook):
         donor = settings[0]['init_cfg'].get('donor')
         return probes_of_model(whole, distilling_dtype, training=True) + donor_probes(student, donor, distilling_dtype)
 
-    def before_run(self, runner: GVTRunner) -> None:
+    def before_run(self, runner: Runner) -> None:
         """Tells each backbone that its weights will come, and a distiller whether it must keep to float32."""
         for module in runner.model.modules():
             if isinstance(module, GVTBackbone):
@@ -83,7 +82,7 @@ class InheritHook(Hook):
             elif isinstance(module, GVTDistiller):
                 module.may_use_half = not is_float32_throughout(runner.cfg)
 
-    def before_train(self, runner: GVTRunner) -> None:
+    def before_train(self, runner: Runner) -> None:
         """Afterwards, the run draws the same random numbers whether the weights were made or found."""
         model = unwrap(runner.model)
         heirs = [module for module in model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
@@ -97,7 +96,7 @@ class InheritHook(Hook):
             if len(settings) != 1 or len(heirs) != 1:
                 raise InputError('Only one backbone of a model can inherit. Make weights with `mmgvt inherit` instead.')
             _start_backbone(runner, heirs[0], Student.of(runner.cfg, settings[0]))
-        runner.reseed()
+        runner.set_randomness(**{**runner.cfg.get('randomness', {}), 'seed': runner.seed})
 
 
 def _from_rank_0(state: StateDict | None) -> StateDict:
@@ -107,14 +106,14 @@ def _from_rank_0(state: StateDict | None) -> StateDict:
     return cast(StateDict, shared[0])
 
 
-def _start_distiller(runner: GVTRunner, model: GVTDistiller) -> None:
+def _start_distiller(runner: Runner, model: GVTDistiller) -> None:
     if is_main_process():
         model.inherit(DatasetCrops(runner.train_dataloader, model.size, reverse_channels=False))
     state = _from_rank_0(state_on_the_cpu(model) if is_main_process() else None)
     model.load_state_dict(state)
 
 
-def _plan(runner: GVTRunner, inheritance: Inheritance) -> tuple[int, int]:
+def _plan(runner: Runner, inheritance: Inheritance) -> tuple[int, int]:
     """The crops' side and the steps of distillation, which follow the run's own images and length."""
     loader = runner.train_dataloader
     shapes = [loader.dataset[index]['inputs'].shape[1:] for index in range(min(_IMAGES_MEASURED, len(loader.dataset)))]
@@ -126,7 +125,7 @@ def _plan(runner: GVTRunner, inheritance: Inheritance) -> tuple[int, int]:
     return size, steps if inheritance.steps is None else inheritance.steps
 
 
-def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) -> None:
+def _start_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
     assert backbone.inheritance is not None
     donor = backbone.inheritance.donor or default_donor(backbone.architecture)
     dataset = runner.cfg.train_dataloader.dataset
@@ -159,7 +158,7 @@ def _start_backbone(runner: GVTRunner, backbone: GVTBackbone, student: Student) 
         if steps and model.may_use_half and has_bfloat16(device):
             probes = probes_of_model(model, torch.bfloat16, training=True)
             probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
-            runner.kernels.report(runner, probes, torch.bfloat16)
+            report_self_test(runner, probes, torch.bfloat16)
         crops = DatasetCrops(runner.train_dataloader, size, reverse_channels=not is_normalised)  # toolboxes load BGR
         progress = path.with_name(f'progress-{path.name}')
         inherit_and_distil(model, crops, steps, progress, runner.logger.info)

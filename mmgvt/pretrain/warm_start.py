@@ -11,7 +11,7 @@ from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..mm.engine.distributed import barrier
+from ..mm.distributed import barrier
 from ..utils import files
 from ..utils.device import has_bfloat16
 from ..weights import read_checkpoint

@@ -11,7 +11,7 @@ import os
 from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Iterable, Iterator, Sequence
 
 from ..errors import InputError
 
@@ -148,3 +148,9 @@ def remove_output(path: Path) -> None:
         with suppress(OSError):  # not empty
             _digests_of(path).parent.rmdir()
             path.parent.rmdir()
+
+
+def below_common_folder(images: Sequence[Path]) -> list[Path]:
+    """Each image's path from the deepest folder that holds them all."""
+    root = os.path.commonpath([image.parent for image in images])
+    return [image.relative_to(root) for image in images]

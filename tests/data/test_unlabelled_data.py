@@ -33,7 +33,7 @@ def test_labelled_folders_are_split_as_fine_tuning_splits_them(shapes, tmp_path)
         found = paths(check_dataset(folder, 'distillation'))
         assert found == paths(check_dataset(folder, ignore_label=ignored)) and all(found.values())
         for split, images in found.items():
-            dataset = UnlabelledImages(data_root=str(folder), test_mode=split == 'val', format_1=False)
+            dataset = UnlabelledImages(data_root=str(folder), test_mode=split == 'val')
             assert {row['img_path'] for row in dataset} == set(map(str, images))
 
 
@@ -68,7 +68,7 @@ def test_at_most_a_thousand_images_are_scored():
 def test_a_dataset_of_format_1_keeps_its_hold_out(tmp_path):
     for index in range(20):
         picture(tmp_path / f'{index}.jpg')
-    held_out = UnlabelledImages(data_root=str(tmp_path), test_mode=True)
+    held_out = UnlabelledImages(data_root=str(tmp_path), test_mode=True, holdout='format_1_holdout')
     assert [Path(row['img_path']).name for row in held_out] == FORMAT_1_HELD_OUT
 
 

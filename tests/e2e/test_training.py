@@ -106,7 +106,7 @@ def test_weights_that_do_not_fit_stop_every_command(tmp_path, trained, data, cap
 
 @pytest.mark.parametrize('kind', ['detector', 'cascade', 'segmentor'])
 def test_mixed_precision(tmp_path, data, kind, monkeypatch):
-    monkeypatch.setattr('mmgvt.mm.engine.amp.cpu_amp_unsupported_reason', lambda *_: None)
+    monkeypatch.setattr('mmgvt.mm.inference.amp.cpu_amp_unsupported_reason', lambda *_: None)
     assert train(small_config(kind, tmp_path), *data[kind], '--amp') == 0
     assert list(map(math.isfinite, scalars(tmp_path / 'run', 'loss').values())) == [True] * 2
 

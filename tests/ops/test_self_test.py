@@ -19,7 +19,7 @@ from mmgvt.fusion import probes_of
 from mmgvt.fusion.describe import describe_block
 from mmgvt.fusion.triton_blocks import TritonBlocks, block_probes
 from mmgvt.fusion.triton_halves import TritonHalves
-from mmgvt.mm.engine import kernels
+from mmgvt.mm.engine.hooks import self_test as kernels
 from mmgvt.ops import backends
 from mmgvt.ops.mode import Mode
 from mmgvt.ops.triton import self_test, self_test_process

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import zlib
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple, Sequence
@@ -118,9 +117,3 @@ def _hold_out(index: DatasetIndex, training: Sequence[_Entry], given: list[Recor
     index.splits[VAL] = [records[place] for place in sorted(chosen)] or given
     if chosen:
         index.note(f'{len(chosen)} training images are held out as the validation split.')
-
-
-def format_1_validation(images: Sequence[Path]) -> set[Path]:
-    """The tenth that a distillation of format 1 held out. Its work folder keeps no list of them."""
-    ranked = sorted(images, key=lambda image: zlib.crc32(image.name.encode(errors='replace')))
-    return set(ranked[: max(1, len(images) // 10)])

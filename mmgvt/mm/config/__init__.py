@@ -17,6 +17,7 @@ from ...errors import InputError
 from ...utils.files import write_text
 from ...weights.work_dir import config_in, is_run
 from ..config_nodes import TOOLBOXES, backbones_in, dicts_in
+from ..migrate import migrate
 
 ConfigSource = Union[str, Path, Config]  # a path, a work folder, a shipped config's name, or a config
 Overrides = Optional[Mapping[str, object]]  # by dotted key, as with --cfg-options
@@ -65,6 +66,7 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
 
 def _as_the_run_left_it(cfg: Config, is_the_folder: bool) -> None:
     """For a config that a run saved, perhaps with an earlier release and in another place."""
+    migrate(cfg)
     folder = Path(cfg.filename).parent
     for node in dicts_in(cfg._cfg_dict):
         index = Path(str(node.get('ann_file')))

@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 
 from ...errors import InputError
 from ...weights.work_dir import STOPPED
-from .amp import dtype_of_wrapper
+from ..inference.amp import dtype_of_wrapper
 from .run_folder import RunFolder
 
 

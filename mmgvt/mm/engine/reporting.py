@@ -25,7 +25,7 @@ from ...viz.report.page import headline, render
 from ...weights.work_dir import checkpoint_in
 from ..tasks import ToolboxTask, task_of
 from .best import KeepBestHook
-from .outputs import own_share
+from .hooks.outputs import own_share
 from .run_folder import RunFolder
 from .terminal import next_commands, scores_in_a_line, table
 

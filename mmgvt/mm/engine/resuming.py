@@ -16,8 +16,8 @@ from ...errors import CheckpointError, InputError
 from ...weights.read import read_checkpoint
 from ..config import settings_in
 from ..config.precision import GPU_WRAPPER
+from ..distributed import barrier
 from .checkpoints import SafeCheckpointHook
-from .distributed import barrier
 from .optimizer import with_own_implementation
 from .run_folder import RunFolder, Saved
 

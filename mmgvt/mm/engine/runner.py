@@ -31,17 +31,17 @@ from .. import coco_metric
 from ..backbone import RANDOM_START, GVTBackbone
 from ..config.precision import set_precision, training_dtype
 from ..config_nodes import backbones_in, dicts_in, type_name
+from ..distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
+from ..inference.amp import dtype_of_wrapper, in_evaluation_dtype, wrapper_for_this_device
+from ..inference.guards import GuardModulesHook
 from ..model import WRAPPER_PREFIX, model_state, require_whole, unwrap
 from ..tasks import task_of
 from ..widths import check_widths
 from . import resuming
-from .amp import dtype_of_wrapper, in_evaluation_dtype, wrapper_for_this_device
 from .best import KeepBestHook
 from .cudnn import CudnnBenchmarkHook
 from .decay import exempt_from_decay, with_our_layer_decay
-from .distributed import spans_nodes, start_distributed, wrap_for_cpu_ranks
-from .guards import GuardModulesHook
-from .hooks import (
+from .hooks.preflight import (
     CheckBatchHook,
     CheckDataHook,
     LeanPredictionHook,
@@ -51,7 +51,7 @@ from .hooks import (
     StopOnNaNHook,
     TryValidationHook,
 )
-from .kernels import SelfTestHook, self_test_before_cuda
+from .hooks.self_test import SelfTestHook, self_test_before_cuda
 from .loops import ResumingEpochLoop, ResumingIterLoop
 from .optimizer import merge_groups_in_each_step, with_fused_optimizer
 from .plain import PlainCheckpointHook

@@ -19,7 +19,7 @@ from ...network import GVT
 from ...ops import backends, choices
 from ...ops.cpu import heads, library
 from ...ops.mode import Mode
-from ..engine import guards
+from . import guards
 
 WINOGRAD, FOLDED, ROI_ALIGN = 'cpu winograd', 'folded convolution', 'cpu RoIAlign'
 _FEWEST_PIXELS, _FEWEST_CHANNELS = 1024, 16  # with fewer, Winograd's transforms cost more than they save

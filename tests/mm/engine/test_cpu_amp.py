@@ -7,7 +7,7 @@ from toolbox import SHIPPED, forget_managers, mmgvt, small_config
 
 from mmgvt import GVT
 from mmgvt.mm.config import load_config
-from mmgvt.mm.engine import amp
+from mmgvt.mm.inference import amp
 from mmgvt.mm.model import build_model
 from mmgvt.ops.cpu import library
 from mmgvt.ops.torch_state import autocast_dtype

@@ -113,7 +113,7 @@ def test_with_bfloat16_a_detector_scores_nearly_the_same(predictor, monkeypatch,
     if library.current().instruction_set == 'avx512' and not library.bfloat16_level():
         pytest.skip('this processor lacks the instruction')
     monkeypatch.setattr(library.current(), 'bfloat16_level', level)
-    monkeypatch.setattr('mmgvt.mm.engine.amp.cpu_amp_unsupported_reason', lambda *_: None)
+    monkeypatch.setattr('mmgvt.mm.inference.amp.cpu_amp_unsupported_reason', lambda *_: None)
     scores = []
     for amp in False, True:
         torch.manual_seed(0)

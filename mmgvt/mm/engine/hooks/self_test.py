@@ -14,14 +14,14 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 from torch import nn
 
-from ...network import GVT
-from ...network.probes import automatic_networks, probes_of_model
-from ...ops.triton import self_test
-from ...ops.triton.probes import Probe
-from ..config.precision import loop_dtype, training_dtype
-from ..config_nodes import backbones_in
-from .amp import dtype_of_loop, dtype_of_wrapper
-from .distributed import barrier, gpu_of_this_rank
+from ....network import GVT
+from ....network.probes import automatic_networks, probes_of_model
+from ....ops.triton import self_test
+from ....ops.triton.probes import Probe
+from ...config.precision import loop_dtype, training_dtype
+from ...config_nodes import backbones_in
+from ...distributed import barrier, gpu_of_this_rank
+from ...inference.amp import dtype_of_loop, dtype_of_wrapper
 
 _NOT_OF_THE_NETWORK = ('type', '_scope_', 'init_cfg', 'pretrained')
 
@@ -49,6 +49,11 @@ def self_test_before_cuda(cfg: Config, testing: bool) -> None:
     """Runs the run's probes while this rank has no CUDA context, since a GPU may admit only one process at a time."""
     if get_device() == 'cuda':
         self_test.run_supported(probes_of_run(cfg, testing), gpu_of_this_rank(cfg.get('launcher', 'none')))
+
+
+def report_self_test(runner: Runner, probes: Sequence[Probe], dtype: torch.dtype) -> None:
+    """Logs the results of more probes than the model's own. Every rank must call it."""
+    runner.kernels.report(runner, probes, dtype)
 
 
 class SelfTestHook(Hook):

@@ -16,17 +16,17 @@ from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...data.io.names import folded
-from ...errors import InputError
-from ...network import GVT
-from ...utils import files
-from ..config import config_text
-from ..inference.fast_heads import fast_heads
-from ..inference.overflow import float32_after_overflow
-from ..model import unwrap
-from ..tasks import task_of
-from .amp import autocast_to, dtype_of_loop
-from .checkpoints import DivergedError
+from ....data.io.names import folded
+from ....errors import InputError
+from ....network import GVT
+from ....utils import files
+from ...config import config_text
+from ...inference.amp import autocast_to, dtype_of_loop
+from ...inference.fast_heads import fast_heads
+from ...inference.overflow import float32_after_overflow
+from ...model import unwrap
+from ...tasks import task_of
+from ..checkpoints import DivergedError
 
 _FRAMES_SHOWN = 3
 

@@ -15,8 +15,8 @@ from mmengine.dist import all_gather_object, get_rank, get_world_size, init_dist
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from torch import nn
 
-from ...errors import InputError
-from ...utils.device import unusable_gpu_reason
+from ..errors import InputError
+from ..utils.device import unusable_gpu_reason
 
 Result = TypeVar('Result')
 

@@ -11,21 +11,15 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from ...utils import files
+from ....utils import files
 
 Naming = Callable[[Sequence[Path]], Sequence[Path]]
 Writer = Callable[[BaseDataElement, dict, Path], None]
 
 
-def below_common_folder(images: Sequence[Path]) -> list[Path]:
-    """Each image's path from the deepest folder that holds them all."""
-    root = os.path.commonpath([image.parent for image in images])
-    return [image.relative_to(root) for image in images]
-
-
 def label_map_names(images: Sequence[Path]) -> list[Path]:
     """`city/1.png` for `city/1.jpg`. Images that differ only in their suffix keep it."""
-    paths = below_common_folder(images)
+    paths = files.below_common_folder(images)
     uses = Counter(path.with_suffix('') for path in paths)
     return [path.with_suffix('.png') if uses[path.with_suffix('')] == 1 else Path(f'{path}.png') for path in paths]
 
