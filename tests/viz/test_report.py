@@ -13,9 +13,12 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from toolbox import mmgvt, small_config
 
+from mmgvt.utils import files
 from mmgvt.viz.drawing import Mark, with_objects
 from mmgvt.viz.report.accumulators import Matches
 from mmgvt.viz.report.gallery import Example, Gallery
+from mmgvt.viz.report.history import History, Validation
+from mmgvt.viz.report.page import render
 
 
 class Page(HTMLParser):
@@ -95,3 +98,12 @@ def test_objects_of_one_class_differ_in_colour_and_have_an_outline():
     pixels = np.asarray(with_objects(Image.new('RGB', (110, 80)), marks)).astype(int)
     assert np.abs(pixels[45, 25] - pixels[45, 75]).sum() > 100
     assert pixels[45, 9:12].sum(1).max() > 2 * pixels[45, 25].sum() > 0 == pixels[45, 7].sum()
+
+
+def test_a_change_of_the_validation_set_is_kept_and_shown(tmp_path):
+    path, validations = tmp_path / 'history.json', [Validation(1000, {'mIoU': 90.0}), Validation(3000, {'mIoU': 57.0})]
+    History(validations=validations, data_changes=[1000, 2000]).write(path)
+    assert 'changed at iteration 1,000 and at 2,000, so' in render('run', '', {}, [], History.read(path, 3000))
+    assert History.read(path, 1500).data_changes == [1000, 1500]
+    files.write_text(path, json.dumps(dict(steps=[], validations=validations, details={})))
+    assert 'comparable' not in render('run', '', {}, [], History.read(path, 3000))

@@ -27,11 +27,19 @@ class Validation(NamedTuple):
 
 @dataclass
 class History:
-    """`details` are those of the last validation, as the page shows them."""
+    """The curves and scores of a run.
+
+    Attributes:
+        steps: The points of the loss and learning rate curves.
+        validations: The metrics of each validation.
+        details: The last validation's table of classes and its example images, as the page shows them.
+        data_changes: The iterations at which the run was resumed with another validation set.
+    """
 
     steps: list[Step] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    data_changes: list[int] = field(default_factory=list)
 
     @staticmethod
     def read(path: Path, iteration: int) -> History:
@@ -41,7 +49,10 @@ class History:
         saved = json.loads(path.read_bytes())
         steps = [Step(*row) for row in saved['steps'] if row[0] <= iteration]
         validations = [Validation(*row) for row in saved['validations'] if row[0] <= iteration]
-        return History(steps, validations, saved['details'] if len(validations) == len(saved['validations']) else {})
+        details = saved['details'] if len(validations) == len(saved['validations']) else {}
+        # A run that goes back to before a change meets the changed data from there on.
+        data_changes = sorted({min(change, iteration) for change in saved.get('data_changes', [])})
+        return History(steps, validations, details, data_changes)
 
     def write(self, path: Path) -> None:
         """Replaces the earlier file."""

@@ -51,6 +51,7 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         curves=list(filter(None, curves)),
         precision=charts.chart('Precision, at an IoU of 0.5', 'recall', history.details.get('precision', [])),
         details=history.details,
+        data_changes=[f'{iteration:,}' for iteration in sorted(set(history.data_changes))],
         threshold=SCORE_THRESHOLD,
         width=charts.WIDTH,
         height=charts.HEIGHT,
