@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from ..errors import InputError
-from ..viz.preview import draw_labels
 from . import unlabelled
 from .formats import LAYOUTS, instance_masks
 from .formats.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Layout, ReadOptions
@@ -64,18 +63,8 @@ def check_dataset(
     channels: int | None = None,
     ignore_label: int | str | None = None,
     crowds: str = 'auto',
-    show_dir: str | Path | None = None,
 ) -> DatasetIndex[Any]:
-    """Reads every file once, and returns the records and the problems that it found.
-
-    Args:
-        folder: The data folder.
-        task: 'detection', 'segmentation', 'classification' or 'distillation'; by default, told from the layout.
-        channels: The channels that the model is to take; by default, the images' own.
-        ignore_label: The masks' void: a value, a class's name, a colour as #rrggbb, or 'none'. By default, 255.
-        crowds: Whether COCO's objects with iscrowd=1 are to be learned: 'train', 'ignore' or 'auto'.
-        show_dir: A folder in which to draw the labels of some images, as training will see them.
-    """
+    """Reads every file once, and returns the records and the problems. `api.check` describes the arguments."""
     root = Path(folder).expanduser().absolute()
     if not root.is_dir():
         raise InputError(f'There is no data folder at {folder}')
@@ -105,6 +94,4 @@ def check_dataset(
     index.splits = {name: records for name, records in index.splits.items() if records}
     if not index.splits.get(TRAIN) and not index.problems:
         index.problem('The folder has no training images.')
-    if show_dir is not None:
-        draw_labels(index, Path(show_dir))
     return index

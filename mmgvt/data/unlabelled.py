@@ -15,6 +15,7 @@ from .io.names import TEST, TRAIN, VAL, words
 from .records import Record
 from .splits.declared import listed_splits, with_unnamed_settled
 from .splits.holdout import settle_validation
+from .validate.images import check_images
 
 MOST_SCORED = 1000
 _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the training split
@@ -56,7 +57,7 @@ def _held_out_by_labels(folder: Folder) -> set[Path]:
 
 def _fill(index: DatasetIndex[Record], folder: Folder, splits: dict[Path, str]) -> None:
     """Reads every image that is not of the test split."""
-    used = folder.pictures.read((image for image, split in splits.items() if split != TEST), index, 3)
+    used = check_images((image for image, split in splits.items() if split != TEST), folder, index, 3)
     index.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
     is_given = bool(index.splits[VAL])
     settle_validation(index, folder.pictures)

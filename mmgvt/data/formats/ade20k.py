@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ..findings import Defect
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList, find_class_list
 from ..io.folder import Folder
 from ..io.pairing import CLASSES
 from ..io.text import read_lines
 from ..records import MaskedImage
+from ..validate.class_lists import ClassList, find_class_list
 from ..validate.mask_classes import Convention
 from ..validate.semantic import one_mask_each, read_semantic
 from .base import SEGMENTATION, Layout, ReadOptions

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList, find_class_list
 from ..io.folder import Folder
 from ..io.names import TEST, folded
 from ..io.pairing import CLASSES
 from ..records import MaskedImage
+from ..validate.class_lists import ClassList, find_class_list
 from ..validate.mask_classes import Convention
 from ..validate.semantic import one_mask_each, read_semantic
 from .base import SEGMENTATION, Layout, ReadOptions

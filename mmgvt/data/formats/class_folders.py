@@ -11,6 +11,7 @@ from ..io.folder import Folder
 from ..io.names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, VAL, folded, split_of, tidy, words
 from ..records import ClassifiedImage
 from ..splits.declared import given_splits
+from ..validate.images import check_images
 from .base import CLASSIFICATION, Layout, ReadOptions
 
 _NO_CLASSES = IMAGE_WORDS | {'jpeg', 'png', 'left', 'bit', 'labels', 'masks', 'annotations'}  # names made only of these
@@ -80,7 +81,7 @@ def _read(index: DatasetIndex[ClassifiedImage], folder: Folder, options: ReadOpt
         else:
             index.problem('Images are of a class that has no training folder', image, repr(name), 'Use its name.')
     index.tolerate(strays, len(splits), 'images')
-    for image in folder.pictures.read(labels, index, options.channels):
+    for image in check_images(labels, folder, index, options.channels):
         index.splits.setdefault(splits[image], []).append(ClassifiedImage(folder.root / image, labels[image]))
 
 

@@ -11,10 +11,10 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder
-from ..io.image_info import has_size, stated_size
 from ..io.names import TEST, TRAIN, folded
 from ..records import AnnotatedImage, Size
 from ..splits.declared import listed_splits, with_unnamed_settled
+from ..validate.images import check_images, has_size, stated_size
 from ..validate.label_files import note_unlabelled
 from ..validate.objects import Objects
 from .base import DETECTION, Layout, ReadOptions
@@ -149,7 +149,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     moved = _splits_of_images(images, folder, index) if set(named.values()) == {None} else {}
     index.test_files.update(image for image, split in images.items() if moved.get(image, split) == TEST)
     note_unlabelled(images, folder, index)
-    pictures, seen = folder.pictures.read(images, index, options.channels), set()
+    pictures, seen = check_images(images, folder, index, options.channels), set()
     for file in files:
         records: dict[object, AnnotatedImage | None] = dict.fromkeys(listed[file.path])
         for key, (image, size) in ((key, entry) for key, entry in listed[file.path].items() if entry):

@@ -14,14 +14,15 @@ import numpy as np
 from ..findings import Defect
 from ..index import DatasetIndex
 from ..io import rle
-from ..io.class_lists import ClassList, find_class_list
 from ..io.folder import Folder
-from ..io.image_info import examine, has_size
+from ..io.image_info import examine
 from ..io.images import COLOUR, read_labels
 from ..io.names import folded
 from ..io.pairing import CLASSES, INSTANCES
 from ..records import AnnotatedImage, RunLengths
 from ..splits.declared import listed_splits
+from ..validate.class_lists import ClassList, find_class_list
+from ..validate.images import has_size
 from ..validate.label_files import labelled_pictures, sample_of
 from ..validate.mask_classes import name_of
 from ..validate.mask_values import (

@@ -16,14 +16,14 @@ from PIL import Image
 from ..findings import Defect
 from ..index import DatasetIndex
 from ..io import rle
-from ..io.class_lists import find_class_list
 from ..io.folder import Folder
-from ..io.image_info import has_size, stated_size
 from ..io.images import require_readable_size
 from ..io.names import stem_of, tidy
 from ..io.text import read_bytes
 from ..records import AnnotatedImage, Size
+from ..validate.class_lists import find_class_list
 from ..validate.geometry import numbers, pixels_of
+from ..validate.images import has_size, stated_size
 from ..validate.label_files import labelled_pictures, pair_with_images, sample_of
 from ..validate.objects import Objects
 from .base import DETECTION, Layout, ReadOptions

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList, find_class_list
 from ..io.folder import Folder
 from ..io.names import folded
 from ..io.pairing import CLASSES
 from ..records import MaskedImage
 from ..splits.declared import listed_splits
+from ..validate.class_lists import ClassList, find_class_list
 from ..validate.mask_classes import Convention
 from ..validate.semantic import one_mask_each, read_semantic
 from .base import SEGMENTATION, Layout, ReadOptions

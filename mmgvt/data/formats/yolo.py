@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 from ..findings import Defect
 from ..index import DatasetIndex
-from ..io.class_lists import PLAIN_LISTS, find_class_list, require_distinct
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder, parts_of
 from ..io.names import TEST, TRAIN, VAL, folded, stem_of, tidy
 from ..io.text import read_bytes, read_lines
 from ..records import AnnotatedImage
 from ..splits.declared import given_splits, images_listed_in, list_files_of, listed_splits
+from ..validate.class_lists import PLAIN_LISTS, find_class_list, require_distinct
+from ..validate.images import check_images
 from ..validate.label_files import pair_with_images, sample_of
 from ..validate.objects import Objects
 from .base import DETECTION, Layout, ReadOptions
@@ -192,7 +193,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
             index.note('Images have no labels, and are left out', image)
     splits = given_splits([x for x in folder.photos if x.parent in labelled_folders], folder, index, listed)
     index.test_files.update(labels_of[x] for x, split in splits.items() if split == TEST and x in labels_of)
-    pictures = folder.pictures.read(splits, index, options.channels)
+    pictures = check_images(splits, folder, index, options.channels)
     rows = {image: _read_rows(labels_of[image], folder, objects) for image in pictures if image in labels_of}
 
     used = {number for image, own in rows.items() if splits[image] != TEST for number, _ in own}

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Hashable, Iterable, NamedTuple, Sequence
+from typing import Hashable, Iterable, Sequence
 
 import numpy as np
-from PIL import Image
 
 from ..io.names import stem_of
+from ..io.signature import FREQUENCIES, Signature
 
-_SIDE, _FREQUENCIES = 16, 8  # of the thumbnail, and of the part of its cosine transform that is kept
-_COSINES = np.cos(np.pi * np.arange(_FREQUENCIES)[:, None] * (np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
-_RANKS = np.arange(_FREQUENCIES, dtype=np.float32)
-_EMPHASIS = np.hypot(_RANKS[:, None], _RANKS)  # fine detail is faint, and tells photos apart best
-_MIRROR = 1 - 2 * (_RANKS % 2)
+_MIRROR = 1 - 2 * (np.arange(FREQUENCIES, dtype=np.float32) % 2)
 _CLOSE_CALL = 8  # of the 127 that a look's largest value has
 _ALIKE = 0.97  # the correlation of two copies' transforms, at least
 _BANDS, _COMPARED = 4, 4  # parts of the signs that bring candidates together, and candidates tried for each
@@ -26,23 +21,6 @@ _ONE_SCENE, _MOST_COPIES = 0.2, 12  # a larger share and number of alike images 
 _ADDED = re.compile(
     r'(.+?)(\.rf\.[0-9a-z]{20,}|[_-](?:aug|augmented|[hv]?flip|flipped|rot|rotated)[_-]?\d*| - copy| copy)'
 )
-
-
-class Signature(NamedTuple):
-    """Both are empty for an image of one flat tone, which is no photo of anything."""
-
-    pixels: bytes  # a digest
-    look: bytes  # that resizing and compressing hardly change
-
-
-def signature_of(grey: Image.Image) -> Signature:
-    """Of an image with one channel."""
-    lowest, highest = grey.getextrema()
-    if lowest == highest:
-        return Signature(b'', b'')
-    look = _COSINES @ np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32) @ _COSINES.T * _EMPHASIS
-    scaled = (look * (127 / (np.abs(look).max() + 1e-9))).round().astype(np.int8)
-    return Signature(hashlib.blake2b(grey.tobytes(), digest_size=8).digest(), scaled.tobytes())
 
 
 def original_name(image: Path) -> str | None:
@@ -66,12 +44,12 @@ def _upright_looks(signatures: Sequence[Signature]) -> tuple[np.ndarray, np.ndar
     """
     places = np.array([place for place, signature in enumerate(signatures) if signature.look], int)
     stored = np.frombuffer(b''.join(signature.look for signature in signatures), np.int8)
-    stored, looks, owners = stored.reshape(-1, _FREQUENCIES, _FREQUENCIES), [], []
+    stored, looks, owners = stored.reshape(-1, FREQUENCIES, FREQUENCIES), [], []
     for turned in stored, stored.transpose(0, 2, 1):
         for signs in 1, _MIRROR, _MIRROR[:, None], _MIRROR * _MIRROR[:, None]:
             look = turned * np.float32(signs)
             is_upright = (look[:, 1, 0] >= -_CLOSE_CALL) & (look[:, 0, 1] >= look[:, 1, 0] - _CLOSE_CALL)
-            looks.append(look[is_upright].reshape(-1, _FREQUENCIES**2))
+            looks.append(look[is_upright].reshape(-1, FREQUENCIES**2))
             owners.append(places[is_upright])
     return np.concatenate(looks), np.concatenate(owners)
 

@@ -12,6 +12,7 @@ from ..io.image_info import Picture
 from ..io.names import TEST
 from ..io.pairing import pair_label_files
 from ..splits.declared import given_splits
+from .images import check_images
 
 SAMPLED = 20  # files that are opened to recognise a layout
 
@@ -57,5 +58,5 @@ def labelled_pictures(
     note_unlabelled(labels_of, folder, index)
     splits = given_splits(labels_of, folder, index, listed)
     index.test_files.update(labels_of[image] for image, split in splits.items() if split == TEST)
-    for image, picture in folder.pictures.read(splits, index, channels).items():
+    for image, picture in check_images(splits, folder, index, channels).items():
         yield image, picture, splits[image]

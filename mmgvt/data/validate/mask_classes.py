@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Mapping, NamedTuple
 
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList
 from ..io.images import COLOUR
 from ..io.names import folded
+from .class_lists import ClassList
 from .mask_values import IGNORED, VOC_VOID
 
 MAX_CLASSES = IGNORED  # mmseg holds labels in a byte

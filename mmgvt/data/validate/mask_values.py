@@ -9,9 +9,9 @@ import numpy as np
 
 from ..findings import Defect
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList
 from ..io.images import COLOUR, opened, pack, read_labels
 from ..records import Size
+from .class_lists import ClassList
 
 IGNORED = 255  # the usual void label
 VOC_VOID = int(pack((224, 224, 192)))  # its colour in VOC's palette

@@ -10,12 +10,13 @@ import numpy as np
 
 from ..findings import Defect, Findings
 from ..index import DatasetIndex
-from ..io.class_lists import ClassList
 from ..io.folder import Folder
-from ..io.image_info import examine, has_size
+from ..io.image_info import examine
 from ..io.images import COLOUR, read_labels
 from ..io.names import TEST, TRAIN
 from ..records import MaskedImage
+from .class_lists import ClassList
+from .images import has_size
 from .label_files import labelled_pictures
 from .mask_classes import Convention, name_of, settle_classes
 from .mask_values import (

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from typing import NamedTuple, Sequence
-
-from ...results import Result
+from typing import NamedTuple, Protocol, Sequence
 
 SHOWN = 4  # at each end
 _LONGER_SIDE = 480
+
+
+class Drawable(Protocol):
+    """What the gallery needs of a prediction. Every type of `mmgvt.results` has it."""
+
+    width: int
+    height: int
+
+    def jpeg(self, width: int | None = None) -> bytes: ...
 
 
 class Example(NamedTuple):
@@ -16,8 +23,8 @@ class Example(NamedTuple):
 
     quality: float
     name: str
-    found: Result
-    labelled: Result
+    found: Drawable
+    labelled: Drawable
 
 
 class Gallery:
@@ -46,6 +53,6 @@ class Gallery:
         return dict(worst=drawn[:half], best=drawn[half:][::-1])
 
 
-def _encoded(result: Result) -> str:
+def _encoded(result: Drawable) -> str:
     width = max(1, _LONGER_SIDE * result.width // max(result.width, result.height))
     return b64encode(result.jpeg(width)).decode()

@@ -9,10 +9,10 @@ from typing import NamedTuple, Sequence
 
 from ..findings import Defect
 from ..index import DatasetIndex
-from .folder import Folder
-from .images import pack
-from .names import folded, is_image, tidy
-from .text import read_lines
+from ..io.folder import Folder
+from ..io.images import pack
+from ..io.names import folded, is_image, tidy
+from ..io.text import read_lines
 
 PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
 _COLOUR_LISTS, _TABLES = ('labelmap.txt', 'label_colors.txt'), ('_classes.csv', 'class_dict.csv')
