@@ -3,14 +3,17 @@
 import json
 import shutil
 import unicodedata
+import zipfile
 
 import pytest
+from helpers import ROOT
 from PIL import Image
 from pycocotools import mask as rle
 from toolbox import metrics, mmgvt, small_config
 
 from mmgvt.data.check import check_dataset
 from mmgvt.mm.tasks.detection import Detection
+from mmgvt.utils import files
 
 pytestmark = pytest.mark.integration
 TRAIN, VAL = (f'annotations/instances_{split}2017.json' for split in ('train', 'val'))
@@ -21,8 +24,8 @@ def folder(shapes, tmp_path):
     return shutil.copytree(shapes[0], tmp_path / 'my données')
 
 
-def edit(folder, change, files=(TRAIN, VAL)):
-    for name in files:
+def edit(folder, change, names=(TRAIN, VAL)):
+    for name in names:
         document = json.loads((folder / name).read_text())
         change(document)
         (folder / name).write_text(json.dumps(document))
@@ -191,3 +194,23 @@ def test_without_a_validation_split_some_images_are_held_out(folder):
     (folder / VAL).unlink()
     train, val = ({image['file_name'] for image in split['images']} for split in result(folder))
     assert len(train | val) == 8 and val and not train & val
+
+
+@pytest.mark.parametrize('has_checkpoint', [True, False])
+def test_the_index_of_a_work_folder_is_not_data_even_without_digests(folder, shapes, has_checkpoint):
+    with zipfile.ZipFile(ROOT / 'tests/fixtures/format_1_runs.zip') as archive:
+        archive.extractall(folder, [name for name in archive.namelist() if name.startswith('detector/data')])
+    marker = folder / 'detector' / ('last_checkpoint' if has_checkpoint else '20250101_120000/20250101_120000.log')
+    marker.parent.mkdir(exist_ok=True)
+    marker.touch()
+    assert result(folder) == result(shapes[0])
+
+
+def test_a_users_annotations_named_like_an_index_are_data(folder, shapes):
+    (folder / 'data').mkdir()
+    for name, split in (TRAIN, 'train'), (VAL, 'val'):
+        (folder / name).rename(folder / f'data/{split}.json')
+    assert result(folder) == result(shapes[0])
+    (folder / 'last_checkpoint').touch()  # a run in this folder writes its index beside them
+    files.write_text(folder / 'data/train-0123abcd.json', (folder / 'data/train.json').read_text())
+    assert result(folder) == result(shapes[0])

@@ -15,6 +15,7 @@ from .names import IMAGE_WORDS, MASK_WORDS, folded, is_image, is_split_folder, s
 from .pairing import Masks, find_masks
 
 DEEPEST = 64  # folders within folders
+_INDEX_FILES = {'train.json', 'val.json', 'test.json', 'all.json'}
 
 _split_of_folders = lru_cache(maxsize=4096)(split_of)
 
@@ -24,9 +25,14 @@ def _is_log_folder(folder: Path) -> bool:
     return bool(re.fullmatch(r'\d{8}_\d{6}', folder.name)) and (folder / f'{folder.name}.log').exists()
 
 
-def _is_format_1_index(folder: Path) -> bool:
-    """Work folders of format 1 recorded no digests, and are known by their lock file."""
-    return folder.name == 'data' and (folder.parent / '.lock').exists()
+def _is_run_index(folder: Path) -> bool:
+    """Returns whether this is the folder in which a run keeps its index of the annotations, which is not data.
+
+    It is known by where it lies and what it holds, since a work folder may have no digests of its outputs.
+    """
+    if folder.name != 'data' or not {path.name for path in folder.glob('[!.]*')} <= _INDEX_FILES:
+        return False
+    return (folder.parent / 'last_checkpoint').exists() or any(map(_is_log_folder, folder.parent.iterdir()))
 
 
 def list_files(root: Path) -> list[Path]:
@@ -40,8 +46,6 @@ def list_files(root: Path) -> list[Path]:
         if len(above) > DEEPEST:
             raise InputError(f'{root / folder} lies more than {DEEPEST} folders deep')
         skipped = {'__MACOSX', 'work_dirs', *our_files(real)}
-        if above and _is_format_1_index(real):
-            skipped |= {'train.json', 'val.json'}
         try:
             entries = sorted(os.scandir(real), key=lambda entry: entry.name)
         except OSError as error:
@@ -51,7 +55,7 @@ def list_files(root: Path) -> list[Path]:
                 continue
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):  # a link may lead to itself
                 found.append(folder / entry.name)
-            elif not _is_log_folder(real / entry.name):
+            elif not (_is_log_folder(real / entry.name) or _is_run_index(real / entry.name)):
                 visit(folder / entry.name, above | {real})
 
     visit(Path(), frozenset())
