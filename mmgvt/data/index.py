@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from .findings import Defect, Findings
-from .io.names import TEST, TRAIN, VAL
+from .io.names import TEST, TRAIN, VAL, printable
 from .records import Record
 
 SPLITS = (TRAIN, VAL)  # that a run reads
@@ -42,12 +42,12 @@ class DatasetIndex(Generic[RecordType]):
     @property
     def problems(self) -> list[str]:
         """One line for each kind of thing that would make a run wrong."""
-        return list(map(str, self._problems.values()))
+        return [printable(str(problem)) for problem in self._problems.values()]
 
     @property
     def notes(self) -> list[str]:
         """One line for each kind of thing that was mended, left out or changed."""
-        return list(map(str, self._notes.values()))
+        return [printable(str(note)) for note in self._notes.values()]
 
     def problem(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
         """Records something that would make a run wrong. `what` is its kind, so it names no file."""
@@ -110,16 +110,12 @@ class DatasetIndex(Generic[RecordType]):
         """What `mmgvt check` prints."""
         sizes = ', '.join(f'{len(self.splits.get(split, []))} {split}' for split in self._shown_splits())
         names = ', '.join(self.classes[:_CLASSES_SHOWN]) + (', ...' if len(self.classes) > _CLASSES_SHOWN else '')
-        return '\n'.join(
-            [
-                f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); layout: {self.layout}',
-                *(
-                    f'It also serves {task} ({layout}): the config decides.'
-                    for task, layout in self.other_tasks.items()
-                ),
-                *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
-                *(f'NOTE {note}' for note in self.notes),
-                *(f'PROBLEM {problem}' for problem in self.problems),
-                f'{len(self.problems)} kind(s) of problem found.' if self.problems else 'No problems found.',
-            ]
-        )
+        lines = [
+            f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); format: {self.layout}',
+            *(f'It also serves {task} ({name}): the config decides.' for task, name in self.other_tasks.items()),
+            *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
+            *(f'NOTE {note}' for note in self.notes),
+            *(f'PROBLEM {problem}' for problem in self.problems),
+            f'{len(self.problems)} kind(s) of problem found.' if self.problems else 'No problems found.',
+        ]
+        return printable('\n'.join(lines))

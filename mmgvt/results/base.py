@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from io import BytesIO
 from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
 
-from ..viz.drawing import JPEG_QUALITY, Picture
+from ..viz.drawing import Picture, encode_jpeg
 
 _NOTEBOOK_WIDTHS = (384, 1280)  # the least and the most
 
@@ -42,9 +41,7 @@ class Result(ABC):
 
     def jpeg(self, width: int | None = None) -> bytes:
         """`draw`, as a file's content."""
-        saved = BytesIO()
-        self.draw(width).save(saved, 'JPEG', quality=JPEG_QUALITY)
-        return saved.getvalue()
+        return encode_jpeg(self.draw(width))
 
     def _repr_jpeg_(self) -> bytes:
         return self.jpeg(int(np.clip(self.width, *_NOTEBOOK_WIDTHS)))

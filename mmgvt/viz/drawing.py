@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import colorsys
+from io import BytesIO
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from ..data.io import rle
 from ..data.io.images import read_pixels
+from ..data.io.names import printable
 from ..data.records import Mask, Size
 from ..data.validate.geometry import pixels_of
 
@@ -18,11 +20,13 @@ Picture = Image.Image
 Colour = Tuple[int, ...]
 
 SCORE_THRESHOLD = 0.3
-JPEG_QUALITY = 90
+_JPEG_QUALITY, _MAX_JPEG_SIDE = 90, 65_500
+_MAX_CAPTION_LENGTH = 200
 _GOLDEN_ANGLE = 0.381966  # of a turn
 _PIXELS_PER_LINE_WIDTH, _PIXELS_PER_TEXT_ZOOM = 400, 900
 _SIDE_PER_LINE_WIDTH = 16  # pixels of a box
 _BLACK_AND_WHITE_PERCENTILES = (1, 99)
+_FAR = 1e6  # pixels; an edge beyond is drawn here, so that Pillow's integers hold it
 _OPACITY = 0.45
 _LUMA, _LIGHT = (0.3, 0.59, 0.11), 140  # on a lighter colour, text is black
 _SMALLEST_NAMED_SHARE, _SAMPLED_SIDE = 0.01, 64
@@ -53,9 +57,19 @@ def picture_of(image: Path | np.ndarray) -> Picture:
     pixels = read_pixels(image) if isinstance(image, Path) else image
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
-        low, high = np.percentile(pixels, _BLACK_AND_WHITE_PERCENTILES)
-        pixels = np.clip((pixels - low) / ((high - low) or 1), 0, 1) * 255
+        finite = pixels[np.isfinite(pixels)]
+        low, high = np.percentile(finite, _BLACK_AND_WHITE_PERCENTILES) if finite.size else (0, 1)
+        pixels = np.nan_to_num(np.clip((pixels - low) / ((high - low) or 1), 0, 1)) * 255
     return Image.fromarray(np.array(pixels, np.uint8, order='C'))
+
+
+def encode_jpeg(image: Picture) -> bytes:
+    """Returns the content of a JPEG file. An image that is too long for that format is shrunk."""
+    if max(image.size) > _MAX_JPEG_SIDE:
+        image = image.reduce(max(image.size) // _MAX_JPEG_SIDE + 1)
+    file = BytesIO()
+    image.save(file, 'JPEG', quality=_JPEG_QUALITY)
+    return file.getvalue()
 
 
 def _resized(picture: Picture, width: int | None) -> Picture:
@@ -66,12 +80,17 @@ def _resized(picture: Picture, width: int | None) -> Picture:
 
 def _write(picture: Picture, text: str, left: float, bottom: float, colour: Colour) -> None:
     """On a tag of `colour`, moved inside the picture if need be."""
-    _, _, width, height = ImageDraw.Draw(picture).textbbox((0, 0), f'{text}g')
+    text, draw = printable(str(text))[:_MAX_CAPTION_LENGTH], ImageDraw.Draw(picture)
+    if isinstance(draw.getfont(), ImageFont.ImageFont):  # the bitmap font of a Pillow without FreeType, or before 10.1
+        text = text.encode('latin-1', 'backslashreplace').decode('latin-1')
+    _, _, width, height = draw.textbbox((0, 0), f'{text}g')
     tag = Image.new('RGB', (int(width) - 2, int(height) + 1), colour)
     ImageDraw.Draw(tag).text((2, 0), text, 'black' if np.dot(colour, _LUMA) > _LIGHT else 'white')
     zoom = 1 + max(picture.size) // _PIXELS_PER_TEXT_ZOOM
     tag = tag.resize((tag.width * zoom, tag.height * zoom))
-    picture.paste(tag, (max(0, min(int(left), picture.width - tag.width)), max(0, int(bottom) - tag.height)))
+    picture.paste(
+        tag, (max(0, min(int(left), picture.width - tag.width)), max(0, min(int(bottom), picture.height) - tag.height))
+    )
 
 
 def _cut_out(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
@@ -103,6 +122,9 @@ def with_objects(image: Picture, marks: Sequence[Mark], width: int | None = None
     """Each object has a colour of its own, and the first go on top. `width` is the result's, if not the image's."""
     picture = _resized(image, width)
     zoom, widest = picture.width / image.width, 1 + min(picture.size) // _PIXELS_PER_LINE_WIDTH
+    marks = [
+        mark._replace(box=np.clip(mark.box, -_FAR, _FAR).tolist()) for mark in marks if not np.isnan(mark.box).any()
+    ]
     # Colours go from left to right, so that neighbours differ and a video's objects mostly keep theirs.
     places = np.argsort(np.argsort([mark.box[0] + mark.box[2] for mark in marks]))
     colours = palette(len(marks))

@@ -11,7 +11,7 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder
-from ..io.names import TEST, TRAIN, folded
+from ..io.names import TEST, TRAIN, folded, printable
 from ..records import AnnotatedImage, Size
 from ..splits.declared import listed_splits, with_unnamed_settled
 from ..validate.images import check_images, has_size, stated_size
@@ -89,7 +89,8 @@ def _add_objects(
     objects: Objects,
 ) -> None:
     """Crowds of the classes `learned` count as single objects."""
-    for annotation in track(file.annotations, f'Checking {len(file.annotations)} annotations in {file.path.name}'):
+    title = f'Checking {len(file.annotations)} annotations in {printable(file.path.name)}'
+    for annotation in track(file.annotations, title):
         image, category = identity(annotation.get('image_id')), identity(annotation.get('category_id'))
         try:
             if image not in records or category not in labels:

@@ -38,6 +38,12 @@ def tidy(name: str) -> str:
     return ' '.join(unicodedata.normalize('NFC', name).split())
 
 
+def printable(text: str) -> str:
+    r"""Returns text that UTF-8 can encode. A byte of a file's name that is not UTF-8 becomes an escape: `caf\xe9`."""
+    text = re.sub('[\udc80-\udcff]', lambda byte: f'\\x{ord(byte[0]) & 0xFF:x}', text)  # as os.fsdecode keeps them
+    return text.encode(errors='backslashreplace').decode()
+
+
 def folded(name: str) -> str:
     """Equal for names that differ only as Windows, macOS and Linux spell them."""
     return tidy(name).casefold()

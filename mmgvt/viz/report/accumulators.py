@@ -98,7 +98,8 @@ class Matches(Accumulator):
 
         found, is_crowd = found[np.argsort(-found[:, 5], kind='stable')], labelled[:, 5] > 0
         overlaps = np.reshape(rle.iou(found[:, :4], labelled[:, :4], is_crowd.tolist()), (len(found), len(labelled)))
-        overlaps = overlaps * (found[:, 4:5] == labelled[:, 4]) * (overlaps >= MATCHING_OVERLAP)
+        overlaps[~np.isfinite(found[:, :4]).all(1)] = 0
+        overlaps = np.where((found[:, 4:5] == labelled[:, 4]) & (overlaps >= MATCHING_OVERLAP), overlaps, 0)
         is_free, hits = ~is_crowd, np.zeros(len(found), bool)
         for row in np.flatnonzero(overlaps.any(1)):
             hits[row] = (overlaps[row] * is_free).any()
@@ -127,7 +128,7 @@ class Matches(Accumulator):
             sure = own[own[:, 1] >= SCORE_THRESHOLD, 2]
             if objects:
                 curves[label] = 100 * _precision_by_recall(own[:, 2], objects)
-            scored = [100 * metrics[key.format(name)] if objects else None for key in kinds.values()]
+            scored = [100 * metrics.get(key.format(name), np.nan) if objects else None for key in kinds.values()]
             at_half = float(curves[label].mean()) if objects else None
             rows.append(
                 [name, objects, *scored, at_half, _percent(sure.sum(), len(sure)), _percent(sure.sum(), objects)]

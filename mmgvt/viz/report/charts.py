@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 WIDTH, HEIGHT = 300, 170  # of the plotted area
+_MIN_RANGE, _MAX_VALUE = 1e-12, 1e100  # beyond these, matplotlib finds no ticks
 Points = Sequence[Sequence[float]]
 Ticks = Sequence[Tuple[float, str]]
 
@@ -24,7 +25,7 @@ class Chart(NamedTuple):
 
 def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
     """Round values from 0, and the length of one unit."""
-    values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(0, highest if highest > 0 else 1)
+    values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(0, highest if highest > _MIN_RANGE else 1)
     unit = length / values[-1]
     return [(round(value * unit, 1), f'{value:,.0f}' if whole else f'{value:.4g}') for value in values], unit
 
@@ -32,7 +33,7 @@ def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
 def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Chart | None:
     """Both axes begin at 0. Points that are not finite are left out, and without any there is no chart."""
     arrays = [(name, np.array(points, float).reshape(-1, 2)) for name, points in lines]
-    arrays = [(name, points[np.isfinite(points).all(1)]) for name, points in arrays]
+    arrays = [(name, points[(np.abs(points) < _MAX_VALUE).all(1)]) for name, points in arrays]
     arrays = [(name, points) for name, points in arrays if len(points)]
     if not arrays:
         return None

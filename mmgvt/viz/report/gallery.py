@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from base64 import b64encode
 from typing import NamedTuple, Protocol, Sequence
 
@@ -35,12 +36,12 @@ class Gallery:
 
     def admits(self, quality: float) -> bool:
         """Whether an example of this quality would be kept."""
-        kept = self.examples
-        return len(kept) < 2 * SHOWN or not kept[SHOWN - 1].quality <= quality <= kept[-SHOWN].quality
+        kept = [_rank(example.quality) for example in self.examples]
+        return len(kept) < 2 * SHOWN or not kept[SHOWN - 1] <= _rank(quality) <= kept[-SHOWN]
 
     def add(self, examples: Sequence[Example]) -> None:
         """Those in the middle are dropped."""
-        ranked = sorted([*self.examples, *examples], key=lambda example: example[:2])
+        ranked = sorted([*self.examples, *examples], key=lambda example: (_rank(example.quality), example.name))
         self.examples = ranked if len(ranked) <= 2 * SHOWN else ranked[:SHOWN] + ranked[-SHOWN:]
 
     def details(self) -> dict[str, list[dict[str, object]]]:
@@ -51,6 +52,10 @@ class Gallery:
         ]
         half = (len(drawn) + 1) // 2
         return dict(worst=drawn[:half], best=drawn[half:][::-1])
+
+
+def _rank(quality: float) -> float:
+    return quality if math.isfinite(quality) else -math.inf
 
 
 def _encoded(result: Drawable) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...data.io.names import printable
 from ...utils import files
 
 
@@ -47,8 +49,12 @@ class History:
         if not iteration or not files.is_ours(path):
             return History()
         saved = json.loads(path.read_bytes())
-        steps = [Step(*row) for row in saved['steps'] if row[0] <= iteration]
-        validations = [Validation(*row) for row in saved['validations'] if row[0] <= iteration]
+        steps = [Step(step, _or_nan(loss), _or_nan(rate)) for step, loss, rate in saved['steps'] if step <= iteration]
+        validations = [
+            Validation(step, {key: _or_nan(value) for key, value in metrics.items()})
+            for step, metrics in saved['validations']
+            if step <= iteration
+        ]
         details = saved['details'] if len(validations) == len(saved['validations']) else {}
         # A run that goes back to before a change meets the changed data from there on.
         data_changes = sorted({min(change, iteration) for change in saved.get('data_changes', [])})
@@ -56,4 +62,19 @@ class History:
 
     def write(self, path: Path) -> None:
         """Replaces the earlier file."""
-        files.write_text(path, json.dumps(asdict(self)))
+        files.write_text(path, json.dumps(_to_strict_json(asdict(self))))
+
+
+def _to_strict_json(value: Any) -> Any:
+    """Returns a copy that any JSON parser reads: NaN and infinity become null, and undecodable names escapes."""
+    if isinstance(value, dict):
+        return {printable(key): _to_strict_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_to_strict_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return printable(value) if isinstance(value, str) else value
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

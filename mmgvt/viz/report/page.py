@@ -8,6 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 
 from jinja2 import Environment, StrictUndefined, Template
 
+from ...data.io.names import printable
 from ..drawing import SCORE_THRESHOLD
 from . import charts
 from .history import History
@@ -42,7 +43,7 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         charts.chart('Validation', 'iteration', by_score),
         charts.chart('Learning rate', 'iteration', [('', [(step.iteration, step.rate) for step in history.steps])]),
     ]
-    return _template().render(
+    page = _template().render(
         title=title,
         status=status,
         facts=facts,
@@ -56,3 +57,4 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         width=charts.WIDTH,
         height=charts.HEIGHT,
     )
+    return printable(page)
