@@ -25,7 +25,7 @@ from ..utils.sharing import public_metadata
 from ..weights import load_weights
 from ..weights.work_dir import checkpoint_for
 
-_OF_THE_CLASSES = ('classes', 'labels', 'category_ids')
+_CLASS_KEYS = ('classes', 'labels', 'category_ids')
 
 
 class Export(NamedTuple):
@@ -84,7 +84,7 @@ def _export_detector(cfg: Config, checkpoint: str | Path, target: Path, size: tu
 
 
 def _classes(meta: dict) -> dict[str, object]:
-    return {key: meta[key] for key in _OF_THE_CLASSES if key in meta}
+    return {key: meta[key] for key in _CLASS_KEYS if key in meta}
 
 
 def _as_json(metadata: dict[str, object]) -> dict[str, str]:

@@ -8,11 +8,9 @@ from typing import Any, Mapping, NamedTuple
 from mmengine.logging import print_log
 from mmengine.model import BaseModule, PretrainedInit
 from mmengine.registry import MODELS
-from torch import Tensor
 
 from ..errors import CheckpointError, InputError
-from ..network import GVT
-from ..network.stamp import Metadata
+from ..network import GVT, stamp
 from ..utils import arguments
 from ..weights.load import fit, load_weights
 
@@ -27,18 +25,18 @@ class Inheritance(NamedTuple):
     size: int | None = None  # of the crops
 
 
-def _inheritance(init_cfg: object) -> Inheritance | None:
+def _parse_inherit(init_cfg: object) -> Inheritance | None:
     if not isinstance(init_cfg, Mapping) or init_cfg.get('type') != 'Inherit':
         return None
     if set(init_cfg) - {'type', *Inheritance._fields}:
         raise ValueError(f"An init_cfg of type 'Inherit' may have {Inheritance._fields}, got {init_cfg!r}")
-    for name, least in ('steps', 0), ('size', 1):
+    for name, minimum in ('steps', 0), ('size', 1):
         if init_cfg.get(name) is not None:
-            arguments.integer(f'init_cfg.{name}', init_cfg[name], least)
+            arguments.integer(f'init_cfg.{name}', init_cfg[name], minimum)
     return Inheritance(*map(init_cfg.get, Inheritance._fields))
 
 
-def _pretrained(init_cfg: object) -> Mapping[str, str] | None:
+def _parse_pretrained(init_cfg: object) -> Mapping[str, str] | None:
     entries = init_cfg if isinstance(init_cfg, (list, tuple)) else [init_cfg] if init_cfg else []
     if not entries:
         return None
@@ -54,14 +52,17 @@ def _pretrained(init_cfg: object) -> Mapping[str, str] | None:
 
 @MODELS.register_module()
 class GVTBackbone(GVT, BaseModule):
-    """`GVT`, with `init_cfg=dict(type='Pretrained', checkpoint=...)`. Weights that do not fit are an error.
+    """Registers `GVT` with OpenMMLab, and adds `init_cfg=dict(type='Pretrained', checkpoint=...)`.
 
-    With `init_cfg=dict(type='Inherit')`, `GVTRunner` makes the weights from the run's own images before step 1.
+    Weights that do not fit are an error, there and in `load_from`. With `init_cfg=dict(type='Inherit')`, `GVTRunner`
+    makes the weights from the run's own images before step 1.
     """
 
+    is_init: bool
     _is_init: bool
-    has_runner = False  # one that will make inherited weights
-    is_loaded = False  # and so has no need to inherit
+    has_runner = False  # whether a runner will make the inherited weights
+    is_loaded = False  # whether a checkpoint was loaded, so that inheriting is not needed
+    _mismatch: str | None = None  # why the state dict that is being loaded does not fit
 
     def __init__(self, *args: Any, init_cfg: object = None, pretrained: str | None = None, **kwargs: Any) -> None:
         if pretrained is not None:
@@ -69,19 +70,20 @@ class GVTBackbone(GVT, BaseModule):
                 f'GVTBackbone was given pretrained={pretrained!r}, probably by an inherited mmseg config. Set '
                 "model.pretrained=None, and give GVT weights as init_cfg=dict(type='Pretrained', checkpoint=...)."
             )
-        if not _inheritance(init_cfg):
-            _pretrained(init_cfg)
+        if not _parse_inherit(init_cfg):
+            _parse_pretrained(init_cfg)
         super().__init__(*args, **kwargs)
         self.init_cfg = init_cfg
+        self.register_load_state_dict_post_hook(_raise_mismatch)
 
     @property
     def inheritance(self) -> Inheritance | None:
-        """None unless the weights are to be inherited."""
-        return _inheritance(self.init_cfg)
+        """Returns the settings of an `init_cfg` of type 'Inherit', or None for any other."""
+        return _parse_inherit(self.init_cfg)
 
     def init_weights(self) -> None:
         """Loads the weights of `init_cfg`. Without one, the random weights of the constructor stay."""
-        if self._is_init or (self.inheritance and (self.has_runner or self.is_loaded)):
+        if self.is_init or (self.inheritance and (self.has_runner or self.is_loaded)):
             return
         if self.inheritance:
             raise InputError(
@@ -89,7 +91,7 @@ class GVTBackbone(GVT, BaseModule):
                 'mmengine.registry.RUNNERS.build(cfg) obeys and Runner.from_cfg(cfg) does not. Without that runner, '
                 "give init_cfg=None or weights from `mmgvt inherit` as dict(type='Pretrained', checkpoint=...)."
             )
-        entry = _pretrained(self.init_cfg)
+        entry = _parse_pretrained(self.init_cfg)
         if entry is None:
             level = logging.WARNING if self.frozen_stages >= 0 else logging.INFO
             print_log(
@@ -97,19 +99,38 @@ class GVTBackbone(GVT, BaseModule):
             )
         else:
             print_log(load_weights(self, entry['checkpoint'], entry.get('prefix')), 'current')
-        self._is_init = True
+        self.is_init = True
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, metadata: Metadata, *rest: Any) -> None:  # type: ignore[override]
-        """mmengine loads `load_from` and test checkpoints through here, and would only warn of a misfit."""
-        own = {key[len(prefix) :]: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        if not own:
-            raise CheckpointError(
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: stamp.Metadata, *rest: Any) -> None:
+        """Adapts a whole model's checkpoint as `load_weights` would. If it cannot, `_raise_mismatch` decides."""
+        state = {key[len(prefix) :]: tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        if not state:
+            self._mismatch = (
                 f'The checkpoint has no tensor under {prefix!r}. If it holds a backbone alone, give it as '
                 "the backbone's init_cfg, or with --pretrained."
             )
-        fitted, summary = fit(self, own, metadata, 'the checkpoint')
-        state_dict.update({prefix + key: tensor for key, tensor in fitted.items()})
-        if prefix:  # without one, the caller is `load_weights`, which knows the source
-            print_log(summary, 'current')
+            return
+        stamp.compare(self.architecture, metadata, 'the checkpoint')  # torch's own checks could not notice this
+        try:
+            adapted, summary = fit(self, state, metadata, 'the checkpoint')
+        except CheckpointError as error:
+            self._mismatch = str(error)
+        else:
+            for key in state:
+                del state_dict[prefix + key]
+            state_dict.update({prefix + key: tensor for key, tensor in adapted.items()})
+            self.is_loaded = True
+            if prefix:  # without one, the caller is `load_weights`, which knows the source
+                print_log(summary, 'current')
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-        self.is_loaded = True
+
+
+def _raise_mismatch(backbone: GVTBackbone, incompatible_keys: object) -> None:
+    """Refuses weights that do not fit under mmengine's loader, which would only warn of them.
+
+    torch's `load_state_dict` keeps its usual contract: it raises or returns the keys, as `strict` says. Neither loader
+    passes `strict` on to a module, but each calls this hook with a class of its own.
+    """
+    mismatch, backbone._mismatch = backbone._mismatch, None
+    if mismatch and not type(incompatible_keys).__module__.startswith('torch.'):
+        raise CheckpointError(mismatch)

@@ -1,4 +1,4 @@
-"""Building a config's model, and loading a whole checkpoint into it."""
+"""Builds a config's model, and loads a whole checkpoint into it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from mmengine.model import BaseModel, BaseTTAModel, is_model_wrapper, revert_syn
 from mmengine.registry import MODELS, init_default_scope
 
 from ..network import GVT, stamp
-from ..weights.layouts import to_our_layout
-from ..weights.layouts.base import rename
+from ..weights.layouts import rename, to_our_layout
 from ..weights.load import require_match, unit_layer_scales
 from ..weights.read import Checkpoint, StateDict, dataset_meta_of, read_checkpoint, state_dict_of
 from .widths import check_widths
@@ -20,12 +19,12 @@ WRAPPER_PREFIX = ((r'^module\.', ''),)  # removes what a distributed wrapper add
 
 
 def unwrap(model: BaseModel) -> BaseModel:
-    """The model inside any distributed and TTA wrappers."""
+    """Returns the model inside any distributed and TTA wrappers."""
     return unwrap(model.module) if is_model_wrapper(model) or isinstance(model, BaseTTAModel) else model
 
 
 def model_state(checkpoint: Checkpoint, revise_keys: Sequence[tuple[str, str]] = WRAPPER_PREFIX) -> StateDict:
-    """The checkpoint's tensors and stamps, with each (pattern, replacement) applied to their keys."""
+    """Returns the checkpoint's tensors and metadata, with each (pattern, replacement) applied to their keys."""
     saved = state_dict_of(checkpoint)
     state = StateDict((rename(key, revise_keys), tensor) for key, tensor in saved.items())
     state._metadata = {rename(f'{name}.', revise_keys)[:-1]: entry for name, entry in saved._metadata.items()}
@@ -33,19 +32,19 @@ def model_state(checkpoint: Checkpoint, revise_keys: Sequence[tuple[str, str]] =
 
 
 def require_whole(model: BaseModel, state: StateDict, source: str) -> None:
-    """For testing, predicting and resuming, where a tensor left out would give a wrong result."""
+    """Raises unless `state` has exactly the tensors of the model, as testing, predicting and resuming need."""
     found = dict(state)
     for name, module in model.named_modules():
         if isinstance(module, GVT):
             stamp.compare(module.architecture, state._metadata.get(name, {}), source)
-            own = {key[len(name) + 1 :]: found.pop(key) for key in list(found) if key.startswith(f'{name}.')}
-            own = {**unit_layer_scales(module, state._metadata.get(name, {})), **to_our_layout(own)[0]}
-            found.update({f'{name}.{key}': tensor for key, tensor in own.items()})
+            backbone = {key[len(name) + 1 :]: found.pop(key) for key in list(found) if key.startswith(f'{name}.')}
+            backbone = {**unit_layer_scales(module, state._metadata.get(name, {})), **to_our_layout(backbone)[0]}
+            found.update({f'{name}.{key}': tensor for key, tensor in backbone.items()})
     require_match(model.state_dict(), found, source)
 
 
 def build_model(cfg: Config, source: str | Path | None = None) -> BaseModel:
-    """The config's model in evaluation mode on the CPU. `dataset_meta` holds the checkpoint's class names."""
+    """Builds the config's model on the CPU, in evaluation mode. `source` gives it its weights and `dataset_meta`."""
     init_default_scope(cfg.default_scope)
     settings = dict(cfg.model)
     if cfg.get('data_preprocessor'):

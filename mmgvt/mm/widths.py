@@ -1,4 +1,4 @@
-"""Checking that a neck or a head expects the channels that the backbone gives."""
+"""Checks that a neck or a head expects the channels that the backbone gives."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from ..network import GVT
 from .config_nodes import type_name
 
 _HEADS = ('decode_head', 'auxiliary_head', 'panoptic_head', 'head')
-_TAKE_EVERY_MAP = ('FPN', 'PAFPN', 'ChannelMapper', 'MultiLevelNeck')
+_MULTI_LEVEL_NECKS = ('FPN', 'PAFPN', 'ChannelMapper', 'MultiLevelNeck')
 
 
-def _listed(value: object) -> list:
+def _as_list(value: object) -> list:
     return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
 
 
-def _expectations(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
-    """Each setting that names the backbone's widths, with its value and the right one."""
-    neck: dict = next(iter(_listed(model.get('neck'))), {})
+def _width_settings(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
+    """Yields (name, given value, expected value) for each setting that depends on the backbone's widths."""
+    neck: dict = next(iter(_as_list(model.get('neck'))), {})
     if neck and type_name(neck) != 'GlobalAveragePooling':
-        given, unused = _listed(neck.get('in_channels')), neck.get('start_level', 0)
-        if type_name(neck) in _TAKE_EVERY_MAP and given[unused:] != widths[unused:]:
+        given, unused = _as_list(neck.get('in_channels')), neck.get('start_level', 0)
+        if type_name(neck) in _MULTI_LEVEL_NECKS and given[unused:] != widths[unused:]:
             yield 'neck.in_channels', given, widths
         return
-    heads = [(name, head) for name in _HEADS for head in _listed(model.get(name))]
+    heads = [(name, head) for name in _HEADS for head in _as_list(model.get(name))]
     for name, head in heads:
         given, index = head.get('in_channels'), head.get('in_index')
-        if any(not -len(widths) <= each < len(widths) for each in _listed(index)):
+        if any(not -len(widths) <= each < len(widths) for each in _as_list(index)):
             yield f'{name}.in_index', index, f'at most {len(widths) - 1}'
         elif isinstance(given, int) and not isinstance(index, (list, tuple)):
             yield f'{name}.in_channels', given, widths[-1 if index is None else index]
@@ -41,9 +41,12 @@ def _expectations(model: dict, widths: list[int]) -> Iterator[tuple[str, object,
 
 
 def check_widths(settings: dict, model: nn.Module) -> None:
-    """`model` was built from `settings`. Its first step would fail with a bare error of shapes."""
+    """Raises if the config `settings`, from which `model` was built, gives a neck or a head the wrong `in_channels`."""
     backbone = getattr(model, 'backbone', None)
     if isinstance(backbone, GVT):
-        found = _expectations(settings, list(backbone.out_channels))
-        if wrong := [f'model.{name} must be {right}, not {given}' for name, given, right in found if given != right]:
+        found = _width_settings(settings, list(backbone.out_channels))
+        wrong = [
+            f'model.{name} must be {expected}, not {given}' for name, given, expected in found if given != expected
+        ]
+        if wrong:
             raise InputError(f'The backbone gives maps of {backbone.out_channels} channels, so {"; ".join(wrong)}.')

@@ -12,18 +12,19 @@ from torch import nn
 from ..errors import CheckpointError
 from ..utils.files import output
 from ..utils.sharing import public_metadata
-from .layouts import BLOCK_KEY
-from .read import StateDict, dataset_meta_of, read_checkpoint, require_safetensors, state_dict_of
+from .formats import StateDict, require_safetensors
+from .layouts import require_known_layout
+from .read import dataset_meta_of, read_checkpoint, state_dict_of
 from .work_dir import checkpoint_for
 
 PUBLISHED, WEIGHTS = 'a published model', "a backbone's inherited weights"  # kinds of output
-_OF_THE_CLASSES = ('classes', 'palette', 'labels', 'reduce_zero_label', 'category_ids')
+_CLASS_KEYS = ('classes', 'palette', 'labels', 'reduce_zero_label', 'category_ids')
 
 
 def publish(source: str | Path, out: str | Path | None = None) -> Path:
-    """Writes `out`, by default the checkpoint's name with .safetensors, and returns it.
+    """Writes a checkpoint's weights and class names as a safetensors file, and returns the file's path.
 
-    The config, paths, logs and optimiser state are left behind.
+    `out` defaults to the checkpoint's name with .safetensors. The config, paths, logs and optimiser state are left out.
     """
     source = checkpoint_for(None, source)
     target = Path(out or Path(source).with_suffix('.safetensors'))
@@ -31,11 +32,8 @@ def publish(source: str | Path, out: str | Path | None = None) -> Path:
         raise CheckpointError(f'{target} exists already')
     checkpoint = read_checkpoint(source)
     state = state_dict_of(checkpoint)
-    if not any(map(BLOCK_KEY.match, state)):
-        raise CheckpointError(f'{source} has no blocks of a GVT, a Swin or a NAT')
-    meta = {
-        'dataset_meta': {key: value for key, value in dataset_meta_of(checkpoint).items() if key in _OF_THE_CLASSES}
-    }
+    require_known_layout(state, str(source))
+    meta = {'dataset_meta': {key: value for key, value in dataset_meta_of(checkpoint).items() if key in _CLASS_KEYS}}
     _save_safetensors(state, meta, target, PUBLISHED)
     return target
 
@@ -49,14 +47,14 @@ def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path
 
 
 def state_on_the_cpu(model: nn.Module) -> StateDict:
-    """A model's tensors, with their stamps."""
+    """Returns the model's state dict with its tensors on the CPU, and with its `_metadata`."""
     state = cast(StateDict, model.state_dict())
     state.update({key: tensor.cpu() for key, tensor in state.items()})
     return state
 
 
 def save_weights(model: nn.Module, target: Path) -> None:
-    """Writes a model's weights as an output: as safetensors if that is the suffix, or else as torch saves them."""
+    """Writes a model's weights: as safetensors if `target` has that suffix, or else with `torch.save`."""
     if target.suffix == '.safetensors':
         _save_safetensors(state_on_the_cpu(model), {}, target, WEIGHTS)
     else:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 
-class ForeignObject(pickle.UnpicklingError):
-    """The pickle names something that is not on the list."""
+class UnsafeObjectError(pickle.UnpicklingError):
+    """The pickle names something that is not in `_ALLOWED`."""
 
 
-class Inert(dict):
+class _Placeholder(dict):
     """Stands in for the log buffers and settings objects that trainers save beside the weights."""
 
     def __setstate__(self, state: object) -> None:
@@ -26,13 +26,13 @@ class Inert(dict):
 
 
 def _getattr(owner: object, name: str) -> None:
-    if owner is not Inert:  # mmengine's log buffers and one-cycle schedulers hold their own methods
-        raise ForeignObject(f'getattr(..., {name!r})')
+    if owner is not _Placeholder:  # mmengine's log buffers and one-cycle schedulers hold their own methods
+        raise UnsafeObjectError(f'getattr(..., {name!r})')
 
 
 def _dtype(code: object, *_: object) -> np.dtype:
     if not isinstance(code, str) or np.dtype(code).kind not in 'biufSU':
-        raise ForeignObject(f'numpy.dtype({code!r})')
+        raise UnsafeObjectError(f'numpy.dtype({code!r})')
     return np.dtype(code, copy=True)
 
 
@@ -51,27 +51,25 @@ _ALLOWED: dict[str, object] = {
     'numpy.ndarray': None,
     'numpy.core.multiarray._reconstruct': lambda *_: np.empty(0),
     'numpy.core.multiarray.scalar': lambda dtype, data: np.frombuffer(data, dtype)[0],
-    'argparse.Namespace': Inert,
-    'yacs.config.CfgNode': Inert,
-    'mmengine.config.config.ConfigDict': Inert,
-    'mmengine.logging.history_buffer.HistoryBuffer': Inert,
-    'mmengine.optim.scheduler.param_scheduler.OneCycleParamScheduler': Inert,
+    'argparse.Namespace': _Placeholder,
+    'yacs.config.CfgNode': _Placeholder,
+    'mmengine.config.config.ConfigDict': _Placeholder,
+    'mmengine.logging.history_buffer.HistoryBuffer': _Placeholder,
+    'mmengine.optim.scheduler.param_scheduler.OneCycleParamScheduler': _Placeholder,
     **{str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)},
 }
 
 
 class Unpickler(pickle.Unpickler):
-    """Refuses every class and function that is not on the list."""
+    """Refuses every class and function that is not in `_ALLOWED`, and imports nothing."""
 
     def find_class(self, module: str, name: str) -> object:
-        """Looks the name up in the list, and imports nothing."""
         path = f'{module}.{name}'
         known = path.replace('numpy._core.', 'numpy.core.').replace('builtins.', '__builtin__.')
         if known not in _ALLOWED:
-            raise ForeignObject(path)
+            raise UnsafeObjectError(path)
         return _ALLOWED[known]
 
 
 def load(file: BinaryIO, **options: Any) -> object:
-    """As `pickle.load`."""
     return Unpickler(file, **options).load()

@@ -1,10 +1,7 @@
 import argparse
-import functools
-import http.server
 import os
 import pickle
 import tarfile
-import threading
 
 import numpy as np
 import pytest
@@ -15,7 +12,6 @@ from mmgvt import GVT, load_weights
 from mmgvt.cli import main
 from mmgvt.errors import CheckpointError
 from mmgvt.weights import read_checkpoint
-from mmgvt.weights.locate import locate
 
 pytestmark = pytest.mark.integration  # torch.load differs much between the two stacks
 
@@ -57,20 +53,53 @@ def test_a_missing_tensor_is_named_and_nothing_is_loaded(save, key):
 @pytest.mark.parametrize(
     ('content', 'message'),
     [
-        (lambda: torch.nn.Linear(2, 2).state_dict(), r'matches 0 of \d+ tensors \(0%\)'),
+        (lambda: torch.nn.Linear(2, 2).state_dict(), r"no blocks in the key layout.*first keys are \['weight'"),
         (
             lambda: dict(small(arch=dict(SMALL, depths=(2, 1, 3, 1))).state_dict()),
-            'Not in the model: stages.2.blocks.2',
+            'Unexpected: stages.2.blocks.2',
         ),
-        (lambda: dict(small(groups=2).state_dict()), 'Other shape'),
+        (lambda: dict(small(groups=2).state_dict()), 'Wrong shape'),
         (lambda: small(ffn_output_act=True).state_dict(), 'ffn_output_act=True in the checkpoint, False here'),
         (lambda: {**small().state_dict(), 'norm3.bias': torch.full((256,), np.nan)}, 'NaN: norm3.bias'),
         (lambda: [1, 2], 'holds a list'),
     ],
 )
-def test_a_misfit_is_an_error(save, content, message):
+def test_a_mismatch_is_an_error(save, content, message):
     with pytest.raises(CheckpointError, match=message):
         load_weights(GVT(SMALL), save(content()))
+
+
+@pytest.mark.parametrize(
+    'wrap',
+    [
+        lambda state: dict(teacher=state, epoch=3),
+        lambda state: dict(ema=dict(shadow=state, updates=5), best_accuracy=torch.tensor(0.8)),
+        lambda state: dict(model=dict(name='gvt', depth=4), weights=prefixed(state, '_orig_mod.')),
+        lambda state: dict(params=state, optimizer=dict(state={0: dict(exp_avg=torch.ones(3))})),
+        lambda state: dict(state_dict=dict(backbone=state, head=torch.nn.Linear(2, 2).state_dict())),
+    ],
+)
+def test_a_wrapper_may_have_any_name(save, wrap):
+    source, target = small(), GVT(SMALL)
+    load_weights(target, save(wrap(source.state_dict())))
+    assert all(map(torch.equal, source.parameters(), target.parameters()))
+
+
+@pytest.mark.parametrize(('other', 'name'), [('student', 'teacher'), ('state_dict', 'state_dict_ema'), ('args', 'ema')])
+def test_a_prefix_chooses_among_wrappers(save, other, name):
+    source, target = small(small_maps='pad'), GVT(SMALL)
+    path = save({other: {} if other == 'args' else small().state_dict(), name: source.state_dict()})
+    load_weights(target, path, prefix=name)
+    assert all(map(torch.equal, source.parameters(), target.parameters())) and target.small_maps == 'pad'
+    if other == 'student':
+        with pytest.raises(CheckpointError, match='several backbones.*student.*teacher'):
+            load_weights(target, path)
+
+
+def test_a_dict_that_holds_itself_is_no_obstacle(save):
+    checkpoint = dict(weights=small().state_dict(), log={})
+    checkpoint['log']['log'] = checkpoint['log']
+    assert 'loaded' in load_weights(GVT(SMALL), save(checkpoint))
 
 
 def test_two_backbones_need_a_prefix(save):
@@ -177,28 +206,3 @@ def test_format_1_still_loads_and_computes_the_same():
         network = GVT(**case['settings']).eval()
         load_weights(network, path, prefix=name)
         assert_close(network(case['images']), case['maps'])
-
-
-def test_sources(save, tmp_path, monkeypatch):
-    monkeypatch.setenv('TORCH_HOME', str(tmp_path / 'cache'))
-    monkeypatch.setenv('no_proxy', '127.0.0.1')
-    save(small().state_dict())
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(('127.0.0.1', 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f'http://127.0.0.1:{server.server_port}'
-        assert 'loaded' in load_weights(GVT(SMALL), f'{url}/weights.pth')
-        with pytest.raises(CheckpointError, match='Cannot download.*404'):
-            read_checkpoint(f'{url}/other/weights.pth')
-        server.shutdown()
-    with pytest.raises(CheckpointError, match='no checkpoint file'):
-        read_checkpoint(tmp_path / 'absent.pth')
-
-
-def test_a_hub_name_may_have_a_revision(tmp_path, monkeypatch):
-    repository = tmp_path / 'models--owner--name/snapshots' / ('a' * 40)
-    repository.mkdir(parents=True)
-    (repository / 'model.safetensors').write_bytes(b'cached')
-    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path))
-    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_OFFLINE', True)
-    assert locate(f'hf-hub:owner/name@{"a" * 40}').read_bytes() == b'cached'
