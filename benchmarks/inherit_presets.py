@@ -1,6 +1,6 @@
-"""Whether every base block inherits: python benchmarks/inherit_presets.py IMAGES
+"""Measures how well each base block inherits: python benchmarks/inherit_presets.py IMAGES
 
-For the smallest preset of each, it gives the held-out agreement with Swin-T of a linear read-out of the random weights,
+For the smallest preset of each, it gives the held-out agreement with Swin-T of a linear readout of the random weights,
 and of the inherited ones. It also gives the inherited network's largest activation, which float16 must hold.
 """
 
@@ -12,8 +12,8 @@ import torch
 from mmgvt import GVT
 from mmgvt.data.unlabelled import list_images
 from mmgvt.pretrain.donor import SWIN_TINY, Donor
-from mmgvt.pretrain.images import FolderCrops, centre_crops
-from mmgvt.pretrain.inherit import crops_needed, fit_to_donor, read_outs_of
+from mmgvt.pretrain.images import folder_crops, load_center_crops
+from mmgvt.pretrain.inherit import crops_needed, fit_readouts, fit_to_donor
 from mmgvt.pretrain.normalizer import Normaliser
 
 SMALLEST = dict(
@@ -33,21 +33,20 @@ def largest_activation(network: GVT, images: torch.Tensor) -> float:
 
 @torch.no_grad()
 def main(folder: str) -> None:
-    splits, normalise = list_images(folder), Normaliser()
-    crops, scored = (
-        FolderCrops(splits['train'], SIZE),
-        centre_crops(splits['val'][:: len(splits['val']) // SCORED], SIZE),
-    )
+    splits, normalize = list_images(folder), Normaliser()
+    crops = folder_crops(splits['train'], SIZE)
+    scored = load_center_crops(splits['val'][:: len(splits['val']) // SCORED], SIZE)
     for block, arch in SMALLEST.items():
         torch.manual_seed(0)
         student = GVT(arch, block).eval()
-        donor, counts = Donor.suiting(student.architecture, SWIN_TINY), crops_needed(student.architecture, SIZE, EFFORT)
+        donor = Donor.for_student(student.architecture, SWIN_TINY)
+        counts = crops_needed(student.architecture, SIZE, EFFORT)
         cells = []
-        for make, amount in (read_outs_of, counts[-1]), (fit_to_donor, counts):
-            maps = zip(make(student, normalise, donor, crops, amount), student(normalise(scored)), donor(scored))
-            cells.append(', '.join(f'{read_out.agreement(ours, theirs).mean():.2f}' for read_out, ours, theirs in maps))
+        for fit, count in (fit_readouts, counts[-1]), (fit_to_donor, counts):
+            maps = zip(fit(student, normalize, donor, crops, count), student(normalize(scored)), donor(scored))
+            cells.append(', '.join(f'{readout.agreement(*pair).mean():.2f}' for readout, *pair in maps))
         print(
-            f'| {block}, `{arch}` | {" | ".join(cells)} | {largest_activation(student, normalise(scored[:4])):.0f} |',
+            f'| {block}, `{arch}` | {" | ".join(cells)} | {largest_activation(student, normalize(scored[:4])):.0f} |',
             flush=True,
         )
 

@@ -21,15 +21,15 @@ def heads_for(width: int) -> int:
 
 @lru_cache(maxsize=None)
 def costs(block: str, groups: int, width: int, ratio: int) -> np.ndarray:
-    """(millions of parameters, GMACs) for each row of DEPTHS. Both are linear in the depths."""
+    """Returns (millions of parameters, GMACs) for each row of DEPTHS. Both are linear in the depths."""
 
     def measure(depths: np.ndarray) -> np.ndarray:
         heads = [heads_for(width) << stage for stage in range(4)]
         arch = dict(embed_dims=groups * width, depths=depths.tolist(), num_heads=heads, mlp_ratio=ratio)
         return np.array(classifier_cost(arch=arch, block=block, groups=groups)[:2]) / (1e6, 1e9)
 
-    least = measure(np.ones(4, int))
-    return least + (DEPTHS - 1) @ np.array([measure(row + 1) - least for row in np.eye(4, dtype=int)])
+    base_cost = measure(np.ones(4, int))
+    return base_cost + (DEPTHS - 1) @ np.array([measure(row + 1) - base_cost for row in np.eye(4, dtype=int)])
 
 
 def search(block: str, name: str, target: tuple) -> str:
@@ -43,10 +43,10 @@ def search(block: str, name: str, target: tuple) -> str:
         choices = [(each, ratio) for each in ((16, 20, 24, 32, 40, 48) if shape == 'matched' else (width,))]
     found = []
     for width, ratio in choices:
-        miss = np.abs(costs(block, groups, width, ratio) / target - 1)
+        error = np.abs(costs(block, groups, width, ratio) / target - 1)
         stated = np.array(presets.STATED[size]['depths'])
-        distance = np.abs(np.log(DEPTHS / stated)).sum(1) + abs(np.log(ratio / 4)) + miss.sum(1)
-        score = 1e6 * np.maximum(miss[:, 0] - 0.0295, 0) + 100 * np.maximum(miss[:, 1], 0.02) + distance / 10
+        distance = np.abs(np.log(DEPTHS / stated)).sum(1) + abs(np.log(ratio / 4)) + error.sum(1)
+        score = 1e6 * np.maximum(error[:, 0] - 0.0295, 0) + 100 * np.maximum(error[:, 1], 0.02) + distance / 10
         found.append((score.min(), width, ratio, tuple(DEPTHS[score.argmin()].tolist())))
     _, width, ratio, depths = min(found)
     return f'_structure({groups * width}, {depths}, {heads_for(width)}, {ratio}, groups={groups})'

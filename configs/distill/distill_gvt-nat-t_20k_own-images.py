@@ -32,6 +32,7 @@ val_dataloader = test_dataloader = _loader(_size, False)
 val_evaluator = test_evaluator = dict(type='FeatureAgreement')
 del _size
 
+# The warm start of init_cfg=dict(type='Inherit') reads its optimiser, rate and clipping from here too.
 # There is no auto_scale_lr: scaled with the batch, this rate would be too high on a few GPUs already.
 optim_wrapper = dict(
     type='OptimWrapper',

@@ -1,4 +1,4 @@
-"""`inherit`. With a preset for a student, it needs only torch."""
+"""`mmgvt inherit` as a function. With a preset for a student, it needs only torch."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from ..data.splits.duplicates import without_likely_copies
 from ..data.unlabelled import list_images
 from ..errors import InputError
 from ..pretrain.donor import Donor
-from ..pretrain.images import FolderCrops, centre_crops
+from ..pretrain.images import folder_crops, load_center_crops
 from ..pretrain.inherit import crops_needed, fit_to_donor
+from ..pretrain.normalizer import Normaliser
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size
 from ..pretrain.top1 import Top1, labelled_images, require_classifier
@@ -23,9 +24,9 @@ from ..utils.device import unusable_gpu_reason
 from ..weights.publish import WEIGHTS, save_weights
 from ..weights.read import require_safetensors
 
-FEWEST_IMAGES = 8
-_HELD_OUT_ONE_IN, _MOST_HELD_OUT = 10, 16
-_MOST_EFFORT = 16
+_MIN_IMAGES = 8
+_HELD_OUT_ONE_IN, _MAX_HELD_OUT = 10, 16
+_MAX_EFFORT = 16
 
 
 class Inherited(NamedTuple):
@@ -55,51 +56,51 @@ def inherit(
     `settings` is `--set`, and each other argument is the flag of its name.
     """
     check_size(size)
-    if not 0 < effort <= _MOST_EFFORT:
-        raise InputError(f'--effort must be above 0 and at most {_MOST_EFFORT}, got {effort}')
-    if device is None and (fault := unusable_gpu_reason()):
-        raise InputError(fault)
+    if not 0 < effort <= _MAX_EFFORT:
+        raise InputError(f'--effort must be above 0 and at most {_MAX_EFFORT}, got {effort}')
+    if device is None and (reason := unusable_gpu_reason()):
+        raise InputError(reason)
     device, target = device or ('cuda' if torch.cuda.is_available() else 'cpu'), Path(out).expanduser()
     files.require_writable([target], WEIGHTS)
     if target.suffix == '.safetensors':
         require_safetensors()
-    plan = Student.named(str(student), settings)
-    if plan.backbone.get('in_channels', 3) != 3:
+    spec = Student.named(str(student), settings)
+    if spec.backbone.get('in_channels', 3) != 3:
         raise InputError('`mmgvt inherit` reads colour images. For others, use `mmgvt train --pretrained inherit`.')
-    architecture, labels = plan.architecture(), labelled_images(top1) if top1 else None
-    fitted_on, held_out = _split(images)
-    teacher = Donor.suiting(architecture, str(donor) if donor else None).to(device)
+    architecture, labels = spec.architecture(), labelled_images(top1) if top1 else None
+    fitted_on, held_out = _split_images(images)
+    teacher = Donor.for_student(architecture, str(donor) if donor else None).to(device)
     if labels:
         require_classifier(teacher.classes, teacher.source)
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        network, normalise = plan.build().to(device), plan.normalizer().to(device)
+        network, normalize = spec.build().to(device), Normaliser(spec.mean, spec.std, spec.bgr).to(device)
         counts = crops_needed(architecture, size, effort)
-        read_outs = fit_to_donor(network, normalise, teacher, FolderCrops(fitted_on, size), counts)
+        readouts = fit_to_donor(network, normalize, teacher, folder_crops(fitted_on, size), counts)
         save_weights(network, target)
 
         def agreements(pixels: Tensor) -> Tensor:
-            maps = zip(read_outs, network(normalise(pixels)), teacher(pixels))
-            return torch.cat([read_out.agreement(ours, theirs) for read_out, ours, theirs in maps])
+            maps = zip(readouts, network(normalize(pixels)), teacher(pixels))
+            return torch.cat([readout.agreement(*pair) for readout, *pair in maps])
 
         def classify(pixels: Tensor) -> tuple[Tensor, Tensor]:
-            imitated = read_outs[-1].imitate(network(normalise(pixels))[-1])
-            return teacher.classify(pixels, imitated), teacher.classify(pixels, teacher(pixels)[-1])
+            predicted = readouts[-1].predict_teacher_map(network(normalize(pixels))[-1])
+            return teacher.classify(pixels, predicted), teacher.classify(pixels, teacher(pixels)[-1])
 
-        agreement = torch.stack([agreements(centre_crops([path], size)) for path in held_out]).mean(0).tolist()
+        agreement = torch.stack([agreements(load_center_crops([path], size)) for path in held_out]).mean(0).tolist()
     return Inherited(target, teacher.credit, agreement, score_top1(classify, labels, size) if labels else None)
 
 
-def _split(folder: str | Path) -> tuple[list[Path], list[Path]]:
-    """The training images to fit on, and a few of them that are only scored. Validation images are in neither."""
+def _split_images(folder: str | Path) -> tuple[list[Path], list[Path]]:
+    """Returns the training images to fit on, and a few others to score on. Validation images are in neither list."""
     splits = list_images(folder)
     images = splits['train']
-    if len(images) < FEWEST_IMAGES:
+    if len(images) < _MIN_IMAGES:
         raise InputError(
-            f'Inheriting needs {FEWEST_IMAGES} training images, and {folder} has {len(images)} '
+            f'Inheriting needs {_MIN_IMAGES} training images, and {folder} has {len(images)} '
             'once validation and test images are left out. Any photographs serve, though ones like yours are best.'
         )
     images = without_likely_copies(images, splits['val'])
-    held_out = images[:: max(_HELD_OUT_ONE_IN, len(images) // _MOST_HELD_OUT)][:_MOST_HELD_OUT]
+    held_out = images[:: max(_HELD_OUT_ONE_IN, len(images) // _MAX_HELD_OUT)][:_MAX_HELD_OUT]
     return [image for image in images if image not in held_out], held_out

@@ -12,7 +12,6 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     options.add_pretraining(parser)
     parser.add_argument('--teacher', help="a hierarchical timm model (default: a Swin of the student's size)")
     text = 'a path, a URL or hf-hub:OWNER/NAME: the weights of --teacher, or without it any Swin or NAT'

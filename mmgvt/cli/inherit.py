@@ -10,7 +10,6 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     options.add_pretraining(parser)
     text = "a pretrained Swin or NAT: a path, a URL or hf-hub:OWNER/NAME (default: a Swin of the student's size)"
     parser.add_argument('--donor', metavar='SOURCE', help=text)
@@ -23,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Prints the scores, and the command that comes next."""
-    made = api.inherit(**vars(args))
-    stages = ', '.join(f'{value:.2f}' for value in made.agreement)
-    print(f'Held-out agreement with the donor: {sum(made.agreement) / len(made.agreement):.3f} (by stage: {stages})')
-    if made.top1:
-        print(f'Through its classifier, {made.top1}')
-    print(f'Wrote {made.path}. The licence of its donor may apply: {made.donor}')
-    print(f'Fine-tune with: mmgvt train CONFIG --pretrained {shlex.quote(str(made.path))}')
+    result = api.inherit(**vars(args))
+    stages = ', '.join(f'{value:.2f}' for value in result.agreement)
+    mean = sum(result.agreement) / len(result.agreement)
+    print(f'Held-out agreement with the donor: {mean:.3f} (by stage: {stages})')
+    if result.top1:
+        print(f'Through its classifier, {result.top1}')
+    print(f'Wrote {result.path}. The licence of its donor may apply: {result.donor}')
+    print(f'Fine-tune with: mmgvt train CONFIG --pretrained {shlex.quote(str(result.path))}')

@@ -1,1 +1,1 @@
-"""Making weights for a GVT from a pretrained model."""
+"""Makes weights for a GVT from a pretrained model, by inheriting and by distillation."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import os
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from mmengine.config import Config
-from mmengine.dist import broadcast_object_list, get_rank, is_main_process
+from mmengine.dist import get_rank, get_world_size, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner, set_random_seed
@@ -17,7 +19,8 @@ from ..errors import CheckpointError, DownloadError, InputError
 from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config.precision import inheriting_dtype, is_float32_throughout, training_dtype
 from ..mm.config_nodes import backbones_in, dicts_in, type_name
-from ..mm.distributed import barrier, local_main_first
+from ..mm.data_digest import dataset_digest
+from ..mm.distributed import local_main_first
 from ..mm.engine.hooks.self_test import backbones_without_weights, report_self_test
 from ..mm.model import unwrap
 from ..network import GVT
@@ -25,26 +28,28 @@ from ..network.probes import probes_of_model
 from ..ops.triton.probes import Probe
 from ..utils import files
 from ..utils.device import has_bfloat16
+from ..version import __version__
 from ..weights import read_checkpoint
 from ..weights.load import load_state
 from ..weights.locate import locate
 from ..weights.publish import save_weights, state_on_the_cpu
-from ..weights.read import StateDict, state_dict_of
-from .crops import DatasetCrops
+from ..weights.read import state_dict_of
+from .crops import dataset_crops, without_masks
 from .distiller import GVTDistiller
-from .donor import default_donor
+from .donor import checksum, default_donor
 from .probes import donor_probes
+from .recipe import warm_start_recipe
 from .student import Student
 from .teacher import STRIDES
-from .warm_start import BATCH, inherit_and_distil
+from .warm_start import BATCH_SIZE, from_rank_0, run_warm_start
 
 FOLDER = 'inherited'
-LARGEST_CROP, _SMALLEST_CROP = 224, 64
-SHARE_OF_THE_RUN = 0.15  # of the pixels that the run will train on, which distillation adds
-FEWEST_STEPS, MOST_STEPS = 50, 5000  # fewer would gain nothing on the fit
-_IMAGES_MEASURED = 8
-_NORMALISING_STEPS = ('LoadNormalizedImage', 'Normalize')
-_WAYS_ON = (
+_MIN_CROP_SIZE, _MAX_CROP_SIZE = 64, 224
+_SHARE_OF_RUN = 0.15  # the pixels that the warm start trains on, as a share of the run's
+_MIN_STEPS, _MAX_STEPS = 50, 5000  # fewer steps would not improve on the fit
+_IMAGES_MEASURED, _IMAGES_DIGESTED = 8, 4096
+_NORMALIZING_STEPS = ('LoadNormalizedImage', 'Normalize')
+_OFFLINE_ADVICE = (
     'This config starts from weights that it inherits from that model. Either copy the file here and give it with '
     '--cfg-options model.backbone.init_cfg.donor=FILE, or start from random weights with --pretrained none.'
 )
@@ -52,13 +57,13 @@ _WAYS_ON = (
 
 @HOOKS.register_module()
 class InheritHook(Hook):
-    """`GVTRunner` adds it to every run. It does nothing in one that resumes, or whose backbone has been loaded."""
+    """Makes the weights of a backbone with `init_cfg=dict(type='Inherit')`, unless it has loaded a checkpoint."""
 
     priority = 'VERY_LOW'  # after every check that could refuse the run
 
     @staticmethod
     def probes(cfg: Config) -> list[Probe]:
-        """The probes of the kernels' self-test that inheriting and a teacher will need, beside the run's own."""
+        """Returns the probes of the kernels' self-test that inheriting and a teacher add to those of the run."""
         networks, settings = backbones_without_weights(cfg), backbones_in(cfg.get('model'))
         if len(networks) != 1 or len(settings) != 1 or is_float32_throughout(cfg):
             return []
@@ -70,9 +75,9 @@ class InheritHook(Hook):
         if (distilling_dtype := inheriting_dtype(cfg)) is None:
             return []
         with torch.device('meta'):
-            whole = Student.of(cfg, settings[0]).build()  # with all four stages
-        donor = settings[0]['init_cfg'].get('donor')
-        return probes_of_model(whole, distilling_dtype, training=True) + donor_probes(student, donor, distilling_dtype)
+            network = Student.of(cfg, settings[0]).build()  # with all four stages
+        probes = probes_of_model(network, distilling_dtype, training=True)
+        return probes + donor_probes(student, settings[0]['init_cfg'].get('donor'), distilling_dtype)
 
     def before_run(self, runner: Runner) -> None:
         """Tells each backbone that its weights will come, and a distiller whether it must keep to float32."""
@@ -83,87 +88,100 @@ class InheritHook(Hook):
                 module.may_use_half = not is_float32_throughout(runner.cfg)
 
     def before_train(self, runner: Runner) -> None:
-        """Afterwards, the run draws the same random numbers whether the weights were made or found."""
+        """Makes or reuses the weights, and reseeds so that the run draws the same random numbers either way."""
         model = unwrap(runner.model)
-        heirs = [module for module in model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
-        if all(heir.is_loaded for heir in heirs):
+        students = [module for module in model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
+        if all(student.is_loaded for student in students):
             return
-        set_random_seed(runner.seed + get_rank())
         if isinstance(model, GVTDistiller):
-            _start_distiller(runner, model)
+            _inherit_into_distiller(runner, model)
         else:
             settings = [each for each in backbones_in(runner.cfg.model) if type_name(each.get('init_cfg')) == 'Inherit']
-            if len(settings) != 1 or len(heirs) != 1:
+            if len(settings) != 1 or len(students) != 1:
                 raise InputError('Only one backbone of a model can inherit. Make weights with `mmgvt inherit` instead.')
-            _start_backbone(runner, heirs[0], Student.of(runner.cfg, settings[0]))
+            _inherit_into_backbone(runner, students[0], Student.of(runner.cfg, settings[0]))
         runner.set_randomness(**{**runner.cfg.get('randomness', {}), 'seed': runner.seed})
 
 
-def _from_rank_0(state: StateDict | None) -> StateDict:
-    barrier()
-    shared = [state]
-    broadcast_object_list(shared)
-    return cast(StateDict, shared[0])
-
-
-def _start_distiller(runner: Runner, model: GVTDistiller) -> None:
+def _inherit_into_distiller(runner: Runner, model: GVTDistiller) -> None:
     if is_main_process():
-        model.inherit(DatasetCrops(runner.train_dataloader, model.size, reverse_channels=False))
-    state = _from_rank_0(state_on_the_cpu(model) if is_main_process() else None)
-    model.load_state_dict(state)
+        set_random_seed(runner.seed)
+        model.inherit(dataset_crops(runner.train_dataloader, model.size, reverse_channels=False))
+    model.load_state_dict(from_rank_0(lambda: state_on_the_cpu(model)))
 
 
-def _plan(runner: Runner, inheritance: Inheritance) -> tuple[int, int]:
-    """The crops' side and the steps of distillation, which follow the run's own images and length."""
-    loader = runner.train_dataloader
-    shapes = [loader.dataset[index]['inputs'].shape[1:] for index in range(min(_IMAGES_MEASURED, len(loader.dataset)))]
-    shortest = sorted(map(min, shapes))[len(shapes) // 2]
-    size = inheritance.size or min(LARGEST_CROP, max(_SMALLEST_CROP, round(shortest / STRIDES[-1]) * STRIDES[-1]))
-    pixels = runner.max_iters * runner.cfg.train_dataloader.get('batch_size', 1) * max(map(torch.Size.numel, shapes))
-    steps = min(MOST_STEPS, round(SHARE_OF_THE_RUN * pixels / (BATCH * size**2)))
-    steps = steps if steps >= FEWEST_STEPS else 0
-    return size, steps if inheritance.steps is None else inheritance.steps
-
-
-def _start_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
-    assert backbone.inheritance is not None
-    donor = backbone.inheritance.donor or default_donor(backbone.architecture)
-    dataset = runner.cfg.train_dataloader.dataset
-    # The name changes with the model and the data, so that no run takes weights which were fitted on other images.
-    recipe = repr([student, backbone.inheritance, dataset, len(runner.train_dataloader.dataset), runner.max_iters])
-    path = Path(runner.work_dir, FOLDER, f'backbone-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}.pth')
-    shared = [(files.is_ours(path), *_plan(runner, backbone.inheritance)) if is_main_process() else (False, 0, 0)]
-    broadcast_object_list(shared)
-    is_made, size, steps = shared[0]
-    if not is_made:
-        try:
-            local_main_first(lambda: locate(donor))
-        except DownloadError as error:
-            raise CheckpointError(f'{error} {_WAYS_ON}') from error
-        runner.logger.info(
-            f'The backbone inherits from {donor}, whose licence may apply. --pretrained none skips this.'
-        )
-        is_normalised = backbone.in_channels != 3 or any(
-            type_name(step) in _NORMALISING_STEPS for step in dicts_in(dataset)
-        )
-        model = GVTDistiller(
-            backbone=dict(student.backbone, type='GVTBackbone', drop_path_rate=0.0),
-            teacher=dict(weights=donor, size=size),
-            mean=student.mean,
-            std=student.std,
-            bgr=student.bgr and not is_normalised,
-            shares_input=is_normalised,
-        ).to(device := next(backbone.parameters()).device)
-        model.may_use_half = not is_float32_throughout(runner.cfg)
-        if steps and model.may_use_half and has_bfloat16(device):
-            probes = probes_of_model(model, torch.bfloat16, training=True)
-            probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
-            report_self_test(runner, probes, torch.bfloat16)
-        crops = DatasetCrops(runner.train_dataloader, size, reverse_channels=not is_normalised)  # toolboxes load BGR
-        progress = path.with_name(f'progress-{path.name}')
-        inherit_and_distil(model, crops, steps, progress, runner.logger.info)
-        if is_main_process():
-            save_weights(model.backbone, path)
-            files.remove_output(progress)
-    state = _from_rank_0(state_dict_of(read_checkpoint(path)) if is_main_process() else None)
+def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
+    inheritance = cast(Inheritance, backbone.inheritance)
+    donor = inheritance.donor or default_donor(backbone.architecture)
+    plan = from_rank_0(lambda: _plan_warm_start(runner, student, donor, inheritance))
+    path = Path(runner.work_dir, FOLDER, f'backbone-{plan.key}.pth')
+    if not from_rank_0(lambda: files.is_ours(path)):
+        _make_weights(runner, student, donor, plan, path)
+    state = from_rank_0(lambda: state_dict_of(read_checkpoint(path)))
     runner.logger.info(load_state(backbone, state, str(path)))
+
+
+class _Plan(NamedTuple):
+    """A warm start's crop size and steps, and a digest of everything that its weights depend on."""
+
+    size: int
+    steps: int
+    key: str
+
+
+def _plan_warm_start(runner: Runner, student: Student, donor: str, inheritance: Inheritance) -> _Plan:
+    """Returns the plan that suits the run's images and length. It reseeds the random numbers."""
+    cfg, dataset = runner.cfg, runner.train_dataloader.dataset
+    set_random_seed(0)  # a pipeline may resize at random, and a run without a seed must find the same plan again
+    images = [dataset[index]['inputs'] for index in range(min(_IMAGES_MEASURED, len(dataset)))]
+    median_side = sorted(min(image.shape[1:]) for image in images)[len(images) // 2]
+    size = inheritance.size or min(_MAX_CROP_SIZE, max(_MIN_CROP_SIZE, round(median_side / STRIDES[-1]) * STRIDES[-1]))
+    pixels = runner.max_iters * cfg.train_dataloader.get('batch_size', 1) * max(image[0].numel() for image in images)
+    steps = min(_MAX_STEPS, round(_SHARE_OF_RUN * pixels / (BATCH_SIZE * size**2)))
+    steps = (steps if steps >= _MIN_STEPS else 0) if inheritance.steps is None else inheritance.steps
+
+    is_local = os.path.exists(os.path.expanduser(donor))
+    inputs = dict(  # files count by their content, so that a moved folder has the same key
+        student=student,
+        donor=hashlib.sha256(locate(donor).read_bytes()).hexdigest() if is_local else donor,
+        data=dataset_digest(without_masks(dataset), max_samples=_IMAGES_DIGESTED),
+        pixels=None if hasattr(dataset, 'get_data_info') else checksum(images),  # for a dataset that names no files
+        pipelines=[node['pipeline'] for node in dicts_in(cfg.train_dataloader.dataset) if 'pipeline' in node],
+        size=size,
+        distillation=steps and [steps, get_world_size(), is_float32_throughout(cfg), warm_start_recipe()],
+        seed=cfg.get('randomness', {}).get('seed'),  # not `runner.seed`, which a run without a seed draws anew
+        version=__version__,
+    )
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode())
+    return _Plan(size, steps, digest.hexdigest()[:16])
+
+
+def _make_weights(runner: Runner, student: Student, donor: str, plan: _Plan, path: Path) -> None:
+    try:
+        local_main_first(lambda: locate(donor))
+    except DownloadError as error:
+        raise CheckpointError(f'{error} {_OFFLINE_ADVICE}') from error
+    runner.logger.info(f'The backbone inherits from {donor}, whose licence may apply. --pretrained none skips this.')
+    set_random_seed(runner.seed + get_rank())
+    is_normalized = student.backbone.get('in_channels', 3) != 3 or any(
+        type_name(step) in _NORMALIZING_STEPS for step in dicts_in(runner.cfg.train_dataloader.dataset)
+    )
+    model = GVTDistiller(
+        backbone=dict(student.backbone, type='GVTBackbone', drop_path_rate=0.0),
+        teacher=dict(weights=donor, size=plan.size),
+        mean=student.mean,
+        std=student.std,
+        bgr=student.bgr and not is_normalized,
+        shares_input=is_normalized,
+    ).to(device := next(runner.model.parameters()).device)
+    model.may_use_half = not is_float32_throughout(runner.cfg)
+    if plan.steps and model.may_use_half and has_bfloat16(device):
+        probes = probes_of_model(model, torch.bfloat16, training=True)
+        probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
+        report_self_test(runner, probes, torch.bfloat16)
+    crops = dataset_crops(runner.train_dataloader, plan.size, reverse_channels=not is_normalized)  # toolboxes load BGR
+    progress = path.with_name(f'progress-{path.name}')
+    run_warm_start(model, crops, plan.steps, progress, runner.logger.info)
+    if is_main_process():
+        save_weights(model.backbone, path)
+        files.remove_output(progress)

@@ -1,4 +1,4 @@
-"""Muon for each group's own matrix, and AdamW for the other parameters."""
+"""An optimiser that uses Muon for each group's matrix, and AdamW for the other parameters."""
 
 from __future__ import annotations
 
@@ -12,34 +12,34 @@ from ..layers import GroupedLinear
 
 # Muon's polynomial (Jordan et al., 2024). Each use moves a matrix's singular values towards 1.
 _LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
-ITERATIONS = 4
-_ADAM_SIZE = 0.2  # about the root mean square of AdamW's update, so that both can share a learning rate
+_ITERATIONS = 4
+_ADAM_RMS = 0.2  # about the root mean square of AdamW's update, so that both can share a learning rate
 _MOMENTUM = 0.9
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """(N, rows, columns) matrices with the same singular vectors, and singular values near 1.
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Returns (N, rows, columns) matrices with the same singular vectors, and singular values near 1.
 
     The iteration runs on the Gram matrix of the shorter side, which an FFN's weights make four times as small.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalised(matrices.mT).mT
+        return orthogonalize(matrices.mT).mT
     matrices = matrices / (matrices.abs().amax((1, 2), keepdim=True) + 1e-30)
     gram = matrices @ matrices.mT
     bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30  # on the largest singular value, squared
     gram, total = gram / bound, None
-    for iteration in range(ITERATIONS):
+    for iteration in range(_ITERATIONS):
         factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
         factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
         total = factor * bound.rsqrt() if total is None else factor @ total
-        if iteration < ITERATIONS - 1:
+        if iteration < _ITERATIONS - 1:
             gram = factor @ gram @ factor
     assert total is not None
     return total @ matrices
 
 
 def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
-    """The trainable parameters, as `Muon` takes them. Only matrices and filters decay."""
+    """Returns the trainable parameters in the groups that `Muon` takes. Only matrices and filters decay."""
     groups_of = {layer.weight: layer.groups for layer in model.modules() if isinstance(layer, GroupedLinear)}
     kinds: dict[tuple[int, bool], list[Tensor]] = {}
     for name, weight in model.named_parameters():
@@ -52,14 +52,10 @@ def parameter_groups(model: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
-def _gradients(weights: list[Tensor]) -> list[Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
-
-
 class Muon(torch.optim.Optimizer):
-    """In a parameter group with `matrices=n`, each weight is n stacked matrices. With 0, it is left to AdamW.
+    """Updates each weight of a parameter group with `matrices=n` as n stacked matrices, or with 0 by AdamW.
 
-    AdamW takes `adamw_share` of the rate. At the whole of it, a few steps would undo much of a least-squares fit.
+    AdamW takes `adamw_share` of the rate. At the full rate, a few steps would undo much of a least-squares fit.
     """
 
     def __init__(
@@ -70,7 +66,6 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
-        """Updates the parameters that have a gradient."""
         for group in self.param_groups:
             weights = [weight for weight in group['params'] if weight.grad is not None]
             if weights:
@@ -82,33 +77,21 @@ class Muon(torch.optim.Optimizer):
                 self.state[weight][name] = torch.tensor(0.0) if name == 'step' else torch.zeros_like(weight)
         return [self.state[weight][name] for weight in weights]
 
-    def _muon_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+    def _muon_step(self, group: dict[str, Any], weights: list[Any]) -> None:
         for shape in dict.fromkeys(weight.shape for weight in weights):
-            alike = [weight for weight in weights if weight.shape == shape]
-            gradients, momenta = _gradients(alike), self._state_of(alike, 'momentum')
+            same_shape = [weight for weight in weights if weight.shape == shape]
+            gradients, momenta = [weight.grad for weight in same_shape], self._state_of(same_shape, 'momentum')
             torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-            ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
-            updates = orthogonalised(ahead.view(len(alike) * group['matrices'], -1, shape[1]))
-            size = _ADAM_SIZE * max(updates.shape[1:]) ** 0.5
+            ahead = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's momentum
+            updates = orthogonalize(ahead.view(len(same_shape) * group['matrices'], -1, shape[1]))
+            scale = _ADAM_RMS * max(updates.shape[1:]) ** 0.5
             if group['weight_decay']:
-                torch._foreach_mul_(alike, 1 - group['lr'] * group['weight_decay'])
-            torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-group['lr'] * size)
+                torch._foreach_mul_(same_shape, 1 - group['lr'] * group['weight_decay'])
+            torch._foreach_add_(same_shape, updates.reshape(-1, *shape).unbind(), alpha=-group['lr'] * scale)
 
-    def _adamw_step(self, group: dict[str, Any], weights: list[Tensor]) -> None:
+    def _adamw_step(self, group: dict[str, Any], weights: list[Any]) -> None:
         means, squares, steps = (self._state_of(weights, name) for name in ('exp_avg', 'exp_avg_sq', 'step'))
+        beta1, beta2 = group['betas']
         settings = dict(lr=group['lr'] * self.adamw_share, weight_decay=group['weight_decay'], eps=group['eps'])
-        first, second = group['betas']
-        gradients = _gradients(weights)
-        adamw(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            beta1=first,
-            beta2=second,
-            amsgrad=False,
-            maximize=False,
-            **settings,
-        )
+        settings.update(beta1=beta1, beta2=beta2, amsgrad=False, maximize=False)
+        adamw(weights, [weight.grad for weight in weights], means, squares, [], steps, **settings)

@@ -1,4 +1,4 @@
-"""From pixels to a network's input."""
+"""Turns pixels into a network's input."""
 
 from __future__ import annotations
 
@@ -26,6 +26,5 @@ class Normaliser(nn.Module):
             self.register_buffer(name, torch.tensor(values).float()[:, None, None], persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """The result is floating point, on this module's device."""
         pixels = pixels.to(self.mean.device)
         return ((pixels.flip(1) if self.bgr else pixels) - self.mean) / self.std

@@ -22,18 +22,18 @@ _STRUCTURE = ('embed_dims', 'depths', 'num_heads', 'mlp_ratio', 'stem')
 def _donor_network(student: Architecture, source: str) -> GVT:
     if source in _PRESETS:
         arch = {key: presets.ORIGINALS[_PRESETS[source]][key] for key in _STRUCTURE}
-        with torch.device('meta'):  # as `Donor.suiting` builds it
+        with torch.device('meta'):  # as `Donor.for_student` builds it
             return GVT(arch, 'swin' if student.block == 'swin' else 'nat', groups=1, rescale=False)
-    with ExitStack() as held:
+    with ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # the lock only keeps the ranks from all downloading it
-            held.enter_context(FileLock(Path(torch.hub.get_dir(), 'mmgvt', 'donor.lock')))
-        return Donor.suiting(student, source).network
+            stack.enter_context(FileLock(Path(torch.hub.get_dir(), 'mmgvt', 'donor.lock')))
+        return Donor.for_student(student, source).network
 
 
 def donor_probes(student: Architecture, source: str | None, dtype: torch.dtype) -> list[Probe]:
-    """The probes for `source`, or for the student's default donor, as it teaches under autocast to `dtype`."""
+    """Returns the probes that `source`, or the student's default donor, needs under autocast to `dtype`."""
     try:
         network = _donor_network(student, source or default_donor(student))
-    except CheckpointError:  # the run reports it later, with the ways on
+    except CheckpointError:  # the run reports it later, with advice
         return []
     return probes_of([network], dtype, training=False)

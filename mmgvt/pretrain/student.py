@@ -9,17 +9,17 @@ import torch
 from ..errors import InputError
 from ..network import GVT, presets
 from ..network.architecture import Architecture
-from .normalizer import IMAGENET_MEAN, IMAGENET_STD, Normaliser
+from .normalizer import IMAGENET_MEAN, IMAGENET_STD
 
 if TYPE_CHECKING:
     from mmengine.config import Config
 
 # Arguments that say how a task uses the backbone, and not what its weights mean.
-_OF_THE_TASK = ('type', '_scope_', 'init_cfg', 'out_indices', 'frozen_stages', 'norm_eval', 'drop_path_rate')
+_TASK_ARGUMENTS = ('type', '_scope_', 'init_cfg', 'out_indices', 'frozen_stages', 'norm_eval', 'drop_path_rate')
 
 
 class Student(NamedTuple):
-    """`GVT`'s arguments, and how its model normalises pixels."""
+    """The arguments of a `GVT`, and how the model that will use it normalises pixels."""
 
     backbone: dict[str, Any]
     mean: Sequence[float] = IMAGENET_MEAN
@@ -28,7 +28,7 @@ class Student(NamedTuple):
 
     @staticmethod
     def named(name: str, settings: Mapping[str, object] | None) -> Student:
-        """A preset with the arguments `settings`, or a config with those overrides."""
+        """Returns the preset `name` with the arguments `settings`, or the config `name` with those overrides."""
         if presets.is_preset(name):
             return Student({'arch': name, **(settings or {})})
         from ..mm.config import load_config
@@ -44,30 +44,26 @@ class Student(NamedTuple):
 
     @staticmethod
     def of(cfg: Config, backbone: Mapping[str, Any]) -> Student:
-        """One of a config's backbones."""
+        """Returns the student for one of a config's backbones."""
         from ..mm.config_nodes import preprocessor_of, takes_rgb
 
         preprocessor = preprocessor_of(cfg)
         undilated = dict(output_stride=32) if 'output_stride' in backbone else {}  # as the donor's maps are
         return Student(
-            backbone={key: value for key, value in {**backbone, **undilated}.items() if key not in _OF_THE_TASK},
+            backbone={key: value for key, value in {**backbone, **undilated}.items() if key not in _TASK_ARGUMENTS},
             mean=preprocessor.get('mean') or [0.0],
             std=preprocessor.get('std') or [1.0],
             bgr=not takes_rgb(preprocessor),
         )
 
     def build(self) -> GVT:
-        """With random weights, and all four outputs."""
+        """Builds the network, with random weights and all four outputs."""
         try:
             return GVT(**{**self.backbone, 'drop_path_rate': 0.0, 'out_indices': (0, 1, 2, 3)})
         except (TypeError, ValueError) as error:
             raise InputError(error) from error
 
     def architecture(self) -> Architecture:
-        """Checks the arguments, and takes no memory."""
+        """Checks the arguments and returns the architecture, without allocating weights."""
         with torch.device('meta'):
             return self.build().architecture
-
-    def normalizer(self) -> Normaliser:
-        """From RGB pixels to the network's input."""
-        return Normaliser(self.mean, self.std, self.bgr)

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from timm.models import PretrainedCfg
 
 STRIDES = (4, 8, 16, 32)
-LARGEST_SIZE = 1024
+_MAX_SIZE = 1024
 
 
 def check_size(size: int) -> None:
-    """A crop must divide into whole tokens at every stride."""
-    if size % STRIDES[-1] or not 0 < size <= LARGEST_SIZE:
-        raise InputError(f'--size must be a multiple of {STRIDES[-1]}, up to {LARGEST_SIZE}; got {size}')
+    """Raises unless a crop of this size divides into whole tokens at every stride."""
+    if size % STRIDES[-1] or not 0 < size <= _MAX_SIZE:
+        raise InputError(f'--size must be a multiple of {STRIDES[-1]}, up to {_MAX_SIZE}; got {size}')
 
 
 def timm_settings(name: str) -> PretrainedCfg:
-    """What timm records of a model's weights and input."""
+    """Returns what timm records of a model's weights and input."""
     import timm
 
     try:
@@ -38,22 +38,22 @@ def timm_settings(name: str) -> PretrainedCfg:
     return settings
 
 
-def _create(name: str, state: Mapping[str, Tensor], source: str, **options: int) -> tuple[Any, Any]:
-    """The whole model, and one that gives its feature maps."""
+def _create_models(name: str, state: Mapping[str, Tensor], source: str, **options: int) -> tuple[Any, Any]:
+    """Returns the whole timm model, and a copy that gives its feature maps."""
     import timm
 
     if not state:  # timm would fetch its own weights instead
         raise CheckpointError(f'{source} holds no tensors')
     try:  # whole at first, because `features_only` passes over missing tensors in silence
-        whole = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=dict(state_dict=state), **options)
+        full_model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=dict(state_dict=state), **options)
     except (RuntimeError, KeyError) as error:
         raise CheckpointError(f'{source} does not fit {name}: {str(error)[:400]}') from error
     try:
-        overlay = dict(state_dict=whole.state_dict())
+        overlay = dict(state_dict=full_model.state_dict())
         maps = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, features_only=True, **options)
     except RuntimeError as error:
         raise InputError(f'timm cannot give the feature maps of {name}: {error}') from error
-    return whole, maps
+    return full_model, maps
 
 
 class Teacher(nn.Module):
@@ -74,29 +74,28 @@ class Teacher(nn.Module):
             )
         source = weights or f'hf-hub:{settings.hf_hub_id}'
         state = state_dict_of(read_checkpoint(source))  # read here, so that timm unpickles nothing
-        self.identity = f'{name.partition(".")[0]} with weights {checksum(state)}'
+        self.identity = f'{name.partition(".")[0]} with weights {checksum(state.values())}'
         self.source, self.credit = name, f'{name} ({self.identity})'
         options = dict(img_size=size) if settings.fixed_input_size else {}
-        self.whole, self.model = _create(name, state, source, **options)
+        self.full_model, self.model = _create_models(name, state, source, **options)
         strides = self.model.feature_info.reduction()
-        places = {stride: place for place, stride in enumerate(strides)}
-        if not set(STRIDES) <= set(places):
+        index_of_stride = {stride: index for index, stride in enumerate(strides)}
+        if not set(STRIDES) <= set(index_of_stride):
             raise InputError(f'{name} has feature maps at strides {strides}, and a teacher needs them at {STRIDES}')
-        self._places = [places[stride] for stride in STRIDES]
-        self.channels = [self.model.feature_info.channels()[place] for place in self._places]
+        self._indices = [index_of_stride[stride] for stride in STRIDES]
+        self.channels = [self.model.feature_info.channels()[index] for index in self._indices]
         self._is_nhwc = 'NHWC' in str(getattr(self.model, 'output_fmt', ''))
-        self.classes = self.whole.num_classes
-        self.normalise = Normaliser([255 * x for x in settings.mean], [255 * x for x in settings.std])
+        self.classes = self.full_model.num_classes
+        self.normalize = Normaliser([255 * x for x in settings.mean], [255 * x for x in settings.std])
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        """The maps at strides 4, 8, 16 and 32."""
-        maps = self.model(self.normalise(pixels).contiguous(memory_format=torch.channels_last))
-        return [maps[place].permute(0, 3, 1, 2) if self._is_nhwc else maps[place] for place in self._places]
+        maps = self.model(self.normalize(pixels).contiguous(memory_format=torch.channels_last))
+        return [maps[index].permute(0, 3, 1, 2) if self._is_nhwc else maps[index] for index in self._indices]
 
     def classify(self, pixels: Tensor, last_map: Tensor) -> Tensor:
-        """The logits that the model would give if this were its last map of the pixels."""
-        module = self.whole.get_submodule(self.model.feature_info.module_name(self._places[-1]))
+        """Returns the logits that the model would give if `last_map` were its last map of the pixels."""
+        module = self.full_model.get_submodule(self.model.feature_info.module_name(self._indices[-1]))
         replacement = last_map.permute(0, 2, 3, 1) if self._is_nhwc else last_map
         with module.register_forward_hook(lambda *_: replacement):
-            return self.whole(self.normalise(pixels))
+            return self.full_model(self.normalize(pixels))

@@ -14,11 +14,11 @@ from ..data.io.names import is_image, split_of
 from ..errors import InputError
 from ..utils.packages import can_import
 from ..utils.progress import track
-from .images import centre_crops
+from .images import load_center_crops
 
 IMAGENET_CLASSES = 1000
 _WORDNET_ID = re.compile(r'n\d{8}')
-_BATCH = 16
+_BATCH_SIZE = 16
 
 
 class Top1(NamedTuple):
@@ -36,7 +36,7 @@ class Top1(NamedTuple):
 
 
 def imagenet_labels(images: Iterable[Path]) -> dict[Path, int]:
-    """The class of each image whose folder is named by one of ImageNet-1K's WordNet ids, such as n01440764."""
+    """Returns the class of each image whose folder is named by one of ImageNet-1K's WordNet ids, such as n01440764."""
     names = {image: image.parent.name for image in images if _WORDNET_ID.fullmatch(image.parent.name)}
     known = sorted(set(names.values()))  # the classes are numbered in this order
     if names and len(known) != IMAGENET_CLASSES:
@@ -50,7 +50,7 @@ def imagenet_labels(images: Iterable[Path]) -> dict[Path, int]:
 
 
 def labelled_images(folder: str | Path) -> dict[Path, int]:
-    """The folder's validation images if it has splits, or else all of them, with their ImageNet classes."""
+    """Returns the ImageNet class of each validation image in a folder, or of every image if it has no splits."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise InputError(f'There is no folder at {folder}')
@@ -73,10 +73,10 @@ def require_classifier(classes: int, teacher: str) -> None:
 
 @torch.no_grad()
 def top1(classify: Callable[[Tensor], tuple[Tensor, Tensor]], labels: dict[Path, int], size: int) -> Top1:
-    """`classify` maps a batch of pixels to the student's logits and the teacher's."""
-    paths, right = list(labels), torch.zeros(2, dtype=torch.long)
-    for start in track(range(0, len(paths), _BATCH), f'Classifying {len(paths)} images'):
-        batch = paths[start : start + _BATCH]
-        guesses = torch.stack(classify(centre_crops(batch, size))).argmax(2).cpu()
-        right += (guesses == torch.tensor([labels[path] for path in batch])).sum(1)
-    return Top1(int(right[0]), int(right[1]), len(paths))
+    """Counts the correct predictions. `classify` maps a batch of pixels to the student's logits and the teacher's."""
+    paths, correct = list(labels), torch.zeros(2, dtype=torch.long)
+    for start in track(range(0, len(paths), _BATCH_SIZE), f'Classifying {len(paths)} images'):
+        batch = paths[start : start + _BATCH_SIZE]
+        predicted = torch.stack(classify(load_center_crops(batch, size))).argmax(2).cpu()
+        correct += (predicted == torch.tensor([labels[path] for path in batch])).sum(1)
+    return Top1(int(correct[0]), int(correct[1]), len(paths))

@@ -1,13 +1,14 @@
-"""A short distillation inside another run: a plain loop that works on all ranks, and can be resumed."""
+"""The warm start: a backbone inherits and is briefly distilled, before another run's first step."""
 
 from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Callable, TypeVar, cast
 
 import torch
 from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
+from mmengine.optim import build_optim_wrapper
 from torch import Tensor, nn
 
 from ..errors import InputError
@@ -17,33 +18,38 @@ from ..utils.device import has_bfloat16
 from ..weights import read_checkpoint
 from ..weights.publish import state_on_the_cpu
 from .distiller import GVTDistiller
-from .inherit import Crops
-from .muon import Muon, parameter_groups
+from .images import CropSource
+from .recipe import warm_start_rate, warm_start_recipe
 
-BATCH = 8  # crops for each rank
-PEAK_RATE = 7e-4
-_STEPS_FOR_THE_PEAK = 200  # a shorter run would not recover from it, and takes a lower one
-_WARM_UP_SHARE, _DECAY_SHARE = 0.05, 0.6
-_LARGEST_GRADIENT = 5.0
-_LOG_LINES = 10
+Result = TypeVar('Result')
+
+BATCH_SIZE = 8  # crops for each rank
 SECONDS_BETWEEN_SAVES = 120
+_LOG_LINES = 10
 
 
-def _rate(step: int, steps: int) -> float:
-    peak = PEAK_RATE * min(1, steps / _STEPS_FOR_THE_PEAK) ** 0.5
-    return peak * min(1, (step + 1) / (_WARM_UP_SHARE * steps), (steps - step) / (_DECAY_SHARE * steps))
+def from_rank_0(compute: Callable[[], Result]) -> Result:
+    """Calls `compute` on rank 0, however long it takes, and returns its result on every rank."""
+    shared = [compute() if is_main_process() else None]
+    barrier()
+    broadcast_object_list(shared)
+    return cast(Result, shared[0])
 
 
-def _sent_to(device: torch.device, pixels: Tensor) -> Tensor:
+def _to_device(pixels: Tensor, device: torch.device) -> Tensor:
     """Copies the pixels to the device. A copy from memory that is not pinned would first wait for the last step."""
     return pixels.pin_memory().to(device, non_blocking=True) if device.type == 'cuda' else pixels.to(device)
 
 
-def inherit_and_distil(
-    model: GVTDistiller, crops: Crops, steps: int, progress: Path, log: Callable[[str], None]
+def run_warm_start(
+    model: GVTDistiller, crops: CropSource, steps: int, progress: Path, log: Callable[[str], None]
 ) -> None:
-    """Every rank must call it. Only rank 0 reads and writes the file `progress`, so nodes need no shared disk."""
-    optimizer, device = Muon(parameter_groups(model), PEAK_RATE), next(model.parameters()).device
+    """Inherits and then distils for `steps`, or continues from the file `progress` if there is one.
+
+    Every rank must call it. Only rank 0 reads and writes `progress`, so nodes need no shared disk.
+    """
+    recipe, device = warm_start_recipe(), next(model.parameters()).device
+    optimizer = build_optim_wrapper(model, recipe).optimizer  # the wrapper's clipping would wait for the GPU each step
 
     def save(step: int) -> None:
         with files.output(progress) as partial:
@@ -52,36 +58,34 @@ def inherit_and_distil(
     if is_main_process() and not files.is_ours(progress):
         model.inherit(crops)
         save(0)
-    barrier()
-    shared = [read_checkpoint(progress) if is_main_process() else {}]
-    broadcast_object_list(shared)
-    saved = shared.pop()
+    saved = from_rank_0(lambda: read_checkpoint(progress))
     model.load_state_dict(saved.pop('model'))
     optimizer.load_state_dict(saved.pop('optimizer'))
-    log(f'Distilling from step {saved["step"]} to {steps}, on {BATCH * get_world_size()} crops of {model.size} pixels')
+    total_batch = BATCH_SIZE * get_world_size()
+    log(f'Distilling from step {saved["step"]} to {steps}, on {total_batch} crops of {model.size} pixels')
 
     wrapped: nn.Module = model.train()
     if get_world_size() > 1:
         wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
     last_save = time.monotonic()
-    # The steps before the first gradient that is not finite. Reading it waits for the GPU, so that is done rarely.
-    sound_steps = torch.tensor(saved['step'], device=device)
+    # Counts the steps before the first gradient that is not finite. It is seldom read, since that waits for the GPU.
+    finite_steps = torch.tensor(saved['step'], device=device)
     for step in range(saved['step'], steps):
         for group in optimizer.param_groups:
-            group['lr'] = _rate(step, steps)
+            group['lr'] = warm_start_rate(recipe.optimizer.lr, step, steps)
         with torch.autocast(device.type, torch.bfloat16, enabled=model.may_use_half and has_bfloat16(device)):
-            loss = torch.stack(list(wrapped(_sent_to(device, crops(BATCH)), mode='loss').values())).sum()
+            loss = torch.stack(list(wrapped(_to_device(crops(BATCH_SIZE), device), mode='loss').values())).sum()
         loss.backward()
-        gradient = nn.utils.clip_grad_norm_(model.parameters(), _LARGEST_GRADIENT)
-        sound_steps += gradient.isfinite() & (sound_steps == step)
+        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), **recipe.clip_grad)
+        finite_steps += grad_norm.isfinite() & (finite_steps == step)
         optimizer.step()
         optimizer.zero_grad()
         if (step + 1) % max(1, steps // _LOG_LINES) == 0 or step + 1 == steps:
-            if sound_steps <= step:  # on every rank alike, since they share their gradients
+            if finite_steps <= step:  # on every rank alike, since they share their gradients
                 raise InputError(
-                    f'Distillation diverged at step {int(sound_steps) + 1}. Do the training images hold NaN?'
+                    f'Distillation diverged at step {int(finite_steps) + 1}. Do the training images hold NaN?'
                 )
             log(f'Distilling, step {step + 1} of {steps}: loss {loss.item():.3f}')
-        if is_main_process() and time.monotonic() - last_save > SECONDS_BETWEEN_SAVES and sound_steps > step:
+        if is_main_process() and time.monotonic() - last_save > SECONDS_BETWEEN_SAVES and finite_steps > step:
             save(step + 1)
             last_save = time.monotonic()

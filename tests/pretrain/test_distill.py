@@ -16,8 +16,8 @@ from toolbox import SHIPPED, metrics, mmgvt, scalars, small_config, tool, weight
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config, save_config, shipped_configs
 from mmgvt.mm.model import build_model
-from mmgvt.pretrain.distiller import FeatureAgreement, Standardiser
-from mmgvt.pretrain.images import centre_crop
+from mmgvt.pretrain.distiller import FeatureAgreement, Standardizer
+from mmgvt.pretrain.images import center_crop
 from mmgvt.pretrain.teacher import Teacher
 
 pytestmark = pytest.mark.integration
@@ -52,6 +52,7 @@ def distiller(teacher, name='test_convnext', **settings):
     return MODELS.build({'type': 'GVTDistiller', **model, **settings})
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_falls_and_the_result_starts_a_detector(distill, data, tmp_path, capsys):
     assert distill('--iters', 60, options=['train_cfg.val_interval=5000']) == 0
     printed, checkpoint = capsys.readouterr().out, tmp_path / 'run/iter_60.pth'
@@ -85,6 +86,7 @@ def test_a_mixed_precision_run_resumes_with_its_own_teacher_only(distill, tmp_pa
 
 
 @pytest.mark.one_stack
+@pytest.mark.slow
 def test_two_ranks_train_the_imagenet_recipe_and_end_equal(shapes, teacher, tmp_path):
     cfg = load_config('distill_gvt-nat-t_8xb128-125k_in1k', {option[:-2]: 0 for option in NO_WORKERS})
     cfg.model.backbone.update(arch=SMALL, with_cp=True)
@@ -110,8 +112,10 @@ def test_the_shipped_configs_prepare_images_as_the_detectors_do(path, teacher, s
     model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     model(crop[None])
     loaded = Compose([dict(type='LoadImageFromFile')])(dict(img_path=str(file)))['img']
-    theirs = MODELS.build(dict(load_config(SHIPPED['detector']).model.data_preprocessor, _scope_='mmdet'))
-    assert_close(seen[0], theirs(dict(inputs=[centre_crop(torch.from_numpy(loaded).permute(2, 0, 1), 64)]))['inputs'])
+    reference = MODELS.build(dict(load_config(SHIPPED['detector']).model.data_preprocessor, _scope_='mmdet'))
+    assert_close(
+        seen[0], reference(dict(inputs=[center_crop(torch.from_numpy(loaded).permute(2, 0, 1), 64)]))['inputs']
+    )
 
 
 def test_a_student_config_sets_the_normalisation(distill, tmp_path):
@@ -133,10 +137,10 @@ def test_a_student_config_sets_the_normalisation(distill, tmp_path):
 )
 def test_a_teacher_gives_timms_maps_at_our_strides(tmp_path, name, options):
     path = saved(tmp_path, name, **options)
-    theirs = timm.create_model(name, checkpoint_path=path, **options).eval()
+    reference = timm.create_model(name, checkpoint_path=path, **options).eval()
     pixels = torch.randint(256, (2, 3, 64, 64), dtype=torch.uint8)
-    mean, std = (torch.tensor(theirs.pretrained_cfg[key])[:, None, None] for key in ('mean', 'std'))
-    wanted = theirs.forward_intermediates((pixels / 255 - mean) / std, indices=4, intermediates_only=True)
+    mean, std = (torch.tensor(reference.pretrained_cfg[key])[:, None, None] for key in ('mean', 'std'))
+    wanted = reference.forward_intermediates((pixels / 255 - mean) / std, indices=4, intermediates_only=True)
     model = distiller(path, name).train()
     found = model.teacher(pixels)
     assert [x.shape[1:] for x in found] == [
@@ -144,7 +148,7 @@ def test_a_teacher_gives_timms_maps_at_our_strides(tmp_path, name, options):
     ]
     assert_close(found, wanted)
     other = pixels.flip(0)  # the classifier sees the map that it is given, and nothing of the pixels
-    assert_close(model.teacher.classify(other, found[-1]), theirs((pixels / 255 - mean) / std), 1e-3)
+    assert_close(model.teacher.classify(other, found[-1]), reference((pixels / 255 - mean) / std), 1e-3)
 
 
 @pytest.mark.parametrize('block', BLOCKS)
@@ -195,13 +199,13 @@ def test_bad_arguments_are_named(distill, capsys, flags, message):
 @given(st.integers(1, 5), st.floats(-50, 50), st.floats(0.5, 1000))
 def test_the_standardiser_uses_all_batches_so_far(batches, shift, scale):
     x = (torch.randn(batches, 4, 3, 3, 5) + torch.randn(batches, 1, 1, 1, 5) + shift / 10) * scale
-    standardise = Standardiser(5)
+    standardize = Standardizer(5)
     for batch in x:
-        standardise(batch)
+        standardize(batch)
     x = x.flatten(0, 1)
     wanted = (x - x.mean((0, 1, 2))) / x.std((0, 1, 2), unbiased=False)
-    standardise.eval()(x + 100)
-    assert_close(standardise(x), wanted, 0.01)
+    standardize.eval()(x + 100)
+    assert_close(standardize(x), wanted, 0.01)
 
 
 def test_agreement_is_one_for_a_copy_and_nothing_for_a_constant(teacher):

@@ -21,14 +21,14 @@ from mmgvt.network import presets
 from mmgvt.network.architecture import Architecture
 from mmgvt.pretrain import donor as donors
 from mmgvt.pretrain.donor import Donor
-from mmgvt.pretrain.inherit import crops_needed, fit_to_donor, read_outs_of
-from mmgvt.pretrain.muon import Muon, orthogonalised, parameter_groups
+from mmgvt.pretrain.inherit import crops_needed, fit_readouts, fit_to_donor
+from mmgvt.pretrain.muon import Muon, orthogonalize, parameter_groups
 from mmgvt.pretrain.normalizer import Normaliser
 from mmgvt.pretrain.regression import ridge
 
 DONOR = dict(embed_dims=24, depths=(1, 2, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2)
 SIZE = 64
-MARGIN = 0.015  # a random donor is nearly linear, which suits a read-out.
+MARGIN = 0.015  # a random donor is nearly linear, which suits a readout
 
 
 def crops(count):
@@ -56,18 +56,18 @@ def photos(tmp_path):
 
 
 @torch.no_grad()
-def agreement(student, donor, read_outs):
+def agreement(student, donor, readouts):
     pixels = crops(16)
     return torch.stack(
-        [x.agreement(a, b).mean() for x, a, b in zip(read_outs, student(Normaliser()(pixels)), donor(pixels))]
+        [x.agreement(a, b).mean() for x, a, b in zip(readouts, student(Normaliser()(pixels)), donor(pixels))]
     )
 
 
 def inherited(source, effort=0.25, **settings):
     student = GVT(**{'arch': SMALL, 'drop_path_rate': 0.0, **settings}).eval()
-    donor = Donor.suiting(student.architecture, source)
+    donor = Donor.for_student(student.architecture, source)
     counts = crops_needed(student.architecture, SIZE, effort)
-    before = agreement(student, donor, read_outs_of(student, Normaliser(), donor, crops, counts[-1]))
+    before = agreement(student, donor, fit_readouts(student, Normaliser(), donor, crops, counts[-1]))
     return student, before, agreement(student, donor, fit_to_donor(student, Normaliser(), donor, crops, counts))
 
 
@@ -83,7 +83,7 @@ def inherited(source, effort=0.25, **settings):
     ],
     ids=str,
 )
-def test_inherited_weights_agree_better_than_a_read_out_of_random_ones(files, donor, settings):
+def test_inherited_weights_agree_better_than_a_readout_of_random_ones(files, donor, settings):
     student, before, after = inherited(files[donor], **settings)
     assert after.mean() > before.mean() + MARGIN, (before, after)
     assert max(weight.abs().max() for weight in student.parameters()) < 50
@@ -101,7 +101,7 @@ def test_a_wider_ungrouped_student_all_but_copies_its_donor(files):
         assert inherited(files[source], effort=0.5, groups=1, **settings)[2].mean() > 0.84
 
 
-def test_a_student_of_the_donors_own_shape_takes_its_weights(files):
+def test_a_student_of_the_donors_shape_takes_its_weights(files):
     student, _, after = inherited(
         files['nat'], arch=dict(DONOR, layer_scale=0.7), kernel_size=5, groups=1, rescale=False
     )
@@ -115,10 +115,10 @@ def test_every_weight_can_still_learn(files):
 
 
 def test_a_donor_is_timms_swin_and_its_sliding_form_is_the_same_inside_one_window(tmp_path):
-    theirs = shaken(timm.create_model('swin_tiny_patch4_window7_224', embed_dim=12, depths=(1, 2, 1, 2))).eval()
-    torch.save(theirs.state_dict(), tmp_path / 'swin.pth')
+    reference = shaken(timm.create_model('swin_tiny_patch4_window7_224', embed_dim=12, depths=(1, 2, 1, 2))).eval()
+    torch.save(reference.state_dict(), tmp_path / 'swin.pth')
     donor, pixels = Donor(str(tmp_path / 'swin.pth')), torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8)
-    assert_close(donor.classify(pixels, donor(pixels)[-1]), theirs(Normaliser()(pixels)), 1e-3)
+    assert_close(donor.classify(pixels, donor(pixels)[-1]), reference(Normaliser()(pixels)), 1e-3)
     sliding, tokens = Donor(str(tmp_path / 'swin.pth'), sliding=True), torch.randn(1, 14, 14, 48)
     assert sliding.network.architecture.block == 'nat'
     assert_close(sliding.network.stages[3](tokens), donor.network.stages[3](tokens), 1e-3)
@@ -156,6 +156,7 @@ def test_the_command_records_its_donor_and_opens_no_validation_image(files, phot
     assert 'made from swin.pth' in load_weights(GVT('nat-mini'), api.publish(tmp_path / 'later.pth'))
 
 
+@pytest.mark.slow
 def test_it_needs_neither_timm_nor_openmmlab(files, photos, tmp_path):
     hidden = "import sys; sys.modules.update(dict.fromkeys(['timm', 'mmengine', 'mmcv', 'torchvision', 'cv2']))"
     flags = [
@@ -201,8 +202,8 @@ def test_ridge_solves_its_weighted_problem(width, intercept, seed):
     weight, bias = (
         part.requires_grad_() for part in ridge(x, y, intercept=intercept, scales=scales, prior=prior, penalty=0.3)
     )
-    centred = x - intercept * (scales**2 * x).sum(0) / scales.square().sum()
-    cost = 0.3 * (centred * scales).square().sum(0).mean() * (weight - prior).square().sum()
+    centered = x - intercept * (scales**2 * x).sum(0) / scales.square().sum()
+    cost = 0.3 * (centered * scales).square().sum(0).mean() * (weight - prior).square().sum()
     (((x @ weight.T + bias - y) * scales).square().sum() + cost).backward()
     assert weight.grad.abs().max() < 1e-3 and (bias.grad.abs().max() < 1e-3 if intercept else not bias.any())
 
@@ -210,21 +211,21 @@ def test_ridge_solves_its_weighted_problem(width, intercept, seed):
 @given(st.integers(2, 24), st.integers(2, 24), st.floats(1e-20, 1e10))
 def test_muon_keeps_the_singular_vectors_and_levels_the_values(rows, columns, size):
     left, _, right = torch.linalg.svd(torch.randn(3, rows, columns), full_matrices=False)
-    found = left.mT @ orthogonalised(left * (0.1 + torch.rand(3, 1, len(right[0]))) @ right * size) @ right.mT
+    found = left.mT @ orthogonalize(left * (0.1 + torch.rand(3, 1, len(right[0]))) @ right * size) @ right.mT
     values = found.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.6 and values.max() < 1.25 and (found - values.diag_embed()).abs().max() < 0.02
 
 
 def test_muon_treats_each_group_alone_and_leaves_the_rest_to_adamw():
-    ours, theirs = GVT(SMALL), GVT(SMALL)
-    theirs.load_state_dict(ours.state_dict())
-    layer = ours.stages[1].blocks[0].ffn.fc1
+    model, reference = GVT(SMALL), GVT(SMALL)
+    reference.load_state_dict(model.state_dict())
+    layer = model.stages[1].blocks[0].ffn.fc1
     before = layer.weight.clone()
-    for mine, other in zip(ours.parameters(), theirs.parameters()):
-        mine.grad = other.grad = torch.randn_like(mine)
+    for weight, other in zip(model.parameters(), reference.parameters()):
+        weight.grad = other.grad = torch.randn_like(weight)
     layer.weight.grad.view(4, -1)[0] *= 1e4
-    Muon(parameter_groups(ours), 0.01).step()
-    torch.optim.AdamW(theirs.parameters(), 0.002, (0.9, 0.95), weight_decay=0).step()
-    assert_close(ours.stem.conv2.weight, theirs.stem.conv2.weight)
+    Muon(parameter_groups(model), 0.01).step()
+    torch.optim.AdamW(reference.parameters(), 0.002, (0.9, 0.95), weight_decay=0).step()
+    assert_close(model.stem.conv2.weight, reference.stem.conv2.weight)
     sizes = (layer.weight - before).view(4, -1).square().mean(1).sqrt()
     assert ((sizes > 0.0014) & (sizes < 0.0025)).all()

@@ -14,10 +14,9 @@ from mmgvt import load_weights
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config, shipped_configs
 from mmgvt.mm.datasets import ListedDataset
-from mmgvt.pretrain import crops, warm_start
-from mmgvt.pretrain import hook as starting
+from mmgvt.pretrain import crops, hook, warm_start
 from mmgvt.pretrain.distiller import GVTDistiller
-from mmgvt.pretrain.inherit import walk
+from mmgvt.pretrain.inherit import fit
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -26,26 +25,38 @@ NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val', 
 
 @pytest.fixture(autouse=True)
 def few_tokens(monkeypatch):
-    monkeypatch.setattr(walk, 'TOKENS', (4096, 1024, 1024, 512))
+    monkeypatch.setattr(fit, 'TOKENS_PER_STAGE', (4096, 1024, 1024, 512))
 
 
-def heir(kind, folder, donor, steps=4, **settings):
+def inheriting_config(kind, folder, donor, steps=4, **settings):
     return small_config(
         kind, folder, model__backbone__init_cfg=dict(type='Inherit', donor=donor, steps=steps), **settings
     )
 
 
+@pytest.mark.slow
 def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_path, monkeypatch, capsys):
-    config = heir('detector', tmp_path, donor, custom_hooks=[dict(type='At', step=1)], model__backbone__frozen_stages=1)
+    config = inheriting_config(
+        'detector', tmp_path, donor, custom_hooks=[dict(type='At', step=1)], model__backbone__frozen_stages=1
+    )
     command, work = ('train', config, *data['detector'], '--iters', 1, '--work-dir', tmp_path / 'run'), tmp_path / 'run'
-    datasets, fits, started, windows, inherit, rate = [], [], {}, crops._Windows, GVTDistiller.inherit, warm_start._rate
-    monkeypatch.setattr(crops, '_Windows', lambda dataset, *rest: datasets.append(dataset) or windows(dataset, *rest))
+    datasets, fits, started, crop_dataset, inherit, rate = (
+        [],
+        [],
+        {},
+        crops._CropDataset,
+        GVTDistiller.inherit,
+        warm_start.warm_start_rate,
+    )
+    monkeypatch.setattr(
+        crops, '_CropDataset', lambda dataset, *rest: datasets.append(dataset) or crop_dataset(dataset, *rest)
+    )
     monkeypatch.setattr(GVTDistiller, 'inherit', lambda *arguments: fits.append(inherit(*arguments)))
     monkeypatch.setattr(warm_start, 'SECONDS_BETWEEN_SAVES', 0)
-    monkeypatch.setattr(warm_start, '_rate', lambda step, steps: rate(step, steps) + 0 / (step - 2))
+    monkeypatch.setattr(warm_start, 'warm_start_rate', lambda lr, step, steps: rate(lr, step, steps) + 0 / (step - 2))
     with pytest.raises(ZeroDivisionError):
         mmgvt(*command)
-    monkeypatch.setattr(warm_start, '_rate', rate)
+    monkeypatch.setattr(warm_start, 'warm_start_rate', rate)
     At.action = lambda runner: started.update({k: v.clone() for k, v in runner.model.backbone.state_dict().items()})
     assert mmgvt(*command) == 0
     printed = capsys.readouterr().out
@@ -57,6 +68,8 @@ def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_p
 
     first = (work / 'iter_1.pth').rename(tmp_path / 'first.pth')
     (work / 'best.pth').unlink()
+    moved = shutil.copytree(data['detector'][1], tmp_path / 'moved')
+    command = *command, '--data', moved
     assert mmgvt(*command) == 0 and 'Distilling' not in capsys.readouterr().out
     assert all(map(torch.equal, weights(first).values(), weights(work / 'iter_1.pth').values()))
     shutil.rmtree(work / 'inherited')
@@ -67,16 +80,16 @@ def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_p
 def test_the_student_is_taught_on_what_the_model_will_see(donor, data, tmp_path, monkeypatch):
     """The toolboxes load BGR, and this model keeps it so."""
     caffe = dict(model__data_preprocessor=dict(mean=[10, 20, 30], std=[1, 2, 4], bgr_to_rgb=False))
-    config, seen = heir('segmentor', tmp_path, donor, steps=0, **caffe), []
+    config, seen = inheriting_config('segmentor', tmp_path, donor, steps=0, **caffe), []
     blue = torch.tensor([200, 100, 50], dtype=torch.uint8).view(3, 1, 1).expand(3, 64, 64)
-    own = ListedDataset.__getitem__
+    get_item = ListedDataset.__getitem__
     monkeypatch.setattr(
-        ListedDataset, '__getitem__', lambda data, i: own(data, i) if data.test_mode else dict(inputs=blue)
+        ListedDataset, '__getitem__', lambda data, i: get_item(data, i) if data.test_mode else dict(inputs=blue)
     )
 
     def stop(model, draw):
         pixels = draw(1)
-        seen.extend([pixels[0, :, 0, 0].tolist(), model.normalise(pixels)[0, :, 0, 0].tolist()])
+        seen.extend([pixels[0, :, 0, 0].tolist(), model.normalize(pixels)[0, :, 0, 0].tolist()])
         raise InputError('enough')
 
     monkeypatch.setattr(GVTDistiller, 'inherit', stop)
@@ -86,22 +99,25 @@ def test_the_student_is_taught_on_what_the_model_will_see(donor, data, tmp_path,
 
 def test_grey_images_inherit_too(donor, data, tmp_path):
     flags = '--channels', 1, '--pretrained', 'inherit', '--iters', 1, '--work-dir', tmp_path / 'run'
-    assert mmgvt('train', heir('classifier', tmp_path, donor, steps=None), *data['classifier'], *flags) == 0
+    assert (
+        mmgvt('train', inheriting_config('classifier', tmp_path, donor, steps=None), *data['classifier'], *flags) == 0
+    )
     (made,) = (tmp_path / 'run/inherited').glob('*.pth')
     assert weights(made)['stem.conv1.weight'].shape[1] == 1 and scalars(tmp_path / 'run', 'loss')[1] > 0
 
 
 @pytest.mark.one_stack
+@pytest.mark.slow
 def test_two_ranks_start_from_the_same_weights(donor, data, tmp_path):
     probes = dict(custom_imports=dict(imports=['mmgvt', 'probes']), custom_hooks=[dict(type='SaveEachRank')])
     flags = *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
-    config = heir('segmentor', tmp_path, donor, steps=2, **probes)
+    config = inheriting_config('segmentor', tmp_path, donor, steps=2, **probes)
     printed = tool('dist_train.sh', config, 2, *flags)
     first, second = (weights(tmp_path / f'run/rank_{rank}.pth') for rank in (0, 1))
     assert 'on 16 crops' in printed and all(torch.equal(first[key], second[key]) for key in first)
 
 
-def test_offline_is_an_error_that_names_both_ways_on(data, tmp_path, monkeypatch, capsys):
+def test_offline_is_an_error_that_names_both_remedies(data, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path / 'empty'))
     shipped = load_config(SHIPPED['segmentor']).model.backbone.init_cfg
     config = small_config('segmentor', tmp_path, model__backbone__init_cfg=shipped)
@@ -110,7 +126,7 @@ def test_offline_is_an_error_that_names_both_ways_on(data, tmp_path, monkeypatch
     error = capsys.readouterr().err
     assert 'swin_tiny' in error and 'init_cfg.donor=FILE' in error and '--pretrained none' in error
     assert mmgvt(*command, '--pretrained', 'none') == 0
-    assert 'RANDOM' in capsys.readouterr().out and not (tmp_path / 'run' / starting.FOLDER).exists()
+    assert 'RANDOM' in capsys.readouterr().out and not (tmp_path / 'run' / hook.FOLDER).exists()
 
 
 def test_detectors_and_segmentors_inherit_unless_they_are_demos_or_have_published_weights():
@@ -123,7 +139,7 @@ def test_detectors_and_segmentors_inherit_unless_they_are_demos_or_have_publishe
 
 
 def test_weights_that_were_put_into_the_backbone_are_kept(donor, trained, tmp_path):
-    torch.save(own := small().state_dict(), tmp_path / 'own.pth')
+    torch.save(state := small().state_dict(), tmp_path / 'own.pth')
     settings = dict(work_dir=str(tmp_path / 'run'), custom_hooks=[dict(type='At', step=1)])
     cfg, started = load_config(trained('segmentor')[0], settings), []
     cfg.model.backbone.init_cfg = dict(type='Inherit', donor=donor)
@@ -132,7 +148,7 @@ def test_weights_that_were_put_into_the_backbone_are_kept(donor, trained, tmp_pa
     load_weights(runner.model.backbone, tmp_path / 'own.pth')
     At.action = lambda runner: started.extend(x.clone() for x in runner.model.backbone.state_dict().values())
     runner.train()
-    assert len(started) == len(own) and all(map(torch.equal, started, own.values()))
+    assert len(started) == len(state) and all(map(torch.equal, started, state.values()))
 
 
 def test_without_our_runner_it_does_not_stay_random_in_silence():
@@ -144,7 +160,7 @@ def test_distillation_starts_ahead_from_a_donor_and_reports_top_1(donor, shapes,
     for split in 'train', 'val':
         shutil.copytree(shapes[0] / f'{split}2017', tmp_path / f'images/{split}/n01440764')
     given = '--teacher-weights', donor, '--images', tmp_path / 'images', '--student', small_config('detector', tmp_path)
-    for work, more in ('heir', ('--top1', tmp_path / 'images')), ('random', ('--pretrained', 'none')):
+    for work, more in ('inherited', ('--top1', tmp_path / 'images')), ('random', ('--pretrained', 'none')):
         flags = (
             '--size',
             64,
@@ -158,7 +174,7 @@ def test_distillation_starts_ahead_from_a_donor_and_reports_top_1(donor, shapes,
             *NO_WORKERS,
         )
         assert mmgvt('distill', *given, *more, *flags) == 0
-    inherited, random = (scalars(tmp_path / work, 'held_out/agreement')[2] for work in ('heir', 'random'))
+    inherited, random = (scalars(tmp_path / work, 'held_out/agreement')[2] for work in ('inherited', 'random'))
     assert inherited > random + 0.2 and 'held_out/top1' in (printed := capsys.readouterr().out)
     assert 'top-1 of 1000 classes on 3 images' in printed
 

@@ -9,6 +9,7 @@ import torch
 from helpers import SMALL
 from mmengine.dataset import RepeatDataset
 from mmengine.registry import DATASETS, init_default_scope
+from PIL import Image
 from toolbox import SHIPPED, forget_managers, mmgvt, small_config
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,9 +19,10 @@ from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
 from mmgvt.mm.tiles.transforms import RandomTile
 from mmgvt.pretrain import warm_start
-from mmgvt.pretrain.crops import DatasetCrops
+from mmgvt.pretrain.crops import dataset_crops, without_masks
 from mmgvt.pretrain.distiller import GVTDistiller
-from mmgvt.pretrain.unlabelled_view import without_masks
+from mmgvt.pretrain.images import folder_crops
+from mmgvt.pretrain.muon import Muon
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -40,10 +42,11 @@ def coco(shapes):
 
 
 def draw(dataset, workers=0):
-    return DatasetCrops(SimpleNamespace(dataset=dataset, num_workers=workers), 32, reverse_channels=True)
+    return dataset_crops(SimpleNamespace(dataset=dataset, num_workers=workers), 32, reverse_channels=True)
 
 
 @pytest.mark.parametrize('workers', [1, 2])
+@pytest.mark.slow
 def test_the_next_steps_crops_are_loaded_unasked(workers):
     loaded = multiprocessing.Semaphore(0)
 
@@ -56,8 +59,8 @@ def test_the_next_steps_crops_are_loaded_unasked(workers):
             return dict(inputs=torch.zeros(3, 32, 32, dtype=torch.uint8))
 
     crops = draw(Images(), workers)
-    crops(warm_start.BATCH)
-    assert all(loaded.acquire(timeout=60) for _ in range(2 * warm_start.BATCH))
+    crops(warm_start.BATCH_SIZE)
+    assert all(loaded.acquire(timeout=60) for _ in range(2 * warm_start.BATCH_SIZE))
 
 
 @pytest.mark.parametrize('with_data', [False, True])
@@ -99,7 +102,7 @@ def distil(donor, tmp_path, crops, steps):
     backbone = dict(type='GVTBackbone', arch=dict(SMALL, depths=(1, 1, 1, 1)), backend='torch')
     model = GVTDistiller(backbone, dict(weights=donor, size=32), mean=[0, 0, 0], std=[1, 1, 1])
     model.inherit = lambda crops: None
-    warm_start.inherit_and_distil(model, crops, steps, tmp_path / 'progress.pth', lambda line: None)
+    warm_start.run_warm_start(model, crops, steps, tmp_path / 'progress.pth', lambda line: None)
 
 
 def test_only_a_step_that_is_logged_reads_a_result_back(donor, tmp_path, monkeypatch):
@@ -113,7 +116,7 @@ def test_only_a_step_that_is_logged_reads_a_result_back(donor, tmp_path, monkeyp
 
     monkeypatch.setattr(warm_start, '_LOG_LINES', 1)
     monkeypatch.setattr(warm_start, 'SECONDS_BETWEEN_SAVES', float('inf'))
-    monkeypatch.setattr(warm_start.Muon, '_adamw_step', lambda *_: None)  # it reads its counters, which no GPU holds
+    monkeypatch.setattr(Muon, '_adamw_step', lambda *_: None)  # it reads its counters, which no GPU holds
     with CountReads():
         distil(donor, tmp_path, lambda count: reads.append(0) or torch.randn(1, 3, 32, 32), 3)
     assert reads[1] == 0 < reads[2]
@@ -149,3 +152,16 @@ def test_the_shipped_loaders():
     assert segmentor.train_dataloader.num_workers == 4 and distiller.env_cfg.cudnn_benchmark
     assert all(cfg.val_dataloader.persistent_workers for cfg in (detector, segmentor, classifier))
     assert classifier.train_dataloader.pin_memory and distiller.train_dataloader.pin_memory
+
+
+def test_a_folders_crops_take_every_file_in_turn_whatever_the_threads(tmp_path, monkeypatch):
+    paths = [tmp_path / f'{level}.png' for level in range(101)]  # enough that no crop is recoloured
+    for level, path in enumerate(paths):
+        Image.new('L', (8, 8), level).save(path)
+    orders = []
+    for threads in 1, 8:
+        monkeypatch.setattr(torch, 'get_num_threads', lambda threads=threads: threads)
+        torch.manual_seed(0)
+        crops = folder_crops(paths, 4)
+        orders.append(torch.cat([crops(60), crops(142)])[:, 0, 0, 0].tolist())
+    assert sorted(orders[0][:101]) == sorted(orders[0][101:]) == list(range(101)) and orders[0] == orders[1]

@@ -1,5 +1,5 @@
 """Fits a GVT to a donor by least squares, layer by layer. It needs only torch. docs/pretraining.md has the method."""
 
-from .walk import Crops, crops_needed, fit_to_donor, read_outs_of
+from .fit import crops_needed, fit_readouts, fit_to_donor
 
-__all__ = ['Crops', 'crops_needed', 'fit_to_donor', 'read_outs_of']
+__all__ = ['crops_needed', 'fit_to_donor', 'fit_readouts']

@@ -1,4 +1,4 @@
-"""Running layers on many crops, and writing fitted maps into them."""
+"""Helpers that run layers on many crops, and set their weights."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ...layers import GroupedLinear, GroupedNorm
-from ..regression import TINY, Affine, rows
+from ..regression import EPS, Affine, rows
 
 _VALUES_AT_ONCE = 1 << 20
 
 
 def in_batches(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`run(x)`, a few crops at a time."""
+    """Returns `run(x)`, computed a few crops at a time."""
     return torch.cat([run(part) for part in x.split(max(1, _VALUES_AT_ONCE // x[0].numel()))])
 
 
-def put(layer: GroupedLinear, group: int, fitted: Affine) -> None:
+def set_group(layer: GroupedLinear, group: int, fitted: Affine) -> None:
     """Sets one group's weights, and its bias if the layer has one."""
     layer.weight.view(layer.groups, layer.out_features, -1)[group] = fitted.weight
     if layer.bias is not None:
@@ -27,8 +27,8 @@ def put(layer: GroupedLinear, group: int, fitted: Affine) -> None:
 
 
 @contextmanager
-def left_out(owner: nn.Module, path: str) -> Iterator[None]:
-    """While this lasts, the submodule at `path` passes its input on."""
+def bypassed(owner: nn.Module, path: str) -> Iterator[None]:
+    """Replaces the submodule at `path` with the identity while the context lasts."""
     parent_path, _, name = path.rpartition('.')
     parent = owner.get_submodule(parent_path)
     layer = getattr(parent, name)
@@ -39,7 +39,7 @@ def left_out(owner: nn.Module, path: str) -> Iterator[None]:
         setattr(parent, name, layer)
 
 
-def normalised(norm: nn.Module, x: Tensor) -> Tensor:
+def center_norm(norm: nn.Module, x: Tensor) -> Tensor:
     """Sets a block's norm to centre the tokens `x`, (B, H, W, groups, width), and returns its output.
 
     An optimiser's first steps move a layer's output less when its inputs have no common offset.
@@ -55,9 +55,9 @@ def normalised(norm: nn.Module, x: Tensor) -> Tensor:
     return out
 
 
-def standardised(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+def standardize_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
     """Sets an output norm to give each channel of the tokens `x` mean 0 and variance 1, and returns its output."""
     deviation, mean = torch.std_mean(rows(torch.nn.functional.layer_norm(x, x.shape[-1:], eps=norm.eps)), 0)
-    norm.weight[:] = 1 / (deviation + 0.1 * deviation.mean() + TINY)
+    norm.weight[:] = 1 / (deviation + 0.1 * deviation.mean() + EPS)
     norm.bias[:] = -mean * norm.weight
     return nn.LayerNorm.forward(norm, x)
