@@ -29,11 +29,11 @@ from plan import PUBLISHED, Run, Study, runs
 
 from mmgvt.utils.files import write_text
 
-_TAKEN = 3  # a child's exit status
+_TAKEN = 3  # a child's exit status when another process has its run
 
 
 def _attempt(study: Study, run: Run) -> None:
-    """In a process of its own, since mmengine's loggers and scopes are global."""
+    """Does a run unless another process has it. It is forked, since mmengine's loggers and scopes are global."""
     with open(study.out / f'{run.name}.log', 'a') as log:
         try:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -47,7 +47,7 @@ def _attempt(study: Study, run: Run) -> None:
             write_text(study.out / f'{run.name}.json', json.dumps(measure(study, run)))
 
 
-def work_through(study: Study, waiting: list[Run], jobs: int) -> None:
+def run_all(study: Study, waiting: list[Run], jobs: int) -> None:
     running: dict[Run, multiprocessing.process.BaseProcess] = {}
     while waiting or running:
         ready = [run for run in waiting if all(map(study.is_done, run.needs))]
@@ -82,14 +82,14 @@ def main() -> None:
     chosen = [run for run in runs() if any(fnmatch(run.name, pattern) for pattern in args.only)]
     chosen = [run for run in chosen if not study.result(run)]
     study.out.mkdir(parents=True, exist_ok=True)
-    if any(run.data in ('cifar', 'tuning') for run in chosen):
+    if any(run.data == 'cifar' for run in chosen):
         cifar.unpack(study.data / 'cifar10_jpeg.npz', study.out / 'cifar10')
     if any(run.data == 'coco' for run in chosen):
         coco_cut.cut(study.data / 'coco', study.out / 'coco')
     wanted = dict.fromkeys(each for run in chosen for each in (*run.needs, run))
     for package in 'mmpretrain.datasets', 'mmpretrain.models', 'mmseg.datasets', 'mmseg.models', 'mmdet.models':
         import_module(package)  # once, and not in the time of each run
-    work_through(study, [run for run in wanted if not study.is_done(run)], args.jobs)
+    run_all(study, [run for run in wanted if not study.is_done(run)], args.jobs)
     for path in study.out.glob('*.json') if args.docs else ():
         shutil.copy(path, PUBLISHED)
     report.write(study, report.PAGE.parent if args.docs else study.out)

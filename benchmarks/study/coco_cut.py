@@ -12,7 +12,7 @@ CLASSES = 3
 
 
 def cut(sample: Path, folder: Path) -> None:
-    """Training keeps the images that show one of the classes, and validation keeps all."""
+    """Writes the cut dataset. Training keeps the images that show one of the classes, and validation keeps all."""
     if (folder / 'val.json').exists():
         return
     documents = {x: json.loads((sample / f'annotations/instances_{x}2017.json').read_text()) for x in ('train', 'val')}

@@ -43,7 +43,7 @@ def logged(work: Path) -> dict[str, Any]:
 
 
 def _unsigned_diversity(maps: torch.Tensor) -> float:
-    """Eq. 13 with 1 - |cos|. In Eq. 13 itself, a channel's copies and its negated copies cancel."""
+    """Returns Eq. 13 with 1 - |cos|. In Eq. 13 itself, a channel's copies and its negated copies cancel."""
     unit, channels = torch.nn.functional.normalize(maps.flatten(2), dim=2), maps.shape[1]
     first, second = torch.triu_indices(channels, channels, 1)
     return 1 - (unit @ unit.mT)[:, first, second].abs().mean().item()
@@ -64,7 +64,7 @@ def _backbone_figures(cfg: Any, checkpoint: Path) -> dict[str, Any]:
 
 
 def _printed_figures(log: str) -> dict[str, Any]:
-    """What `inherit` and `distill` say at their end."""
+    """Returns the scores that `mmgvt inherit` and `mmgvt distill` print at their end."""
     stages = re.findall(r'by stage: ([\d., ]+)\)', log)
     stages = stages[-1].split(',') if stages else re.findall(r'held_out/stage\d: ([\d.]+)', log)[-4:]
     right = re.findall(r'\((\d+) right; the teacher has (\d+)\)', log)

@@ -1,4 +1,4 @@
-"""The study's backbones. The first three have the same depths and MLP ratio, and widths that give equal parameters."""
+"""The study's backbones. GVT, NAT and Swin have the same depths, and widths that give equal parameters."""
 
 from __future__ import annotations
 
@@ -19,6 +19,13 @@ _UNGROUPED = dict(groups=1, rescale=False, drop_path_rate=0.0, init='small')
 GVT = dict(arch=_arch(48, 1), drop_path_rate=0.0, init='small')
 NAT = dict(arch=_arch(32, 2), **_UNGROUPED)
 SWIN = dict(arch=_arch(34, 2, stem='patch'), block='swin', **_UNGROUPED)
+ABLATIONS = {
+    'attention-ungrouped': dict(GVT, group_attention=False),
+    'ffn-ungrouped': dict(GVT, group_ffn=False),
+    'no-gate': dict(GVT, rescale=False),
+    'no-global-group': dict(GVT, global_groups=0),
+    'ordinary-gate': GVT,
+}
 BACKBONES = {
     'gvt': GVT,
     'nat': NAT,
@@ -26,11 +33,7 @@ BACKBONES = {
     'gvt-unit-gain': dict(GVT, init='unit-gain'),
     'nat-unit-gain': dict(NAT, init='unit-gain'),
     'swin-unit-gain': dict(SWIN, init='unit-gain'),
-    'attention-ungrouped': dict(GVT, group_attention=False),
-    'ffn-ungrouped': dict(GVT, group_ffn=False),
-    'no-gate': dict(GVT, rescale=False),
-    'no-global-group': dict(GVT, global_groups=0),
-    'ordinary-gate': GVT,
+    **ABLATIONS,
 }
 HOOK_OF = {'ordinary-gate': 'OrdinaryGateHook'}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from models import BACKBONES, HOOK_OF
+from models import ABLATIONS, BACKBONES, HOOK_OF
 
 from mmgvt.mm.config import load_config, save_config
 from mmgvt.pretrain.donor import SWIN_TINY
@@ -16,18 +16,18 @@ CONFIGS = Path(__file__).parent / 'configs'
 PUBLISHED = Path(__file__).parent / 'results'
 SEEDS = (0, 1, 2)
 
-# Small models.
-RIVALS = ('gvt', 'nat', 'swin')
-UNIT_GAIN = tuple(f'{model}-unit-gain' for model in RIVALS)
-RATES = (5e-4, 1e-3, 2e-3)
+# The small models of each dataset. A name without `unit-gain` has init='small'.
+UNIT_GAIN = ('gvt-unit-gain', 'nat-unit-gain', 'swin-unit-gain')
+CIFAR_MODELS = ('gvt-unit-gain', 'nat-unit-gain', 'nat', 'swin', 'gvt')
+_TWO_SEEDS_ON_CIFAR = ('nat-unit-gain', *ABLATIONS)
 
 # The whole GVT-Tiny. `quick` is 300 steps on CamVid. In `timed` and `coco`, a random start has more steps, so that
 # it trains for at least as long as the other takes to prepare and to train.
-STARTS = ('small', 'random', 'inherited', 'distilled', 'donor')
-STEPS = dict(tuning=200, cifar=780, camvid=500, quick=300, timed=1300, coco=600)
+STARTS = ('random', 'inherited', 'distilled', 'donor')
+STEPS = dict(cifar=780, camvid=500, quick=300, timed=1300, coco=600)
 RANDOM_STEPS = dict(timed=1850, coco=760)
 WEIGHTS = dict(camvid=('camvid', 128, 8, 800), imagenette=('imagenette160', 224, 4, 500))  # images, size, batch, steps
-RANDOM_RATE = 0.5  # of the head's, for a random backbone that has time. A pretrained one takes a fifth.
+RANDOM_RATE = 0.5  # of the head's rate, for a random backbone at equal time. A pretrained one takes a fifth.
 _NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
 
 
@@ -35,7 +35,7 @@ _NO_WORKERS = 'train_dataloader.num_workers=0', 'val_dataloader.num_workers=0'
 class Run:
     data: str  # a key of STEPS; or 'weights', with a key of WEIGHTS as its model
     model: str = 'tiny'
-    variant: str = 'random'  # a start, or a rate to try
+    variant: str = 'random'  # one of STARTS, or 'small' for random weights with init='small'
     seed: int = 0
 
     @property
@@ -48,8 +48,7 @@ class Run:
 
     @property
     def needs(self) -> list[Run]:
-        if self.data == 'cifar':
-            return [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
+        """The runs whose weights this one starts from."""
         if self.data == 'quick' and self.variant in ('inherited', 'distilled'):
             return [Run('weights', 'camvid', self.variant)]
         if self.data in RANDOM_STEPS and self.variant == 'inherited' and self.seed:  # the first seed prepares for all
@@ -59,14 +58,14 @@ class Run:
 
 def runs() -> list[Run]:
     found = [Run('weights', images, start) for start in ('inherited', 'distilled') for images in WEIGHTS]
-    found += [Run('quick', 'tiny', start, seed) for seed in SEEDS for start in STARTS]
+    found += [Run('quick', 'tiny', start, seed) for seed in SEEDS for start in STARTS] + [Run('quick', 'tiny', 'small')]
     found += [
         Run(data, 'tiny', x, seed) for data in ('timed', 'coco') for seed in SEEDS for x in ('inherited', 'random')
     ]
-    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in (*UNIT_GAIN, *RIVALS)]
-    found += [Run('tuning', model, str(rate)) for model in RIVALS for rate in RATES]
-    main = (*RIVALS, UNIT_GAIN[0])
-    return found + [Run('cifar', x, seed=seed) for x in BACKBONES for seed in (SEEDS if x in main else SEEDS[:2])]
+    found += [Run('camvid', model, seed=seed) for seed in SEEDS for model in (*UNIT_GAIN, 'gvt')]
+    for model in (*CIFAR_MODELS, *ABLATIONS):
+        found += [Run('cifar', model, seed=seed) for seed in (SEEDS[:2] if model in _TWO_SEEDS_ON_CIFAR else SEEDS)]
+    return found
 
 
 @dataclass(frozen=True)
@@ -74,23 +73,19 @@ class Study:
     data: Path
     out: Path
     length: float
-    continues: bool = False  # the published study, whose results count as done
+    continues: bool = False  # whether the published results count as done
 
     def result(self, run: Run) -> Any:
-        """None until the run is finished."""
+        """Returns what a run measured, or None until it is finished."""
         paths = (folder / f'{run.name}.json' for folder in (self.out, *[PUBLISHED] * self.continues))
         return next((json.loads(path.read_text()) for path in paths if path.exists()), None)
 
     def is_done(self, run: Run) -> bool:
-        """For another run to build on. Published results come without their weights."""
+        """Returns whether another run can build on this one. Published results come without their weights."""
         return bool(self.result(run)) and (not run.makes_weights or self.weights(run).exists())
 
     def weights(self, run: Run) -> Path:
         return self.out / run.name / ('inherited.pth' if run.variant == 'inherited' else f'iter_{self.steps(run)}.pth')
-
-    def best_rate(self) -> float:
-        """One for all models, since a single short trial is too noisy to choose for one."""
-        return max(RATES, key=lambda rate: sum(self.result(Run('tuning', m, str(rate)))['score'] for m in RIVALS))
 
     def steps(self, run: Run) -> int:
         steps = {**STEPS, **RANDOM_STEPS} if run.variant == 'random' else STEPS
@@ -101,30 +96,30 @@ class Study:
         flags = ['--iters', self.steps(run), '--work-dir', self.out / run.name]
         if run.data == 'weights':
             folder, size, batch, _ = WEIGHTS[run.model]
-            given = ['--images', self.data / folder, '--size', size]
-            given += ['--top1', self.data / 'imagenet250'] * (run.model == 'imagenette')
+            inputs = ['--images', self.data / folder, '--size', size]
+            inputs += ['--top1', self.data / 'imagenet250'] * (run.model == 'imagenette')
             if run.variant == 'inherited':
-                return ['inherit', *given, '--out', self.weights(run), '--effort', min(1, self.length)]
+                return ['inherit', *inputs, '--out', self.weights(run), '--effort', min(1, self.length)]
             rarely = 'train_cfg.val_interval=20000', 'default_hooks.checkpoint.interval=5000'
             options = '--cfg-options', 'randomness.seed=0', *rarely, *_NO_WORKERS
-            return ['distill', *given, *flags, '--batch-size', batch, '--resume', *options]
+            return ['distill', *inputs, *flags, '--batch-size', batch, '--resume', *options]
         config = self.out / run.name / 'given' / 'config.py'
         save_config(self._config(run), config)
         if run.data == 'coco':
             flags += ['--data', self.out / 'coco', '--no-tiles']
-        elif run.data not in ('cifar', 'tuning'):
+        elif run.data != 'cifar':
             flags += ['--data', self.data / 'camvid', '--ignore-label', 11]
         if run.variant in ('inherited', 'distilled'):
             flags += ['--pretrained', self.weights(run.needs[0]) if run.needs else 'inherit']
         return ['train', config, *flags, *['--pretrained', SWIN_TINY] * (run.variant == 'donor')]
 
     def _config(self, run: Run) -> Any:
-        names = dict(tuning='cifar', quick='camvid_full', timed='camvid_full', coco='coco_full')
+        names = dict(quick='camvid_full', timed='camvid_full', coco='coco_full')
         cfg = load_config(CONFIGS / f'{names.get(run.data, run.data)}.py')
         cfg.randomness = dict(seed=run.seed)
         cfg.custom_hooks = [dict(type=HOOK_OF[run.model])] if run.model in HOOK_OF else []
-        whole = dict(small=dict(init='small'), donor=dict(arch='swin-tiny')).get(run.variant, {})
-        cfg.model.backbone = {**cfg.model.backbone, **BACKBONES.get(run.model, whole)}
+        full_size = dict(small=dict(init='small'), donor=dict(arch='swin-tiny')).get(run.variant, {})
+        cfg.model.backbone = {**cfg.model.backbone, **BACKBONES.get(run.model, full_size)}
         arch = cfg.model.backbone.arch
         widths = [({'tiny': 128, 'swin-tiny': 96}.get(str(arch)) or arch.embed_dims) << stage for stage in range(4)]
         if 'decode_head' in cfg.model:
@@ -134,14 +129,9 @@ class Study:
             cfg.train_cfg.val_interval = cfg.default_hooks.checkpoint.interval = cfg.train_cfg.get('max_iters', 12)
             if run.variant == 'random':
                 cfg.optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult = RANDOM_RATE
-        if run.data in ('cifar', 'tuning'):
+        if run.data == 'cifar':
             cfg.model.head.in_channels = widths[3]
-            self._use_cifar(cfg, run)
+            cfg.model.backbone['window_size' if run.model.startswith('swin') else 'kernel_size'] = 3
+            for loader, listing in (cfg.train_dataloader, 'train.txt'), (cfg.val_dataloader, 'test.txt'):
+                loader.dataset.update(data_root=str(self.out / 'cifar10'), ann_file=listing)
         return cfg
-
-    def _use_cifar(self, cfg: Any, run: Run) -> None:
-        cfg.model.backbone['window_size' if run.model.startswith('swin') else 'kernel_size'] = 3
-        cfg.optim_wrapper.optimizer.lr = float(run.variant) if run.data == 'tuning' else self.best_rate()
-        for loader, split in ('train', 'train'), ('val', 'test'):
-            listing = f'tune_{split}.txt' if run.data == 'tuning' else f'{split}.txt'
-            cfg[f'{loader}_dataloader'].dataset.update(data_root=str(self.out / 'cifar10'), ann_file=listing)

@@ -8,28 +8,21 @@ from typing import Any, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from plan import RATES, RIVALS, SEEDS, UNIT_GAIN, WEIGHTS, Run, Study
+from plan import CIFAR_MODELS, SEEDS, UNIT_GAIN, WEIGHTS, Run, Study
 from scipy.stats import ttest_ind
 
 from mmgvt.utils.files import atomic
 
 PAGE = Path(__file__).parents[2] / 'docs' / 'study.md'
-DATA = dict(cifar='CIFAR-10', camvid='CamVid')
 MODELS = {
-    'gvt': 'GVT',
-    'nat': 'NAT',
-    'swin': 'Swin',
-    'gvt-unit-gain': 'GVT, unit-gain start',
-    'nat-unit-gain': 'NAT, unit-gain start',
-    'swin-unit-gain': 'Swin, unit-gain start',
-    'attention-ungrouped': 'GVT, attention not grouped',
-    'ffn-ungrouped': 'GVT, FFN not grouped',
-    'no-gate': 'GVT, no gate',
-    'no-global-group': 'GVT, no global group',
-    'ordinary-gate': 'GVT, gate starting half shut',
+    'gvt-unit-gain': 'GVT',
+    'nat-unit-gain': 'NAT',
+    'swin-unit-gain': 'Swin',
+    'gvt': "GVT, `init='small'`",
+    'nat': "NAT, `init='small'`",
+    'swin': "Swin, `init='small'`",
 }
 STARTS = dict(
-    small="random, `init='small'`",
     random='random',
     inherited='inherited',
     distilled='inherited and distilled',
@@ -46,13 +39,13 @@ def _column(results: list[dict], key: str) -> np.ndarray:
 
 
 def _scores(results: list[dict], baseline: list[dict]) -> list[str]:
-    """The mean, each seed, and the difference from the baseline with Welch's 95% interval."""
-    ours, theirs = _column(results, 'score'), _column(baseline, 'score')
-    difference = '' if results == baseline or not baseline else f'{ours.mean() - theirs.mean():+.1f}'
-    if difference and min(len(ours), len(theirs)) > 1:
-        low, high = ttest_ind(ours, theirs, equal_var=False).confidence_interval()
+    """Returns the mean, each seed, and the difference from the baseline with Welch's 95% interval."""
+    scores, baseline_scores = _column(results, 'score'), _column(baseline, 'score')
+    difference = '' if results == baseline or not baseline else f'{scores.mean() - baseline_scores.mean():+.1f}'
+    if difference and min(len(scores), len(baseline_scores)) > 1:
+        low, high = ttest_ind(scores, baseline_scores, equal_var=False).confidence_interval()
         difference += f' ± {(high - low) / 2:.1f}'
-    return [f'**{ours.mean():.1f}**', ', '.join(f'{score:.1f}' for score in ours), difference]
+    return [f'**{scores.mean():.1f}**', ', '.join(f'{score:.1f}' for score in scores), difference]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -60,7 +53,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _models(study: Study, data: str, score: str, models: Sequence[str]) -> str:
-    """Each against the first."""
+    """Returns a table that compares each of the models with the first."""
     rows, baseline = [], _seeds(study, data, models[0])
     for model in models if baseline else ():
         if results := _seeds(study, data, model):
@@ -70,21 +63,15 @@ def _models(study: Study, data: str, score: str, models: Sequence[str]) -> str:
     return _table(['Backbone', 'Parameters', 'MACs', 'Seconds', score, 'Seeds', 'Against GVT'], rows)
 
 
-def _tuning(study: Study) -> str:
-    trials = {model: [study.result(Run('tuning', model, str(rate))) for rate in RATES] for model in RIVALS}
-    rows = [[MODELS[model], *(f'{r["score"]:.1f}' if r else '' for r in results)] for model, results in trials.items()]
-    return _table(['Peak rate', *map(str, RATES)], rows if any(map(any, trials.values())) else [])
-
-
 def _diversity(study: Study) -> str:
     rows = []
-    for data, model in [(data, model) for data in ('cifar', 'camvid') for model in RIVALS]:
-        if results := _seeds(study, data, model):
-            row = [DATA[data], MODELS[model]]
+    for model in UNIT_GAIN:
+        if results := _seeds(study, 'camvid', model):
+            row = [MODELS[model]]
             for values in (_column(results, key) for key in ('diversity', 'unsigned_diversity')):
                 row += [', '.join(f'{x:.2f}' for x in values.mean(0)), f'{np.ptp(values, axis=0).max():.2f}']
             rows.append(row)
-    return _table(['Data', 'Backbone', 'Eq. 13, by stage', 'Range', 'Ignoring sign, by stage', 'Range'], rows)
+    return _table(['Backbone', 'Eq. 13, by stage', 'Range', 'Ignoring sign, by stage', 'Range'], rows)
 
 
 def _starts(study: Study, scores: dict[str, str]) -> str:
@@ -107,16 +94,16 @@ def _weights(study: Study) -> str:
             top1 = '{} (the donor: {})'.format(*result['top1']) if result['top1'] else ''
             seconds = f'{result["seconds"]:.0f}' if result['seconds'] else ''
             rows.append([images, STARTS[start], str(result['steps']), seconds, stages, top1])
-    return _table(['Images', 'Weights', 'Steps', 'Seconds', 'Agreement by stage', 'Right of 250'], rows)
+    return _table(['Images', 'Weights', 'Steps', 'Seconds', 'Agreement by stage', 'Correct of 250'], rows)
 
 
 def _draw(axes: Any, title: str, curves: dict[str, list[dict]]) -> None:
-    """Each curve is the mean of its seeds' training losses, in a band from the lowest to the highest."""
+    """Draws each curve as the mean of its seeds' training losses, in a band from the lowest to the highest."""
     for label, results in curves.items():
         if results:
             logged = min(len(result['losses']) for result in results)
             steps, values = np.array([result['losses'][:logged] for result in results]).transpose(2, 0, 1)
-            (line,) = axes.plot(steps[0], values.mean(0), label=label.replace('`', ''))
+            (line,) = axes.plot(steps[0], values.mean(0), label=label)
             axes.fill_between(steps[0], values.min(0), values.max(0), color=line.get_color(), alpha=0.2, linewidth=0)
             axes.legend(fontsize=8)
     axes.set(title=title, xlabel='step', ylabel='training loss')
@@ -128,21 +115,19 @@ def _curves(study: Study, path: Path) -> None:
     panels['Small models on CamVid'] = {MODELS[model]: _seeds(study, 'camvid', model) for model in UNIT_GAIN}
     panels = {title: curves for title, curves in panels.items() if any(curves.values())}
     figure = Figure((4.2 * max(1, len(panels)), 3.6), layout='constrained')
-    for place, (title, curves) in enumerate(panels.items(), 1):
-        _draw(figure.add_subplot(1, len(panels), place), title, curves)
+    for index, (title, curves) in enumerate(panels.items(), 1):
+        _draw(figure.add_subplot(1, len(panels), index), title, curves)
     figure.savefig(path, dpi=90)
 
 
 def write(study: Study, folder: Path) -> None:
-    """The page, with the finished runs in the table that follows each of its markers. One with none stays as it is."""
+    """Writes the page and its curves. The table after each marker shows its finished runs, or stays if it has none."""
     tables = dict(
         weights=_weights(study),
         quick=_starts(study, dict(quick='CamVid mIoU')),
         timed=_starts(study, dict(timed='CamVid mIoU', coco='COCO box AP')),
-        rivals=_models(study, 'camvid', 'mIoU', UNIT_GAIN),
-        camvid=_models(study, 'camvid', 'mIoU', RIVALS),
-        tuning=_tuning(study),
-        cifar=_models(study, 'cifar', 'Top-1', list(MODELS)),
+        camvid=_models(study, 'camvid', 'mIoU', UNIT_GAIN),
+        cifar=_models(study, 'cifar', 'Top-1', CIFAR_MODELS),
         diversity=_diversity(study),
     )
     page = PAGE.read_text(encoding='utf-8')
