@@ -1,1 +1,1 @@
-"""Measuring a network: its cost, the diversity of its features, and its speed. It needs only torch."""
+"""Measures a network: its cost, the diversity of its features, and its speed. It needs only torch."""

@@ -1,7 +1,8 @@
-"""Parameters and multiply-accumulates, counted from shapes, so that every backend gives the same figure."""
+"""Counts parameters and multiply-accumulates (MACs) from shapes, so that every backend gives the same figure."""
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ _ELEMENTWISE = (nn.LayerNorm, nn.GroupNorm, _BatchNorm, GroupedNorm, GroupedBloc
 
 
 class Cost(NamedTuple):
-    """A model's size, and its multiply-accumulates in one call."""
+    """Holds a model's number of parameters, and the MACs of one call."""
 
     parameters: int
     macs: int
@@ -38,7 +39,7 @@ def _macs(module: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> int | N
 
 
 def count(model: nn.Module, run: Callable[[], object]) -> Cost:
-    """The cost of whatever `run` computes with `model`."""
+    """Counts the parameters of `model`, and the MACs of its layers while `run` calls it."""
     total, unknown = 0, set()
 
     def add(module: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> None:
@@ -48,18 +49,15 @@ def count(model: nn.Module, run: Callable[[], object]) -> Cost:
         if macs is None and list(module.parameters(recurse=False)) and not isinstance(module, _ELEMENTWISE):
             unknown.add(type(module).__name__)
 
-    hooks = [module.register_forward_hook(add) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            run()
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with torch.no_grad(), ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_hook(add))
+        run()
     return Cost(sum(parameter.numel() for parameter in model.parameters()), total, tuple(sorted(unknown)))
 
 
 def classifier_cost(size: tuple[int, int] = IMAGENET_SIZE, **backbone: Any) -> Cost:
-    """The cost of `GVT(**backbone)` with a 1000-class head, for one image. Nothing is computed or allocated."""
+    """Counts `GVT(**backbone)` with a 1000-class head on one image, without computing or allocating anything."""
     with torch.device('meta'):
         network = GVT(**backbone, out_indices=(3,)).eval()
         head = nn.Linear(network.out_channels[0], IMAGENET_CLASSES)

@@ -1,4 +1,4 @@
-"""The backbones that the benchmark knows. Each takes images and returns four feature maps."""
+"""Lists the backbones that the benchmark compares. Each takes images and returns four feature maps."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _NAMED_BACKENDS = ('torch', 'cpu', 'triton')
 
 
 class Entry(NamedTuple):
-    """How to build a backbone for an image size, and its cost for one such image."""
+    """Builds a backbone for an image size, and counts its MACs for one such image."""
 
     build: Callable[[Size], nn.Module]
     macs: Callable[[Size], int]
@@ -41,7 +41,7 @@ def _convnext_macs(size: Size) -> int:
 
 
 def all_entries() -> dict[str, Entry]:
-    """GVT-Tiny on each backend and on each other base block, our Swin-T, and the peers that are installed."""
+    """Returns GVT-Tiny on each backend and with each other base block, mmgvt's Swin-T, and the installed peers."""
     entries = {'gvt': _gvt(), **{f'gvt-{backend}': _gvt(backend) for backend in _NAMED_BACKENDS}}
     entries['gvt-natten'] = _gvt('natten', position='rope')
     entries.update({f'{block}-gvt': _gvt(block=block) for block in BLOCKS if block != 'nat'})
@@ -60,9 +60,9 @@ def all_entries() -> dict[str, Entry]:
     return entries
 
 
-def available(device: torch.device) -> dict[str, Entry]:
-    """`all_entries`, without the backends that cannot run on `device`."""
+def available_entries(device: torch.device) -> dict[str, Entry]:
+    """Returns `all_entries` without the backends that cannot run on `device`."""
     entries, mode = all_entries(), Mode.of('auto', torch.empty(1, device=device))
-    unable = {name for name in _NAMED_BACKENDS[1:] if backends.inability(name, mode)}
-    unable |= {'natten'} if backends.refusal('natten', mode) else set()
-    return {name: entry for name, entry in entries.items() if name.replace('gvt-', '') not in unable}
+    unsupported = {name for name in _NAMED_BACKENDS[1:] if backends.inability(name, mode)}
+    unsupported |= {'natten'} if backends.refusal('natten', mode) else set()
+    return {name: entry for name, entry in entries.items() if name.replace('gvt-', '') not in unsupported}

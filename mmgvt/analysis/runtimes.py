@@ -1,4 +1,4 @@
-"""A backbone's inference in onnxruntime or OpenVINO, each of which is an optional package."""
+"""Runs a backbone's inference in onnxruntime or OpenVINO, each of which is an optional package."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from io import BytesIO
 import torch
 from torch import Tensor, nn
 
-from ..export.dense import record_dense
-from ..export.trace import USES_TORCH_EXPORT
 from ..network import GVT
 from .speed import Step
 
@@ -20,15 +18,17 @@ _PRECISIONS = {ONNXRUNTIME: {torch.float32: ''}, OPENVINO: {torch.float32: 'f32'
 
 
 def installed(dtype: torch.dtype) -> list[str]:
-    """Those that can compute in `dtype` on a CPU."""
-    return [name for name, own in _PRECISIONS.items() if dtype in own and find_spec(name) and find_spec('onnx')]
+    """Returns the installed runtimes that can compute in `dtype` on a CPU."""
+    return [name for name, dtypes in _PRECISIONS.items() if dtype in dtypes and find_spec(name) and find_spec('onnx')]
 
 
 def graph_of(model: nn.Module, images: Tensor) -> bytes:
-    """A GVT as `mmgvt export` writes it, for any size. A peer is traced for this size alone, which suits it best."""
+    """Exports a GVT as `mmgvt export` does, for any size. A peer is traced for this size alone, which suits it best."""
+    from ..export import dense, trace  # which need onnx
+
     if isinstance(model, GVT):
-        return record_dense(model.eval(), images.shape[1]).SerializeToString()
-    saved, exporter = BytesIO(), dict(dynamo=False) if USES_TORCH_EXPORT else {}
+        return dense.record_dense(model.eval(), images.shape[1]).SerializeToString()
+    saved, exporter = BytesIO(), dict(dynamo=False) if trace.USES_TORCH_EXPORT else {}
     model.eval()
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter('ignore')
@@ -37,7 +37,7 @@ def graph_of(model: nn.Module, images: Tensor) -> bytes:
 
 
 def make_step(runtime: str, graph: bytes, images: Tensor, dtype: torch.dtype) -> Step:
-    """On as many threads as torch has."""
+    """Returns a function that runs the graph once, on as many threads as torch has."""
     inputs, threads = dict(images=images.numpy()), torch.get_num_threads()
     if runtime == ONNXRUNTIME:
         import onnxruntime

@@ -1,4 +1,4 @@
-"""Mask R-CNN and UperNet with random weights, as `mmgvt benchmark` times them: from pixels to a prediction."""
+"""Builds Mask R-CNN and UperNet with random weights, for `mmgvt benchmark` to time from pixels to a prediction."""
 
 from __future__ import annotations
 
@@ -20,23 +20,23 @@ BACKBONES: dict[str, dict[str, Any]] = {
     'swin-tiny': dict(type='GVTBackbone', arch='swin-tiny'),
     'mmdet-swin': dict(type='SwinTransformer'),  # for UperNet, mmseg's
 }
-_SWINS_WIDTHS = [96, 192, 384, 768]
-_SURE = 5.0  # a logit
+_SWIN_CHANNELS = [96, 192, 384, 768]
+_CONFIDENT_LOGIT = 5.0
 
 
 def make_step(kind: str, backbone: str, images: torch.Tensor, dtype: torch.dtype) -> Step:
-    """The detector is sure of one class, so that it gives its 100 objects and their masks."""
+    """Returns a function that predicts once. The detector is made sure of one class, to give 100 objects and masks."""
     cfg = load_config(CONFIGS[kind])
     cfg.model.backbone = BACKBONES[backbone]
     if 'swin' in backbone and 'neck' in cfg.model:
-        cfg.model.neck.in_channels = _SWINS_WIDTHS
+        cfg.model.neck.in_channels = _SWIN_CHANNELS
     elif 'swin' in backbone:
-        cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = _SWINS_WIDTHS, _SWINS_WIDTHS[2]
+        cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels = _SWIN_CHANNELS, _SWIN_CHANNELS[2]
     model, size = build_model(cfg).to(images.device), tuple(images.shape[2:])
     if 'roi_head' in cfg.model:
         from mmdet.structures import DetDataSample as Sample
 
-        model.roi_head.bbox_head.fc_cls.bias.data[0] = _SURE
+        model.roi_head.bbox_head.fc_cls.bias.data[0] = _CONFIDENT_LOGIT
         keep_boxes_in_float32(model)
     else:
         from mmseg.structures import SegDataSample as Sample

@@ -1,4 +1,4 @@
-"""`cost`. A preset needs only torch."""
+"""The `cost` command, which counts parameters and MACs. A preset needs only torch."""
 
 from __future__ import annotations
 
@@ -15,35 +15,29 @@ from ..network import presets
 def cost(
     model: str | Path, *, size: tuple[int, int] | None = None, settings: Mapping[str, object] | None = None
 ) -> tuple[Cost, tuple[int, int]]:
-    """The cost of a config, or of a preset with a 1000-class head, and the (height, width) that it was counted at."""
-    if not presets.is_preset(str(model)):
-        return _config_cost(model, size, settings)
-    try:
-        return classifier_cost(size or IMAGENET_SIZE, arch=model, **(settings or {})), size or IMAGENET_SIZE
-    except (TypeError, ValueError) as error:
-        raise InputError(error) from error
-
-
-def _config_cost(
-    config: str | Path, size: tuple[int, int] | None, settings: Mapping[str, object] | None
-) -> tuple[Cost, tuple[int, int]]:
+    """Returns the cost of a config, or of a preset with a 1000-class head, and the (height, width) of the count."""
+    if presets.is_preset(str(model)):
+        try:
+            return classifier_cost(size or IMAGENET_SIZE, arch=model, **(settings or {})), size or IMAGENET_SIZE
+        except (TypeError, ValueError) as error:
+            raise InputError(error) from error
     from ..mm.config import load_config
     from ..mm.model import build_model
     from ..mm.tasks import toolbox_task_of
 
-    cfg = load_config(config, settings)
-    task, model = toolbox_task_of(cfg), build_model(cfg)
+    cfg = load_config(model, settings)
+    task, network = toolbox_task_of(cfg), build_model(cfg)
     size = size or task.cost_size
-    channels, samples = getattr(model.backbone, 'in_channels', 3), task.blank_samples(size)
+    channels, samples = getattr(network.backbone, 'in_channels', 3), task.blank_samples(size)
     images = torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0))
-    return count(model, lambda: model(images, samples, mode='tensor')), size
+    return count(network, lambda: network(images, samples, mode='tensor')), size
 
 
 def preset_table() -> str:
-    """Every preset's structure and cost beside the paper's, in Markdown."""
+    """Returns a Markdown table of every preset's structure and cost, beside the paper's figures."""
     lines = ['| `block` | `arch` | Width | Depths | MLP ratio | Parameters | Paper | GMACs | Paper |', '|---' * 9 + '|']
-    rows = [(own.get('block', 'nat'), name, own) for name, own in {**presets.STATED, **presets.ORIGINALS}.items()]
-    rows += [(block, name, own) for block, matched in presets.MATCHED.items() for name, own in matched.items()]
+    rows = [(spec.get('block', 'nat'), name, spec) for name, spec in {**presets.STATED, **presets.ORIGINALS}.items()]
+    rows += [(block, name, spec) for block, matched in presets.MATCHED.items() for name, spec in matched.items()]
     for block, name, preset in rows:
         counted = classifier_cost(arch=name, block=block)
         paper = presets.PAPER_COSTS[block].get(f'{name}-matched' if name in presets.STATED else name)

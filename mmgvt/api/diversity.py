@@ -1,4 +1,4 @@
-"""`diversity`."""
+"""The `diversity` command, which measures and draws how much a backbone's channels differ."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from ..weights.work_dir import is_run
 
 Observer = Callable[[Tensor], Tuple[List[Tensor], List[Tensor]]]  # from images to feature maps and gates
 
-_FIGURES, _MAPS, _GATES = 'diversity.json', 'feature_maps.png', 'gates.png'
+_JSON, _MAPS, _GATES = 'diversity.json', 'feature_maps.png', 'gates.png'
 
 
 class StageDiversity(NamedTuple):
-    """The paper's Eq. 13, averaged over the images."""
+    """Holds the paper's Eq. 13 for all of a stage's channels and for each group's, averaged over the images."""
 
     all: float
     groups: list[float]
@@ -46,26 +46,26 @@ def diversity(
     out: str | Path = 'diversity',
     settings: Mapping[str, object] | None = None,
 ) -> list[StageDiversity]:
-    """Measures a preset, a config or `timm:NAME` on the folder `images`, and writes figures and pictures to `out`."""
+    """Measures a preset, a config or `timm:NAME` on the folder `images`, and writes JSON and plots to `out`."""
     folder, out = Path(images), Path(out)
     paths = [folder / path for path in list_files(folder) if is_image(path)] if folder.is_dir() else []
     if not paths:
         raise InputError(f'{folder} is not a folder with images')
-    require_writable(out / name for name in (_FIGURES, _MAPS, _GATES))
+    require_writable(out / name for name in (_JSON, _MAPS, _GATES))
     observe, groups = _observer(str(model), checkpoint, settings or {})
     scores: list[Tensor] = []
-    openings: list[Tensor] = []  # each gate's mean over the images
+    mean_gates: list[Tensor] = []  # each gate's mean over the images
     for path in track(paths, f'Measuring {len(paths)} images'):
-        picture = _open(path, size)
-        maps, gates = observe(Normaliser()(torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None]))
+        image = _read_crop(path, size)
+        maps, gates = observe(Normaliser()(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]))
         if not scores:
-            analysis.draw_maps(picture, [features[0] for features in maps], groups, out / _MAPS)
+            analysis.draw_maps(image, [features[0] for features in maps], groups, out / _MAPS)
         scores.append(torch.cat([analysis.by_group(features, groups) for features in maps]))
-        openings = [total + gate[0] / len(paths) for total, gate in zip(openings or repeat(torch.zeros(())), gates)]
-    if openings:
-        analysis.draw_gates(openings, groups, out / _GATES)
-    stages = [StageDiversity(whole, parts) for whole, *parts in torch.stack(scores).mean(0).tolist()]
-    write_text(out / _FIGURES, json.dumps(dict(images=len(paths), stages=[s._asdict() for s in stages]), indent=1))
+        mean_gates = [total + gate[0] / len(paths) for total, gate in zip(mean_gates or repeat(torch.zeros(())), gates)]
+    if mean_gates:
+        analysis.draw_gates(mean_gates, groups, out / _GATES)
+    stages = [StageDiversity(overall, parts) for overall, *parts in torch.stack(scores).mean(0).tolist()]
+    write_text(out / _JSON, json.dumps(dict(images=len(paths), stages=[s._asdict() for s in stages]), indent=1))
     return stages
 
 
@@ -78,7 +78,7 @@ def _timm_observer(name: str) -> Observer:
 
 
 def _observer(model: str, checkpoint: str | Path | None, settings: Mapping) -> tuple[Observer, int]:
-    """With the number of groups."""
+    """Returns a function that gives the feature maps and gates of `model`, and its number of groups."""
     if model.startswith('timm:'):
         if checkpoint:
             raise InputError('A timm baseline brings its own weights: leave out --checkpoint')
@@ -97,7 +97,7 @@ def _observer(model: str, checkpoint: str | Path | None, settings: Mapping) -> t
     return lambda images: analysis.observe(network, images), network.architecture.grouping.groups
 
 
-def _open(path: Path, size: tuple[int, int]) -> Image.Image:
+def _read_crop(path: Path, size: tuple[int, int]) -> Image.Image:
     try:
         with Image.open(path) as image:
             return ImageOps.fit(ImageOps.exif_transpose(image).convert('RGB'), size[::-1])

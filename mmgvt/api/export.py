@@ -1,4 +1,4 @@
-"""`export`."""
+"""The `export` command, which writes a model as ONNX."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 
 from ..errors import InputError
-from ..export import DEFAULT_SIZE, Comparison, export_onnx
+from ..export.dense import DEFAULT_SIZE, Comparison, export_onnx
 from ..export.toolboxes.detector import DetectionComparison, export_detector
 from ..export.toolboxes.logits import Logits
 from ..export.verify import BACKBONE, WHOLE_MODEL, kind_of_export
@@ -29,7 +29,7 @@ _CLASS_KEYS = ('classes', 'labels', 'category_ids')
 
 
 class Export(NamedTuple):
-    """An ONNX file, what its metadata says of the input and the classes, and how it compared with torch."""
+    """Describes an ONNX file: what its metadata says of the input and the classes, and how it compared with torch."""
 
     path: Path
     metadata: dict[str, object]
@@ -45,7 +45,7 @@ def export(
     size: tuple[int, int] = DEFAULT_SIZE,
     cfg_options: Overrides = None,
 ) -> Export:
-    """Writes the model, or its backbone alone, as ONNX. It is timed at `size`, and takes any."""
+    """Writes the model, or its backbone alone, as ONNX. The file takes images of any size, and is timed at `size`."""
     cfg, checkpoint = load_config(config, cfg_options), checkpoint_for(config, checkpoint)
     target = Path(out) if out else _default_target(Path(checkpoint), backbone)
     if target.suffix.lower() != '.onnx':
@@ -56,22 +56,22 @@ def export(
     if isinstance(toolbox_task_of(cfg), Detection) and not backbone:
         return _export_detector(cfg, checkpoint, target, size)
     metadata: dict[str, object] = dict(zip(('mean', 'std', 'channel_order'), normalisation_of(cfg)))
-    whole = build_model(cfg, None if backbone else checkpoint)
+    full_model = build_model(cfg, None if backbone else checkpoint)
     if backbone:
-        print_log(load_weights(whole.backbone, checkpoint))
-        model, outputs = whole.backbone, [f'features{index}' for index in whole.backbone.out_indices]
+        print_log(load_weights(full_model.backbone, checkpoint))
+        model, outputs = full_model.backbone, [f'features{index}' for index in full_model.backbone.out_indices]
     else:
-        model, outputs = Logits(whole), ['logits']
-        metadata.update({'classes': None, **_classes(whole.dataset_meta)})
+        model, outputs = Logits(full_model), ['logits']
+        metadata.update({'classes': None, **_class_metadata(full_model.dataset_meta)})
     metadata['resize'] = [
         dict(step) for step in pipeline_of(cfg.test_dataloader) if 'scale' in step or 'crop_size' in step
     ]
-    channels = getattr(whole.backbone, 'in_channels', 3)
+    channels = getattr(full_model.backbone, 'in_channels', 3)
     return Export(target, metadata, export_onnx(model, target, channels, size, outputs, _as_json(metadata)))
 
 
 def _default_target(checkpoint: Path, backbone: bool) -> Path:
-    """NAME.onnx. A backbone takes NAME.backbone.onnx if it is there already, or if the whole model has the first."""
+    """Returns NAME.onnx. A backbone gets NAME.backbone.onnx if that exists, or if NAME.onnx holds the whole model."""
     plain, beside = checkpoint.with_suffix('.onnx'), checkpoint.with_suffix('.backbone.onnx')
     return beside if backbone and (beside.exists() or kind_of_export(plain) == WHOLE_MODEL) else plain
 
@@ -79,11 +79,11 @@ def _default_target(checkpoint: Path, backbone: bool) -> Path:
 def _export_detector(cfg: Config, checkpoint: str | Path, target: Path, size: tuple[int, int]) -> Export:
     tiles = for_one_tile(cfg)
     inference = Inference(cfg, checkpoint)
-    metadata = {**_classes(inference.meta), **(dict(tiles=tiles) if tiles else {})}
+    metadata = {**_class_metadata(inference.meta), **(dict(tiles=tiles) if tiles else {})}
     return Export(target, metadata, export_detector(cfg, inference, target, size, _as_json(metadata)))
 
 
-def _classes(meta: dict) -> dict[str, object]:
+def _class_metadata(meta: dict) -> dict[str, object]:
     return {key: meta[key] for key in _CLASS_KEYS if key in meta}
 
 

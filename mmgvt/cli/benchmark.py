@@ -1,4 +1,4 @@
-"""`mmgvt benchmark`."""
+"""The flags and the output of `mmgvt benchmark`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     whole = ' or '.join(f'{name}:1x800x1344' for name in WHOLE_MODELS)
     parser.add_argument('--cases', nargs='+', default=CASES, help=f'default: %(default)s; for a whole model, {whole}')
     text = f'default: each backend and each peer, also with +{COMPILED}, +onnxruntime and +openvino where they run'
@@ -24,5 +23,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints the table."""
     api.benchmark(**vars(args))

@@ -1,4 +1,4 @@
-"""`mmgvt cost`."""
+"""The flags and the output of `mmgvt cost`."""
 
 from __future__ import annotations
 
@@ -12,14 +12,12 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     parser.add_argument('model', nargs='?', help='a preset or a config; without one, the table of all presets')
     parser.add_argument('--size', type=options.size, help='HEIGHTxWIDTH (default: 224, 800x1280 or 512x2048 by task)')
     options.add_settings(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints one model's cost, or every preset's."""
     if args.model is None:
         print(preset_table())
         return

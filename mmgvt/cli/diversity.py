@@ -1,4 +1,4 @@
-"""`mmgvt diversity`."""
+"""The flags and the output of `mmgvt diversity`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     parser.add_argument('model', help='a preset, a config, or timm:NAME for a pretrained baseline')
     parser.add_argument('images', help='a folder')
     parser.add_argument('--checkpoint', help='for a preset or a config')
@@ -20,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints each stage's figures."""
     for number, stage in enumerate(api.diversity(**vars(args)), 1):
         by_group = f'; by group: {", ".join(f"{x:.3f}" for x in stage.groups)}' if len(stage.groups) > 1 else ''
         print(f'stage {number}: {stage.all:.3f}{by_group}')
-    print(f'Wrote the figures, and pictures, to {args.out}')
+    print(f'Wrote the results and their plots to {args.out}')

@@ -1,33 +1,29 @@
-"""`mmgvt export`."""
+"""The flags and the output of `mmgvt export`."""
 
 from __future__ import annotations
 
 import argparse
 
 from .. import api
-from ..export import DEFAULT_SIZE
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     options.add_model(parser)
     parser.add_argument(
         '--out', help="default: the checkpoint's name with .onnx, or .backbone.onnx beside a whole model's export"
     )
     parser.add_argument('--backbone', action='store_true', help='export the backbone alone')
-    parser.add_argument(
-        '--size', type=options.size, default=DEFAULT_SIZE, help='to compare and time at, such as 512x512'
-    )
+    text = 'HEIGHTxWIDTH at which to compare and time the export (default: 224)'
+    parser.add_argument('--size', type=options.size, default=argparse.SUPPRESS, help=text)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Exports, and prints the comparison with torch."""
     path, metadata, comparisons = api.export(**vars(args))
     print(*comparisons, f'Wrote {path}, which takes any height and width.', sep='\n')
     if 'mean' in metadata:
         print(f'Its input is (image - {metadata["mean"]}) / {metadata["std"]}, channels {metadata["channel_order"]}.')
     else:
-        print("Its input is one image's own (height, width, channels) pixels, in RGB order.")
+        print("Its input is one image's raw (height, width, channels) pixels, in RGB order.")
     if 'tiles' in metadata:
         print(f'The model was trained on tiles. Give it one at a time: {metadata["tiles"]}.')

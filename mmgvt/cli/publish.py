@@ -1,4 +1,4 @@
-"""`mmgvt publish`."""
+"""The flags and the output of `mmgvt publish`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,9 @@ from .. import api
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     parser.add_argument('checkpoint', help="a file, or a run's work folder")
     parser.add_argument('out', nargs='?', help="default: the checkpoint's name with .safetensors")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints the new file's name."""
     print(f'Wrote {api.publish(args.checkpoint, args.out)}')

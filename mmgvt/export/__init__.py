@@ -1,9 +1,5 @@
-"""ONNX export with standard operators and dynamic sizes, verified in onnxruntime.
+"""Exports models as ONNX with standard operators and dynamic sizes, and verifies them in onnxruntime.
 
-torch's exporter records the model. Where it would be slow or could not follow, a placeholder stands in, and ONNX nodes
-that we write ourselves take its place afterwards.
+torch's exporter records the model. Where it would be slow or could not follow, it records a placeholder, which is then
+replaced with ONNX nodes that mmgvt writes. Its modules need onnx and onnxruntime.
 """
-
-from .dense import DEFAULT_SIZE, Comparison, export_onnx
-
-__all__ = ['DEFAULT_SIZE', 'Comparison', 'export_onnx']

@@ -1,35 +1,33 @@
-"""Exporting a model that maps a batch of images to tensors: a backbone, a classifier or a segmentor."""
+"""Exports a model that maps a batch of images to tensors: a backbone, a classifier or a segmentor."""
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Mapping, NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
+from onnx import ModelProto
+from onnxruntime import InferenceSession
 from torch import Tensor, nn
 
 from ..errors import InputError
 from .blocks import blocks_as_placeholders
 from .graph import Graph
 from .trace import declare, record
-from .verify import require_packages, save, session_of, warm_time
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
-    from onnxruntime import InferenceSession
+from .verify import save, session_of, warm_time
 
 TOLERANCE = 1e-3
 DEFAULT_SIZE = (224, 224)
-_RECORDED = (2, 290, 354)  # (batch, height, width). The exporter would take any size of 1, in any stage, as fixed.
-_OTHER_SHAPES = ((2, 97, 131), (1, 320, 480), (1, 33, 65))
+_TRACE_SHAPE = (2, 290, 354)  # (batch, height, width). The exporter would take a size of 1, in any stage, as fixed.
+_TEST_SHAPES = ((2, 97, 131), (1, 320, 480), (1, 33, 65))
 
 
 class Comparison(NamedTuple):
-    """The exported model beside torch, on one input."""
+    """Says how the exported model compares with torch's on one input."""
 
     shape: tuple[int, ...]
-    difference: float  # the largest, relative to the outputs' own size where that is above 1
+    difference: float  # the largest, relative to the outputs' magnitude where that is above 1
     torch_ms: float
     onnx_ms: float
 
@@ -40,11 +38,11 @@ class Comparison(NamedTuple):
 
 @torch.no_grad()
 def _compare(model: nn.Module, session: InferenceSession, images: Tensor) -> Comparison:
-    wanted, torch_ms = warm_time(lambda: model(images))
+    expected, torch_ms = warm_time(lambda: model(images))
     found, onnx_ms = warm_time(lambda: session.run(None, {'images': images.numpy()}))
     differences = [
         (torch.from_numpy(a) - b).abs().max() / b.abs().max().clamp(min=1) if a.shape == b.shape else torch.tensor(1.0)
-        for a, b in zip(found, wanted)
+        for a, b in zip(found, expected)
     ]
     return Comparison(tuple(images.shape), torch.stack(differences).max().item(), torch_ms, onnx_ms)
 
@@ -54,10 +52,10 @@ def _shape(name: str, example: Tensor) -> list[str | int]:
 
 
 def record_dense(model: nn.Module, channels: int, outputs: Sequence[str] | None = None) -> ModelProto:
-    """The graph of a model in evaluation mode, not yet verified."""
-    example = torch.zeros(_RECORDED[0], channels, *_RECORDED[1:])
+    """Returns the ONNX graph of a model in evaluation mode, without verifying it."""
+    example = torch.zeros(_TRACE_SHAPE[0], channels, *_TRACE_SHAPE[1:])
     with torch.no_grad():
-        results = model(torch.zeros(1, channels, *_OTHER_SHAPES[-1][1:]))
+        results = model(torch.zeros(1, channels, *_TEST_SHAPES[-1][1:]))
     names = list(outputs or (f'features{index}' for index in range(len(results))))
     with blocks_as_placeholders(model):
         axes = {0: ('batch', 1), 2: ('height', 1), 3: ('width', 1)}
@@ -75,14 +73,13 @@ def export_onnx(
     outputs: Sequence[str] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> list[Comparison]:
-    """`model` maps images to a tuple of tensors, as `GVT` does.
+    """Writes a model that maps images to a tuple of tensors, as `GVT` does, and returns how it compared with torch.
 
     The file is written only if it matches torch at `size` and at three others, none of which was recorded.
     """
-    require_packages()
     model.eval()
-    recorded, random = record_dense(model, channels, outputs), torch.Generator().manual_seed(0)
-    trials = (torch.randn(batch, channels, *sides, generator=random) for batch, *sides in ((1, *size), *_OTHER_SHAPES))
+    recorded, rng = record_dense(model, channels, outputs), torch.Generator().manual_seed(0)
+    trials = (torch.randn(batch, channels, *sides, generator=rng) for batch, *sides in ((1, *size), *_TEST_SHAPES))
     session = session_of(recorded)
     comparisons = [_compare(model, session, images) for images in trials]
     for shape, difference, _, _ in comparisons:

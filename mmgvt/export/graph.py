@@ -1,22 +1,20 @@
-"""Writing ONNX nodes as Python expressions: `graph.Softmax(q @ k + mask, axis=-1)`."""
+"""Writes ONNX nodes as Python expressions: `graph.Softmax(q @ k + mask, axis=-1)`."""
 
 from __future__ import annotations
 
 import hashlib
 from functools import partial, partialmethod
-from typing import TYPE_CHECKING, Any, Callable, Sequence, Union
+from typing import Any, Callable, Sequence, Union
 
 import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from onnx import NodeProto, TensorProto
 
 Operand = Union['Value', Tensor, np.ndarray, float, Sequence[float], None]  # None leaves out an optional input
 
 
 class Value:
-    """A tensor in the graph. Integers are int64 and others float32, and `//` rounds towards zero."""
+    """Stands for a tensor in the graph. Its methods mean what torch's or NumPy's do, but `//` rounds towards zero."""
 
     def __init__(self, graph: Graph, name: str) -> None:
         self.graph, self.name = graph, name
@@ -32,33 +30,26 @@ class Value:
     __ge__ = partialmethod(_apply, 'GreaterOrEqual')
 
     def reshape(self, *sizes: Value | int) -> Value:
-        """Each size is a scalar. A 0 keeps the size of that axis."""
+        """Reshapes to scalar sizes, of which a 0 keeps the size of its axis."""
         return self.graph.Reshape(self, self.graph.vector(*sizes))
 
     def permute(self, *order: int) -> Value:
-        """As torch's."""
         return self.graph.Transpose(self, perm=order)
 
     def unsqueeze(self, *axes: int) -> Value:
-        """The result has new axes at these places."""
         return self.graph.Unsqueeze(self, axes)
 
     def take(self, indices: Operand, axis: int = 0) -> Value:
-        """As NumPy's."""
         return self.graph.Gather(self, indices, axis=axis)
 
     def part(self, start: Value | int, stop: Value | int, axis: int = 0) -> Value:
-        """A slice."""
+        """Slices one axis from `start` to `stop`."""
         return self.graph.Slice(self, self.graph.vector(start), self.graph.vector(stop), [axis])
 
     def size(self, axis: int) -> Value:
-        """A scalar."""
         return self.graph.Shape(self).take(axis)
 
     def to(self, dtype: type) -> Value:
-        """A cast to one of NumPy's types."""
-        from onnx import helper
-
         return self.graph.Cast(self, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
@@ -71,7 +62,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
-        self._known: dict[tuple, Value] = {}
+        self._cache: dict[tuple, Value] = {}
 
     def __getattr__(self, operator: str) -> Callable[..., Value]:
         if not operator[0].isupper():
@@ -80,42 +71,35 @@ class Graph:
 
     def node(self, operator: str, *inputs: Operand, outputs: int = 1, **attributes: Any) -> Value:
         """Adds a node, and returns the last of its outputs."""
-        from onnx import helper
-
         names = ['' if each is None else self.value(each).name for each in inputs]
         key = (operator, *names, repr(attributes))
-        if key not in self._known:
-            results = [f'gvt/{operator}_{len(self._known)}_{index}' for index in range(outputs)]
+        if key not in self._cache:
+            results = [f'gvt/{operator}_{len(self._cache)}_{index}' for index in range(outputs)]
             self.nodes.append(helper.make_node(operator, names, results, results[0], **attributes))
-            self._known[key] = Value(self, results[-1])
-        return self._known[key]
+            self._cache[key] = Value(self, results[-1])
+        return self._cache[key]
 
     def value(self, operand: Operand) -> Value:
-        """`operand` itself, or a constant that holds it."""
-        from onnx import numpy_helper
-
+        """Returns a `Value` as it is, and anything else as a constant in float32 or int64."""
         if isinstance(operand, Value):
             return operand
         array = np.asarray(operand.detach().cpu() if isinstance(operand, Tensor) else operand)
         array = array.astype(np.float32 if array.dtype.kind == 'f' else np.int64)
         key = (array.dtype.kind, array.shape, hashlib.sha256(array.tobytes()).digest())
-        if key not in self._known:
-            self._known[key] = Value(self, f'gvt/constant_{len(self._known)}')
-            self.constants.append(numpy_helper.from_array(array, self._known[key].name))
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = Value(self, f'gvt/constant_{len(self._cache)}')
+            self.constants.append(numpy_helper.from_array(array, self._cache[key].name))
+        return self._cache[key]
 
     def name(self, value: Value, name: str) -> None:
-        """Makes `value` known under `name` too."""
-        from onnx import helper
-
+        """Gives `value` a second name, such as that of an output."""
         self.nodes.append(helper.make_node('Identity', [value.name], [name]))
 
     def vector(self, *scalars: Value | int) -> Value:
-        """The scalars in a row."""
+        """Stacks scalars into a tensor of one dimension."""
         if not any(isinstance(each, Value) for each in scalars):
             return self.value(np.array(scalars))
         return self.Concat(*(self.value(each).unsqueeze(0) for each in scalars), axis=0)
 
     def arange(self, stop: Value | int) -> Value:
-        """0, 1, ... up to `stop`."""
         return self.Range(0, stop, 1)

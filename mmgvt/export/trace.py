@@ -1,4 +1,4 @@
-"""Recording a model with torch's exporter, and filling in its placeholders."""
+"""Records a model with torch's exporter, and fills in its placeholders."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import logging
 import warnings
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence, Tuple
+from io import BytesIO
+from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple
 
+import numpy as np
+import onnx
 import torch
+from onnx import ModelProto, helper, shape_inference
 from torch import Tensor, nn
 
 from .graph import Graph, Value
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 # torch 2.8 has placeholders in the exporter that builds on torch.export, and 2.9 deprecates the tracing one.
 USES_TORCH_EXPORT = hasattr(torch.onnx, 'ops')
@@ -41,7 +42,7 @@ class _TracedPlaceholder(torch.autograd.Function):
 
 
 def placeholder(write: Writer, inputs: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
-    """Inside `record`, stands for the nodes that `write` makes. It gives float tensors of `shapes`, with no meaning."""
+    """Stands for the nodes that `write` makes, inside `record`. It returns meaningless float tensors of `shapes`."""
     writers = _writers.get()
     number = len(writers)
     writers.append(write)
@@ -52,8 +53,8 @@ def placeholder(write: Writer, inputs: Sequence[Tensor], shapes: Sequence[Sequen
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter's doubts are settled by comparing its graph with torch."""
+def _without_warnings() -> Iterator[None]:
+    """Silences the exporter's warnings, since its graph is compared with torch afterwards."""
     logger = logging.getLogger('torch.onnx')
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -65,7 +66,7 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _by_torch_export(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outputs: Sequence[str]) -> ModelProto:
+def _export_dynamo(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outputs: Sequence[str]) -> ModelProto:
     dynamic = {
         axis: step * torch.export.Dim(name, min=2) if step > 1 else torch.export.Dim.AUTO
         for axis, (name, step) in axes.items()
@@ -85,11 +86,7 @@ def _by_torch_export(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes,
     return program.model_proto
 
 
-def _by_tracing(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outputs: Sequence[str]) -> ModelProto:
-    from io import BytesIO
-
-    import onnx
-
+def _export_traced(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outputs: Sequence[str]) -> ModelProto:
     saved = BytesIO()
     torch.onnx.export(
         model,
@@ -107,15 +104,15 @@ def _by_tracing(model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outp
 def record(
     model: nn.Module, inputs: Mapping[str, Tensor], axes: Axes, outputs: Sequence[str], graph: Graph
 ) -> ModelProto:
-    """The model in standard operators, after any nodes that `graph` holds. `axes` are those of the first input."""
+    """Records the model in standard operators, after any nodes that `graph` holds. `axes` are the first input's."""
     writers: list[Writer] = []
     token = _writers.set(writers)
     try:
-        with _quietly(), torch.no_grad():
-            recorded = (_by_torch_export if USES_TORCH_EXPORT else _by_tracing)(model, inputs, axes, outputs)
+        with _without_warnings(), torch.no_grad():
+            recorded = (_export_dynamo if USES_TORCH_EXPORT else _export_traced)(model, inputs, axes, outputs)
     finally:
         _writers.reset(token)
-    _name_the_casts_types(recorded)
+    _resolve_cast_like(recorded)
     for node in recorded.graph.node:
         if node.domain == _DOMAIN:
             results = writers[node.attribute[0].i](graph, *(Value(graph, name) for name in node.input))
@@ -129,10 +126,8 @@ def record(
     return recorded
 
 
-def _name_the_casts_types(recorded: ModelProto) -> None:
-    """onnxruntime warns of each CastLike that it could have folded."""
-    from onnx import helper, shape_inference
-
+def _resolve_cast_like(recorded: ModelProto) -> None:
+    """Turns each CastLike into a Cast where the type is known, because onnxruntime would warn of it."""
     casts = [node for node in recorded.graph.node if node.op_type == 'CastLike']
     values = shape_inference.infer_shapes(recorded).graph.value_info if casts else ()
     types = {value.name: value.type.tensor_type.elem_type for value in values}
@@ -143,7 +138,7 @@ def _name_the_casts_types(recorded: ModelProto) -> None:
 
 
 def _replace_nodes(recorded: ModelProto, graph: Graph) -> None:
-    """The recorded shapes go too, since a placeholder's need not be true. So do the placeholders' own weights."""
+    """Swaps in the nodes of `graph`. It drops unused weights, and the recorded shapes, which placeholders falsify."""
     used = {name for node in graph.nodes for name in node.input}
     weights = [weight for weight in recorded.graph.initializer if weight.name in used]
     standard = [opset for opset in recorded.opset_import if opset.domain != _DOMAIN]
@@ -156,10 +151,7 @@ def _replace_nodes(recorded: ModelProto, graph: Graph) -> None:
 
 
 def declare(model: ModelProto, field: str, tensors: Mapping[str, tuple[type, Sequence[str | int]]]) -> None:
-    """Sets the graph's 'input' or 'output': for each name, a NumPy type and a shape."""
-    import numpy as np
-    from onnx import helper
-
+    """Sets the graph's 'input' or 'output' `field` from a NumPy type and a shape for each name."""
     model.graph.ClearField(field)
     for name, (dtype, shape) in tensors.items():
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -19,7 +19,7 @@ def _as_list(value: object) -> list:
 
 
 def _width_settings(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
-    """Yields (name, given value, expected value) for each setting that depends on the backbone's widths."""
+    """Yields (name, given value, needed value) for each setting that depends on the backbone's widths."""
     neck: dict = next(iter(_as_list(model.get('neck'))), {})
     if neck and type_name(neck) != 'GlobalAveragePooling':
         given, unused = _as_list(neck.get('in_channels')), neck.get('start_level', 0)
@@ -45,8 +45,5 @@ def check_widths(settings: dict, model: nn.Module) -> None:
     backbone = getattr(model, 'backbone', None)
     if isinstance(backbone, GVT):
         found = _width_settings(settings, list(backbone.out_channels))
-        wrong = [
-            f'model.{name} must be {expected}, not {given}' for name, given, expected in found if given != expected
-        ]
-        if wrong:
+        if wrong := [f'model.{name} must be {needed}, not {given}' for name, given, needed in found if given != needed]:
             raise InputError(f'The backbone gives maps of {backbone.out_channels} channels, so {"; ".join(wrong)}.')

@@ -37,7 +37,7 @@ else:
 
 
 class UnknownFormatError(CheckpointError):
-    """A file is not in torch's or safetensors' format. It may be a web page that was sent in place of a download."""
+    """A file is not in torch's or safetensors' format. It may be a web page that was sent instead of a download."""
 
 
 def read_file(path: Path, source: str) -> Checkpoint:

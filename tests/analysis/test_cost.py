@@ -51,6 +51,7 @@ def test_layers_without_a_formula_are_listed():
     assert count(layer, lambda: layer(torch.ones(2), torch.ones(2))).unknown == ('Bilinear',)
 
 
+@pytest.mark.slow
 def test_the_docs_table_is_current():
     assert preset_table() in (ROOT / 'docs/models.md').read_text()
 
@@ -70,7 +71,7 @@ def test_the_command(capsys):
         ('upernet_gvt-nat-t_8xb2-160k_ade20k-512x512', 57_697_106),
     ],
 )
-def test_our_heads_on_nat_tiny_have_the_published_sizes(config, parameters):
+def test_the_shipped_heads_on_nat_tiny_have_the_published_sizes(config, parameters):
     settings, widths = {'model.backbone.arch': 'nat-tiny'}, [64, 128, 256, 512]
     if 'upernet' in config:
         settings.update({'model.decode_head.in_channels': widths, 'model.auxiliary_head.in_channels': 256})

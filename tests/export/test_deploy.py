@@ -20,16 +20,16 @@ pytestmark = pytest.mark.integration
 
 def test_detections_equal_the_tests_and_a_bad_image_loses_nothing(tmp_path, trained, shapes, capsys):
     images = shutil.copytree(shapes[0] / 'val2017', tmp_path / 'images')
-    (images / 'a broken one.jpg').write_text('no picture')
+    (images / 'a broken one.jpg').write_text('not an image')
     assert mmgvt('predict', *trained('detector'), images, '--out', tmp_path / 'out', '--score-thr', 0) == 1
     assert 'FAILED' in capsys.readouterr().err
     assert len(list((tmp_path / 'out').glob('*.overlay.jpg'))) == 3
     assert mmgvt('test', *trained('detector'), '--work-dir', tmp_path, '--out', tmp_path / 'o.pkl') == 0
     for path, sample in zip(sorted((tmp_path / 'out').glob('*.json')), load(tmp_path / 'o.pkl')):
-        objects, wanted = json.loads(path.read_text())['objects'], sample['pred_instances']
-        assert_close(torch.tensor([entry['box_xyxy'] for entry in objects]), wanted['bboxes'])
-        assert [entry['name'] for entry in objects] == [('disc', 'box', 'triangle')[i] for i in wanted['labels']]
-        assert [entry['mask']['counts'].encode() for entry in objects] == [m['counts'] for m in wanted['masks']]
+        objects, expected = json.loads(path.read_text())['objects'], sample['pred_instances']
+        assert_close(torch.tensor([entry['box_xyxy'] for entry in objects]), expected['bboxes'])
+        assert [entry['name'] for entry in objects] == [('disc', 'box', 'triangle')[i] for i in expected['labels']]
+        assert [entry['mask']['counts'].encode() for entry in objects] == [m['counts'] for m in expected['masks']]
 
 
 def test_label_maps_use_the_training_masks_values(tmp_path, trained, shapes):
@@ -57,18 +57,19 @@ def test_published_weights_score_the_same(tmp_path, trained, capsys):
     assert 'ffn_output_act=False in the checkpoint' in capsys.readouterr().err
 
 
-@pytest.mark.parametrize('kind', ['segmentor', 'classifier'])
+@pytest.mark.parametrize('kind', [pytest.param('segmentor', marks=pytest.mark.slow), 'classifier'])
 def test_export(tmp_path, trained, capfd, kind):
     onnxruntime = pytest.importorskip('onnxruntime')
     assert mmgvt('export', *trained(kind), '--out', tmp_path / 'm.onnx', '--size', 64) == 0
     printed = capfd.readouterr()
     assert 'difference' in printed.out and 'W:onnxruntime' not in printed.err
     model, images = build_model(load_config(trained(kind)[0]), str(trained(kind)[1])), torch.randn(2, 3, 97, 131)
-    wanted = model.encode_decode(images, [dict(img_shape=(97, 131))] * 2) if kind == 'segmentor' else model(images)
+    expected = model.encode_decode(images, [dict(img_shape=(97, 131))] * 2) if kind == 'segmentor' else model(images)
     (found,) = onnxruntime.InferenceSession(tmp_path / 'm.onnx').run(None, dict(images=images.numpy()))
-    assert_close(torch.from_numpy(found), wanted, 1e-3)
+    assert_close(torch.from_numpy(found), expected, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('kind', ['detector', 'cascade'])
 def test_a_whole_detector_is_exported(tmp_path, trained, shapes, kind):
     onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
@@ -81,7 +82,7 @@ def test_a_whole_detector_is_exported(tmp_path, trained, shapes, kind):
     assert json.loads(session.get_modelmeta().custom_metadata_map['classes']) == predictor.classes
     for size in (166, 100), (100, 120):  # which the test pipeline leaves as they are, so that no byte is rounded
         image = np.asarray(Image.open(min((shapes[0] / 'val2017').iterdir())).resize(size))
-        (boxes, scores, labels, masks), wanted = session.run(None, dict(image=image)), predictor(image)
-        np.testing.assert_allclose(boxes, wanted.boxes, atol=0.05)
-        np.testing.assert_allclose(scores, wanted.scores, atol=1e-4)
-        assert (labels == wanted.class_ids).all() and (masks != wanted.masks).mean() < 0.002
+        (boxes, scores, labels, masks), expected = session.run(None, dict(image=image)), predictor(image)
+        np.testing.assert_allclose(boxes, expected.boxes, atol=0.05)
+        np.testing.assert_allclose(scores, expected.scores, atol=1e-4)
+        assert (labels == expected.class_ids).all() and (masks != expected.masks).mean() < 0.002

@@ -1,3 +1,5 @@
+import onnx
+import onnxruntime
 import pytest
 import torch
 from helpers import SMALL, assert_close, small
@@ -6,12 +8,11 @@ from hypothesis import strategies as st
 
 from mmgvt.analysis import runtimes
 from mmgvt.errors import InputError
-from mmgvt.export import export_onnx
 from mmgvt.export.blocks import blocks_as_placeholders
+from mmgvt.export.dense import export_onnx
 from mmgvt.export.graph import Graph, Value
 from mmgvt.export.verify import session_of
 
-onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
 SHALLOW = dict(SMALL, depths=(2, 1, 1, 1))
 ONE_BLOCK = dict(arch=dict(SMALL, depths=(1, 1, 1, 1)), out_indices=0)  # for those that torch's exporter must follow
 VARIANTS = [
@@ -22,7 +23,9 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize('variant', VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    'variant', [VARIANTS[0], *(pytest.param(variant, marks=pytest.mark.slow) for variant in VARIANTS[1:])], ids=str
+)
 def test_standard_operators_and_dynamic_sizes(tmp_path, variant):
     network, path = small(**{'arch': SHALLOW, **variant}), tmp_path / 'gvt.onnx'
     export_onnx(network, path, size=(112, 112))
@@ -43,6 +46,7 @@ def test_a_graph_that_differs_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     block=st.sampled_from(['nat', 'swin']),

@@ -1,1 +1,1 @@
-"""The toolboxes' models in the form in which they are exported."""
+"""Exports the whole models of mmdet, mmseg and mmpretrain."""

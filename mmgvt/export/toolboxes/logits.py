@@ -1,4 +1,4 @@
-"""The toolboxes' models as plain functions of normalised images, for export."""
+"""Wraps a classifier or a segmentor as a plain function of normalised images, for export."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...ops.pooling import averaging_matrix
 
 
 class _MatrixPool(nn.Module):
-    """Adaptive average pooling, which ONNX lacks, as two matrix products."""
+    """Computes adaptive average pooling, which ONNX lacks, as two matrix products."""
 
     def __init__(self, size: int | Sequence[int]) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class _MatrixPool(nn.Module):
 
 
 class Logits(nn.Module):
-    """A classifier's (B, classes), or a segmentor's (B, classes, H, W) on the whole image."""
+    """Returns a tuple of one tensor: a classifier's (B, classes) logits, or a segmentor's (B, classes, H, W)."""
 
     def __init__(self, model: BaseModel) -> None:
         super().__init__()
@@ -35,7 +35,6 @@ class Logits(nn.Module):
                     setattr(parent, name, _MatrixPool(child.output_size))  # type: ignore[arg-type]
 
     def forward(self, images: Tensor) -> tuple[Tensor]:
-        """A tuple of one tensor, as the exporter expects."""
         logits = self.model(images, mode='tensor')
         if logits.dim() == 4:
             logits = F.interpolate(logits, images.shape[2:], mode='bilinear', align_corners=self.model.align_corners)
