@@ -29,6 +29,18 @@ def autocast_if_it_pays(backend: str, x: Tensor) -> ContextManager[object]:
     return torch.autocast('cpu', enabled=False)
 
 
+def eager_cpu_refusal(mode: Mode) -> str | None:
+    """Why a shortcut that depends on the input's size cannot serve a call."""
+    if mode.device != 'cpu':
+        return f'the input is on {mode.device}'
+    return mode.formula_reason() or ('the model is being compiled' if mode.compiling else None)
+
+
+def eager_cpu_inference_refusal(mode: Mode) -> str | None:
+    """The same, for one that has no backward pass."""
+    return eager_cpu_refusal(mode) or mode.inference_refusal()
+
+
 def alike_runs(forms: Sequence[object]) -> list[tuple[int, int]]:
     """The start and the end of each run of equal neighbours."""
     starts = [index for index in range(len(forms)) if index == 0 or forms[index] != forms[index - 1]]

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 from torch import Tensor
 
-from ..blocks import DropPathMasks
-from ..layers import add_branch
 from ..ops import backends
 from ..ops.cpu.feed_forward import ffn_half
 from ..ops.mode import Mode
-from .base import Fusion
 from .cpu_parts import ffn_of, mask_of
 from .parts import Block, FeedForward, FFNHalf, Norm, opaque_reason
+from .slotwise import SlotwiseFusion
 
 
 def ffn_refusal(half: FFNHalf) -> str | None:
@@ -27,15 +23,7 @@ def ffn_refusal(half: FFNHalf) -> str | None:
     return 'the FFN scales its shortcut' if half.shortcut_scale is not None else None
 
 
-def _ffn_half(half: FFNHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
-    assert isinstance(half.norm, Norm)
-    if not backends.is_plain_weight(half.norm.weight, x.shape[3:], x) or (mask is not None and len(mask) != len(x)):
-        return add_branch(x, half.plain_branch(x), None, half.layer_scale, mask)  # an opaque mixer has changed the map
-    norm, fc1, _, fc2 = ffn_of(half)
-    return ffn_half(x, mask_of(mask), norm.weight, norm.bias, *fc1, *fc2, norm.eps, backends.cpu_precision(mode))
-
-
-class CpuFFN(Fusion):
+class CpuFFN(SlotwiseFusion):
     """Serves training and inference, around any mixer."""
 
     name = 'cpu fused FFN'
@@ -48,10 +36,9 @@ class CpuFFN(Fusion):
         """It needs the plain norm and FFN, with their biases."""
         return ffn_refusal(block.ffn)
 
-    def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """The block's own modules compute the rest."""
-        for block, mask in zip(blocks, masks):
-            x = _ffn_half(block.ffn, block.mixer.plain(x, mask.mixer), mask.ffn, mode)
-            if block.gate is not None:
-                x = block.gate.plain(x)
-        return x
+    def ffn_half(self, half: FFNHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
+        assert isinstance(half.norm, Norm)
+        if not backends.is_plain_weight(half.norm.weight, x.shape[3:], x) or (mask is not None and len(mask) != len(x)):
+            return super().ffn_half(half, x, mask, mode)  # an opaque mixer has changed the map
+        norm, fc1, _, fc2 = ffn_of(half)
+        return ffn_half(x, mask_of(mask), norm.weight, norm.bias, *fc1, *fc2, norm.eps, backends.cpu_precision(mode))

@@ -20,8 +20,7 @@ from ..ops.cpu.kernels import Call
 from ..ops.cpu.maps import Scratch, as_rows, contiguous, empty, empty_strips, from_group, some_groups
 from ..ops.mode import Mode
 from . import cpu_parts, parts
-from .banded_ffn import eager_cpu_inference_refusal
-from .base import Fusion, alike_runs
+from .base import Fusion, alike_runs, eager_cpu_inference_refusal
 from .cpu_parts import linear_of, norm_of
 from .parts import Block, Opaque
 
@@ -65,7 +64,7 @@ class _Stream:
             return mixed, linear_of(proj, scale)
         normed = empty(*self.extent, groups, self.width)
         begin(normed=normed.flatten(0, 2))
-        branch = mixer.plain(normed).flatten(3).expand(*self.extent, groups * self.width)
+        branch = mixer.module(normed).flatten(3).expand(*self.extent, groups * self.width)
         return as_rows(branch if scale is None else branch * scale, groups, self.width), Linear()
 
     def _add_conv_ffn(self, half: parts.FFNHalf, layers: parts.ConvFeedForward, mean: Tensor) -> None:

@@ -18,7 +18,7 @@ Layer = Callable[[Tensor], Tensor]
 class Opaque(NamedTuple):
     """A slot that is none of a plain transformer's. Only its module can compute it, unless its `layers` are known."""
 
-    plain: Layer
+    module: Layer
     reason: str
     layers: Depthwise | FixedNorm | SeparableMixer | ConvFeedForward | None = None
 
@@ -36,7 +36,6 @@ class Norm(NamedTuple):
     weight: Tensor  # (groups * width,)
     bias: Tensor | None
     eps: float
-    plain: Layer
 
 
 class NeighborhoodMixer(NamedTuple):
@@ -48,7 +47,7 @@ class NeighborhoodMixer(NamedTuple):
     heads: int
     kernel_size: int
     dilation: int
-    plain: Layer
+    module: Layer
     pads_small_maps: bool  # which makes no difference to the map that was described
 
 
@@ -61,7 +60,7 @@ class WindowMixer(NamedTuple):
     heads: int
     window: int
     shift: int
-    plain: Layer
+    module: Layer
     pads_small_maps: bool  # which makes no difference to the map that was described
 
 
@@ -74,7 +73,7 @@ class DenseMixer(NamedTuple):
     heads: int
     head_size: int
     grid: int | None
-    plain: Layer
+    module: Layer
 
 
 Mixer = Union[NeighborhoodMixer, WindowMixer, DenseMixer, Opaque]
@@ -93,7 +92,6 @@ class FeedForward(NamedTuple):
     fc1: Linear
     fc2: Linear
     star_relu: StarReLU | None
-    plain: Layer
 
 
 class Depthwise(NamedTuple):
@@ -135,7 +133,7 @@ class Gate(NamedTuple):
 
     weight: Tensor
     bias: Tensor
-    plain: Layer
+    module: Layer
 
 
 class MixerHalf(NamedTuple):
@@ -149,7 +147,7 @@ class MixerHalf(NamedTuple):
     global_mixer: Mixer | None
     layer_scale: Tensor | None
     shortcut_scale: Tensor | None
-    plain: Callable[[Tensor, Tensor | None], Tensor]  # the whole half by its modules, from x and the mask
+    norm_module: Layer
 
 
 class FFNHalf(NamedTuple):
@@ -160,7 +158,8 @@ class FFNHalf(NamedTuple):
     ffn: FeedForward | Opaque
     layer_scale: Tensor | None
     shortcut_scale: Tensor | None
-    plain_branch: Layer  # ffn(norm(x)) by its modules
+    norm_module: Layer
+    ffn_module: Layer
     # How many rows up and down the branch looks, if it is wholly made of layers known to look no further.
     reach: int | None
     hidden_channels: int  # of all groups; 0 if `reach` is None
@@ -190,6 +189,7 @@ class Resampler(NamedTuple):
 
     convolutions: tuple[Convolution, ...]
     norm: Norm | Opaque
+    norm_module: Layer
     multiple: int = 1  # the input is first padded to one, at the bottom and right
 
 

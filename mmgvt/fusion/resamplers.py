@@ -9,23 +9,23 @@ from torch import Tensor, nn
 from ..ops import backends, choices, pad_to_multiple
 from ..ops.cpu import convolution as kernels
 from ..ops.mode import Mode
-from .banded_ffn import eager_cpu_refusal
-from .base import MODULES, REFERENCE, autocast_if_it_pays
+from .base import MODULES, REFERENCE, autocast_if_it_pays, eager_cpu_refusal
 from .describe import describe_downsampler, describe_tokenizer
-from .parts import Convolution, Norm, Opaque
+from .parts import Convolution, Opaque, Resampler
 
 FUSED, MERGED = 'cpu fused convolution', 'merged convolutions'
 _MOST_MERGED_CHANNELS = 7  # with more, the merged kernel is the dearer one
 _MERGED_STRIDE, _MERGED_PADDING = 4, 3
 
 
-def _convolve(x: Tensor, layer: Convolution, norm: Norm | Opaque, mode: Mode) -> Tensor:
+def _convolve(x: Tensor, layer: Convolution, resampler: Resampler, mode: Mode) -> Tensor:
     """On (B, H, W, C)."""
+    norm = resampler.norm
     if backends.cpu_layer_refusal(mode):
-        return norm.plain(kernels.formula(x, *layer))
+        return resampler.norm_module(kernels.formula(x, *layer))
     settings = layer.stride, layer.padding, backends.cpu_precision(mode)
     if isinstance(norm, Opaque) or mode.gradients:
-        return norm.plain(kernels.convolution(x, layer.weight, layer.bias, *settings))
+        return resampler.norm_module(kernels.convolution(x, layer.weight, layer.bias, *settings))
     return kernels.convolution_norm(x, layer.weight, layer.bias, norm.weight, norm.bias, norm.eps, *settings)
 
 
@@ -65,8 +65,8 @@ def _tokenize(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
         return stem(images)
     pixels = images.permute(0, 2, 3, 1)
     if path == MERGED:
-        return _convolve(F.pad(pixels, (0, 1), value=1), _merged(*found.convolutions), found.norm, mode)
-    return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found.norm, mode)
+        return _convolve(F.pad(pixels, (0, 1), value=1), _merged(*found.convolutions), found, mode)
+    return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found, mode)
 
 
 def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
@@ -84,4 +84,4 @@ def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:
         reason = REFERENCE if backend == 'torch' else backends.cpu_layer_refusal(mode)
         found = Opaque(module, reason) if reason else describe_downsampler(module, x)
         choices.choose('downsampler', {FUSED: found.reason if isinstance(found, Opaque) else None}, MODULES)
-        return module(x) if isinstance(found, Opaque) else _convolve(x, found.convolutions[0], found.norm, mode)
+        return module(x) if isinstance(found, Opaque) else _convolve(x, found.convolutions[0], found, mode)

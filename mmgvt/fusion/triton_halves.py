@@ -6,22 +6,19 @@ multiply their matrices. Each slot takes a kernel if there is one for it, and el
 
 from __future__ import annotations
 
-from typing import Sequence
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
 from ..blocks import DropPathMasks
-from ..layers import add_branch, split_groups
+from ..layers import split_groups
 from ..ops import backends
 from ..ops.mode import Mode
 from ..ops.triton import operators
 from ..ops.triton.probes import ATTENTION, NORM, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_NORM
-from .base import Fusion
-from .parts import Block, Gate, Mixer, MixerHalf, Norm, Opaque, WindowMixer
+from .parts import Block, FFNHalf, Mixer, MixerHalf, Norm, Opaque, WindowMixer
+from .slotwise import SlotwiseFusion
 from .triton_blocks import FusedRun, block_probes, ffn_refusal, local_attention_of
 from .triton_packing import bias_of, table_of
 
@@ -29,14 +26,6 @@ from .triton_packing import bias_of, table_of
 def _still_fits(x: Tensor, norm: Norm | Opaque) -> bool:
     """An opaque slot may have changed the map since the block was described."""
     return isinstance(norm, Norm) and backends.is_plain_weight(norm.weight, x.shape[3:], x)
-
-
-def _normed(norm: Norm | Opaque, x: Tensor, groups: int, mode: Mode) -> Tensor:
-    if isinstance(norm, Norm) and _still_fits(x, norm) and x.shape[3] // groups <= WIDEST_NORM:
-        return split_groups(
-            operators.grouped_norm(x, norm.weight, bias_of(norm), groups, norm.eps, mode.compute_dtype), groups
-        )
-    return norm.plain(split_groups(x, groups))
 
 
 def window_attention(mixer: WindowMixer, x: Tensor) -> Tensor:
@@ -49,26 +38,6 @@ def window_attention(mixer: WindowMixer, x: Tensor) -> Tensor:
     qkv = ops.grouped_linear(tokens, *mixer.qkv, groups, backend='torch').flatten(1)
     mixed = operators.local_attention(qkv, table_of(mixer), (images, height, width), attention, shift)
     return ops.grouped_linear(mixed.view(x.shape), *mixer.proj, groups, backend='torch')
-
-
-def _mixed(mixer: Mixer, x: Tensor) -> Tensor:
-    """On (B, H, W, groups, width). Neighbourhood attention finds its kernel by itself, as a leaf operator."""
-    if isinstance(mixer, WindowMixer) and not local_attention_of(mixer, x.shape[3])[0].refusal():
-        return window_attention(mixer, x)
-    return mixer.plain(x)
-
-
-def _mixer_half(half: MixerHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
-    if half.position is not None:
-        x = x + half.position.plain(x)
-    normed = _normed(half.norm, x, half.groups, mode)
-    mixers = [mixer for mixer in (half.local_mixer, half.global_mixer) if mixer is not None]
-    if len(mixers) == 1:
-        branch = _mixed(mixers[0], normed).flatten(3)
-    else:
-        parts = normed.split([half.groups - half.global_groups, half.global_groups], 3)
-        branch = torch.cat([_mixed(mixer, part).flatten(3) for mixer, part in zip(mixers, parts)], 3)
-    return add_branch(x, branch, half.shortcut_scale, half.layer_scale, mask)
 
 
 def _norm_probes(norm: Norm | Opaque, groups: int, mode: Mode) -> list[Probe]:
@@ -92,7 +61,7 @@ def half_probes(block: Block, mode: Mode) -> list[Probe]:
     return probes + block_probes(block, mode, with_mixer=False)
 
 
-class TritonHalves(Fusion):
+class TritonHalves(SlotwiseFusion):
     """Serves training and inference in half precision."""
 
     name = 'triton fused halves'
@@ -105,16 +74,20 @@ class TritonHalves(Fusion):
         """It takes any block that has been described, once the kernels for it have passed their self-test."""
         return backends.self_test_refusal(mode, half_probes(block, mode))
 
-    def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """The block's own `forward`, slot by slot."""
-        for block, mask in zip(blocks, masks):
-            x, half, gate = _mixer_half(block.mixer, x, mask.mixer, mode), block.ffn, block.gate
-            if ffn_refusal(half) is None and _still_fits(x, half.norm):
-                x = FusedRun([block], mode, with_mixer=False).run([mask], x)
-                gate = None if isinstance(gate, Gate) else gate
-            else:
-                branch = half.ffn.plain(_normed(half.norm, x, half.groups, mode)).flatten(3)
-                x = add_branch(x, branch, half.shortcut_scale, half.layer_scale, mask.ffn)
-            if gate is not None:
-                x = gate.plain(x)
-        return x
+    def norm(self, half: MixerHalf | FFNHalf, x: Tensor, mode: Mode) -> Tensor:
+        norm, groups = half.norm, half.groups
+        if not (isinstance(norm, Norm) and _still_fits(x, norm) and x.shape[3] // groups <= WIDEST_NORM):
+            return super().norm(half, x, mode)
+        normed = operators.grouped_norm(x, norm.weight, bias_of(norm), groups, norm.eps, mode.compute_dtype)
+        return split_groups(normed, groups)
+
+    def mixer(self, mixer: Mixer, x: Tensor) -> Tensor:
+        if isinstance(mixer, WindowMixer) and not local_attention_of(mixer, x.shape[3])[0].refusal():
+            return window_attention(mixer, x)
+        return mixer.module(x)  # neighbourhood attention finds its kernel by itself, as a leaf operator
+
+    def ffn_half_and_gate(self, block: Block, x: Tensor, masks: DropPathMasks, mode: Mode) -> Tensor:
+        if ffn_refusal(block.ffn) or not _still_fits(x, block.ffn.norm):
+            return super().ffn_half_and_gate(block, x, masks, mode)
+        x = FusedRun([block], mode, with_mixer=False).run([masks], x)  # which applies any gate but an opaque one
+        return block.gate.module(x) if isinstance(block.gate, Opaque) else x

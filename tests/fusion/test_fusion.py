@@ -39,7 +39,7 @@ class FromTheDescription(Fusion):
         """On (B, H, W, C)."""
         self.kinds.add(type(part))
         if isinstance(part, parts.Opaque):
-            return part.plain(x.unflatten(3, (groups, -1))).flatten(3)
+            return part.module(x.unflatten(3, (groups, -1))).flatten(3)
         compute = getattr(self, type(part).__name__)
         return torch.cat([compute(part, own, (group, groups)) for group, own in enumerate(x.chunk(groups, 3))], 3)
 
@@ -82,7 +82,7 @@ class FromTheDescription(Fusion):
     def run(self, blocks, masks, x, mode):
         self.modes.append(mode)
         for (half, second, gate, _, _), mask in zip(blocks, masks):
-            x = x if half.position is None else x + half.position.plain(x)
+            x = x if half.position is None else x + half.position.module(x)
             normed, local = self.slot(half.norm, x, half.groups), half.groups - half.global_groups
             local_part, global_part = normed.tensor_split([x.shape[3] // half.groups * local], 3)
             mixed = (

@@ -45,7 +45,7 @@ def _mixer_half(block: GroupedBlock, x: Tensor) -> parts.MixerHalf:
         global_mixer=describe_mixer(block.global_mixer, 'global_mixer', x, global_groups, width),
         layer_scale=block.gamma1,
         shortcut_scale=block.shortcut_scale1,
-        plain=block.mixer_half,
+        norm_module=block.norm1,
     )
 
 

@@ -39,7 +39,7 @@ def _feed_forward(module: Slot, kind: type, x: Tensor, groups: int, width: int) 
     if isinstance(fc1, Opaque) or isinstance(fc2, Opaque):
         return Opaque(module, str(opaque_reason(fc1, fc2)))
     star_relu = None if isinstance(module.act, nn.GELU) else parts.StarReLU(module.act.scale, module.act.bias)
-    return parts.FeedForward(fc1, fc2, star_relu, module)
+    return parts.FeedForward(fc1, fc2, star_relu)
 
 
 def _conv_feed_forward(module: Slot, x: Tensor, groups: int, width: int) -> parts.ConvFeedForward | None:
@@ -88,14 +88,14 @@ def describe_ffn_half(block: GroupedBlock, x: Tensor) -> parts.FFNHalf:
         _feed_forward(block.ffn, layers.FFN, x, groups, width),
     )
     if isinstance(norm, Opaque):
-        norm = Opaque(norm.plain, norm.reason, _fixed_norm(block.norm2, x))
+        norm = Opaque(norm.module, norm.reason, _fixed_norm(block.norm2, x))
     if isinstance(ffn, Opaque):
-        ffn = Opaque(ffn.plain, ffn.reason, _conv_feed_forward(block.ffn, x, groups, width))
+        ffn = Opaque(ffn.module, ffn.reason, _conv_feed_forward(block.ffn, x, groups, width))
     norm_reach = 0 if isinstance(norm, parts.Norm) else _reach(block.norm2)
     ffn_reach = 0 if isinstance(ffn, parts.FeedForward) else _reach(block.ffn)
     reach, hidden_channels, first_layer = None, 0, getattr(block.ffn, 'fc1', None)
     if norm_reach is not None and ffn_reach is not None and isinstance(first_layer, layers.GroupedLinear):
         reach, hidden_channels = norm_reach + ffn_reach, first_layer.weight.shape[0]
     return parts.FFNHalf(
-        groups, norm, ffn, block.gamma2, block.shortcut_scale2, block.ffn_branch, reach, hidden_channels
+        groups, norm, ffn, block.gamma2, block.shortcut_scale2, block.norm2, block.ffn, reach, hidden_channels
     )

@@ -42,7 +42,7 @@ def _token_norm(module: Slot, x: Tensor, channels: int) -> parts.Norm | Opaque:
         or (None if tuple(module.normalized_shape) == (channels,) else 'norm has another shape')
         or misfit('norm', x, (module.weight, (channels,)), *optional(module.bias, channels))
     )
-    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps, module)
+    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps)
 
 
 def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resampler | Opaque:
@@ -58,7 +58,7 @@ def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resa
             return Opaque(module, found.reason)
         convolutions.append(found)
         channels = found.weight.shape[0]
-    return parts.Resampler(tuple(convolutions), _token_norm(module.norm, x, channels), multiple)
+    return parts.Resampler(tuple(convolutions), _token_norm(module.norm, x, channels), module.norm, multiple)
 
 
 def describe_tokenizer(module: Slot, images: Tensor) -> parts.Resampler | Opaque:

@@ -57,7 +57,7 @@ def describe_norm(module: Slot, name: str, x: Tensor, groups: int, width: int) -
         or (f'{name} has other groups' if (module.groups, module.width) != (groups, width) else None)
         or misfit(name, x, (module.weight, (groups * width,)), *optional(module.bias, groups * width))
     )
-    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps, module)
+    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps)
 
 
 def activation_fault(module: Slot, name: str, x: Tensor, groups: int) -> str | None:
