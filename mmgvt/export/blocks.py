@@ -16,6 +16,7 @@ from ..fusion import parts
 from ..fusion.describe import describe_block
 from ..layers.gate import GATE_OFFSET
 from ..network import GVT
+from ..ops.parameters import FeedForward, Linear, Norm
 from . import tiles
 from .graph import Graph, Value
 from .trace import placeholder
@@ -23,24 +24,22 @@ from .trace import placeholder
 _LARGE_SIDE = 1 << 12  # of a map for which no block does anything special
 
 
-def _of_group(layer: parts.Linear, group: int, groups: int) -> parts.Linear:
-    return parts.Linear(
-        layer.weight.chunk(groups)[group], None if layer.bias is None else layer.bias.chunk(groups)[group]
-    )
+def _of_group(layer: Linear, group: int, groups: int) -> Linear:
+    return Linear(layer.weight.chunk(groups)[group], None if layer.bias is None else layer.bias.chunk(groups)[group])
 
 
-def _linear(x: Value, layer: parts.Linear) -> Value:
+def _linear(x: Value, layer: Linear) -> Value:
     x = x @ layer.weight.t()
     return x if layer.bias is None else x + layer.bias
 
 
-def _with_fewer_biases(qkv: parts.Linear, proj: parts.Linear, heads: int) -> list[parts.Linear]:
+def _with_fewer_biases(qkv: Linear, proj: Linear, heads: int) -> list[Linear]:
     """Each bias is a pass over memory. A softmax ignores k's and hands v's on. The scores' scale goes into q."""
     q, k, v = (_of_group(qkv, part, 3) for part in range(3))
     scale, bias = (len(q.weight) // heads) ** -0.5, proj.bias
     if v.bias is not None:
         bias = proj.weight @ v.bias + (0 if bias is None else bias)
-    scaled = parts.Linear(q.weight * scale, None if q.bias is None else q.bias * scale)
+    scaled = Linear(q.weight * scale, None if q.bias is None else q.bias * scale)
     return [scaled, k._replace(bias=None), v._replace(bias=None), proj._replace(bias=bias)]
 
 
@@ -50,10 +49,10 @@ class _Map:
     def __init__(self, graph: Graph, x: Value, groups: int) -> None:
         self.graph, self.groups, self.height, self.width = graph, groups, x.size(1), x.size(2)
 
-    def linear(self, x: Value, layer: parts.Linear, group: int, groups: int) -> Value:
+    def linear(self, x: Value, layer: Linear, group: int, groups: int) -> Value:
         return _linear(x, _of_group(layer, group, groups))
 
-    def norm(self, x: Value, norm: parts.Norm, group: int) -> Value:
+    def norm(self, x: Value, norm: Norm, group: int) -> Value:
         vectors = (each.chunk(self.groups)[group] for each in (norm.weight, norm.bias) if each is not None)
         return self.graph.LayerNormalization(x, *vectors, axis=-1, epsilon=norm.eps)
 
@@ -70,7 +69,7 @@ class _Map:
         x = graph.Pad(x, [0, 0, 0, 0, 1, 0]) if sees_padding else x  # by one token, which stands for all of it
         beyond = self.height * self.width if sees_padding else 0
 
-        def tiled(layer: parts.Linear, down: Value, across: Value) -> Value:
+        def tiled(layer: Linear, down: Value, across: Value) -> Value:
             row, column = tiles.pairs(down, across)
             token = graph.Where((row < self.height) & (column < self.width), row * self.width + column, beyond)
             token = token.reshape(-1, down.size(1) * across.size(1))
@@ -106,7 +105,7 @@ class _Map:
         return self.linear(mixed.permute(0, 2, 1, 3).reshape(0, 0, -1), mixer.proj, group, groups)
 
     def mixer_branch(self, x: Value, half: parts.MixerHalf, group: int) -> Value:
-        x, local_groups = self.norm(x, cast(parts.Norm, half.norm), group), half.groups - half.global_groups
+        x, local_groups = self.norm(x, cast(Norm, half.norm), group), half.groups - half.global_groups
         if group >= local_groups:
             mixer, group, groups = half.global_mixer, group - local_groups, half.global_groups
         else:
@@ -116,10 +115,11 @@ class _Map:
         return self.local_attention(x, cast(Any, mixer), group)
 
     def ffn_branch(self, x: Value, half: parts.FFNHalf, group: int) -> Value:
-        ffn = cast(parts.FeedForward, half.ffn)
-        x = self.linear(self.norm(x, cast(parts.Norm, half.norm), group), ffn.fc1, group, self.groups)
-        if ffn.star_relu:
-            x = self.graph.Relu(x) * self.graph.Relu(x) * ffn.star_relu.scale[group] + ffn.star_relu.bias[group]
+        ffn = cast(FeedForward, half.ffn)
+        x = self.linear(self.norm(x, cast(Norm, half.norm), group), ffn.fc1, group, self.groups)
+        scale, bias, _ = ffn.activation
+        if scale is not None and bias is not None:
+            x = self.graph.Relu(x) * self.graph.Relu(x) * scale[group] + bias[group]
         else:
             x = x * (self.graph.Erf(x / 2**0.5) + 1.0) * 0.5  # in the form that runtimes know as GELU
         return self.linear(x, ffn.fc2, group, self.groups)
@@ -138,7 +138,7 @@ class _Map:
         ones = self.graph.Expand(1.0, self.graph.vector(1, self.height * self.width))  # a product beats a ReduceSum
         sums = self.graph.Concat(*(ones @ x for x in groups), axis=2)
         mean = sums / (self.height * self.width).to(np.float32)
-        gate = parts.Linear(block.gate.weight, block.gate.bias + GATE_OFFSET)
+        gate = Linear(block.gate.weight, block.gate.bias + GATE_OFFSET)
         return [x * self.graph.Sigmoid(self.linear(mean, gate, i, self.groups)) for i, x in enumerate(groups)]
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..blocks import DropPathMasks
 from ..ops import backends
-from ..ops.cpu import block as kernels
+from ..ops.cpu.block import BlockInputs
 from ..ops.cpu.block_operator import fused_block, strips_to_map
 from ..ops.cpu.interface import Extent
 from ..ops.cpu.kernels import Call
@@ -26,8 +26,8 @@ def _run_alike(blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tenso
     for block, mask in zip(blocks, masks):
         mixers = [attention_of(*slot) for slot in mixers_with_groups(block.mixer)]
         factors = mask_of(mask.mixer), mask_of(mask.ffn)
-        given = kernels.Block(x, gate, factors, norm_of(block.mixer.norm), mixers, ffn_of(block.ffn))
-        x, mean = fused_block(call, given, mode.gradients)
+        layers = norm_of(block.mixer.norm), mixers, norm_of(block.ffn.norm), ffn_of(block.ffn)
+        x, mean = fused_block(call, BlockInputs(x, gate, factors, *layers), mode.gradients)
         gate = gate_of(block.gate, mean)
     return strips_to_map(x, gate, list(extent))
 

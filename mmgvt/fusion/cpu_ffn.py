@@ -7,8 +7,9 @@ from torch import Tensor
 from ..ops import backends
 from ..ops.cpu.feed_forward import ffn_half
 from ..ops.mode import Mode
-from .cpu_parts import ffn_of, mask_of
-from .parts import Block, FeedForward, FFNHalf, Norm, opaque_reason
+from ..ops.parameters import FeedForward, Norm
+from .cpu_parts import ffn_of, mask_of, norm_of
+from .parts import Block, FFNHalf, opaque_reason
 from .slotwise import SlotwiseFusion
 
 
@@ -16,7 +17,7 @@ def ffn_refusal(half: FFNHalf) -> str | None:
     """Why the kernels have no backward pass for this half."""
     if not (isinstance(half.norm, Norm) and isinstance(half.ffn, FeedForward)):
         return opaque_reason(half.norm, half.ffn)
-    if half.ffn.star_relu is not None:
+    if not half.ffn.activation.is_gelu:
         return 'ffn.act is a StarReLU'
     if half.norm.bias is None or half.ffn.fc1.bias is None or half.ffn.fc2.bias is None:
         return 'norm2 or the FFN lacks a bias'
@@ -40,5 +41,5 @@ class CpuFFN(SlotwiseFusion):
         assert isinstance(half.norm, Norm)
         if not backends.is_plain_weight(half.norm.weight, x.shape[3:], x) or (mask is not None and len(mask) != len(x)):
             return super().ffn_half(half, x, mask, mode)  # an opaque mixer has changed the map
-        norm, fc1, _, fc2 = ffn_of(half)
+        norm, (fc1, _, fc2) = norm_of(half.norm), ffn_of(half)
         return ffn_half(x, mask_of(mask), norm.weight, norm.bias, *fc1, *fc2, norm.eps, backends.cpu_precision(mode))

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..blocks import DropPathMasks
 from ..ops import backends
-from ..ops.cpu import interface, kernels, mixers
+from ..ops.cpu import kernels, mixers
 from ..ops.cpu.block_operator import strips_to_map
-from ..ops.cpu.interface import GELU, Extent, Linear, MaybeTensor
+from ..ops.cpu.interface import NO_FFN, NO_LINEAR, NO_NORM, Extent
 from ..ops.cpu.kernels import Call
 from ..ops.cpu.maps import Scratch, as_rows, contiguous, empty, empty_strips, from_group, some_groups
 from ..ops.mode import Mode
+from ..ops.parameters import GELU, Linear, MaybeTensor, Norm
 from . import cpu_parts, parts
 from .base import Fusion, alike_runs, eager_cpu_inference_refusal
 from .cpu_parts import linear_of, norm_of
@@ -49,7 +50,7 @@ class _Stream:
             self.out[group] = placed[0]
         self.x, self.gate = self.out, None
 
-    def _mix(self, norm: interface.Norm, mixer: parts.Mixer, own: slice, scale: MaybeTensor) -> tuple[Tensor, Linear]:
+    def _mix(self, norm: Norm, mixer: parts.Mixer, own: slice, scale: MaybeTensor) -> tuple[Tensor, Linear]:
         """The mixed map of some groups, and the projection that it still needs."""
         x, gate, groups = some_groups(self.x, own), some_groups(self.gate, own), own.stop - own.start
         if cpu_parts.is_attention(mixer):
@@ -65,7 +66,7 @@ class _Stream:
         normed = empty(*self.extent, groups, self.width)
         begin(normed=normed.flatten(0, 2))
         branch = mixer.module(normed).flatten(3).expand(*self.extent, groups * self.width)
-        return as_rows(branch if scale is None else branch * scale, groups, self.width), Linear()
+        return as_rows(branch if scale is None else branch * scale, groups, self.width), NO_LINEAR
 
     def _add_conv_ffn(self, half: parts.FFNHalf, layers: parts.ConvFeedForward, mean: Tensor) -> None:
         """A group at a time, so that the hidden layer takes little memory."""
@@ -83,7 +84,7 @@ class _Stream:
         if half.position is not None and isinstance(half.position.layers, parts.Depthwise):
             self._add_position(half.position.layers)
         is_whole = not isinstance(block.ffn.ffn, Opaque)  # so that one kernel does all that follows the mixer
-        ffn = cpu_parts.ffn_of(block.ffn) if is_whole else interface.FeedForward()
+        norm2, ffn = (norm_of(block.ffn.norm), cpu_parts.ffn_of(block.ffn)) if is_whole else (NO_NORM, NO_FFN)
         for mixer, groups, layer_scale in cpu_parts.mixers_with_groups(half):
             own = partial(from_group, first=groups.start, groups=self.groups)
             mixed, projection = self._mix(own(norm_of(half.norm)), mixer, groups, layer_scale)
@@ -94,6 +95,7 @@ class _Stream:
                 mixed=mixed,
                 projection=projection,
                 scale1=own(contiguous(half.shortcut_scale)),
+                norm=own(norm2),
                 ffn=own(ffn),
                 scale2=own(contiguous(block.ffn.shortcut_scale)) if is_whole else None,
                 out=self.out[groups],

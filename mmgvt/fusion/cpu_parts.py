@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..layers.gate import GATE_OFFSET
-from ..ops.cpu import interface, mixers
-from ..ops.cpu.interface import MaybeTensor
+from ..ops.cpu import mixers
 from ..ops.cpu.maps import contiguous
+from ..ops.parameters import GELU, Activation, FeedForward, Linear, MaybeTensor, Norm
 from . import parts
 
 WIDEST_WINDOW = 16  # beyond it, each thread's table of scores would outgrow the cache
@@ -22,36 +22,33 @@ def is_attention(mixer: parts.Mixer | None) -> bool:
     return isinstance(mixer, Attention) and not (isinstance(mixer, parts.WindowMixer) and mixer.window > WIDEST_WINDOW)
 
 
-def linear_of(layer: parts.Linear | parts.Depthwise, layer_scale: MaybeTensor = None) -> interface.Linear:
+def linear_of(layer: Linear | parts.Depthwise, layer_scale: MaybeTensor = None) -> Linear:
     """A layer scale goes into the branch's last layer, so that autograd sees to its gradient."""
     if layer_scale is None:
-        return interface.Linear(layer.weight.contiguous(), contiguous(layer.bias))
+        return Linear(layer.weight.contiguous(), contiguous(layer.bias))
     weight = (layer.weight * layer_scale[:, None]).contiguous()
-    return interface.Linear(weight, None if layer.bias is None else layer.bias * layer_scale)
+    return Linear(weight, None if layer.bias is None else layer.bias * layer_scale)
 
 
-def norm_of(norm: parts.Norm | parts.Opaque) -> interface.Norm:
+def norm_of(norm: Norm | parts.Opaque) -> Norm:
     """Of a LayerNorm, or of a batch norm in evaluation mode."""
-    if isinstance(norm, parts.Norm):
-        return interface.Norm(norm.weight.contiguous(), contiguous(norm.bias), norm.eps)
+    if isinstance(norm, Norm):
+        return Norm(norm.weight.contiguous(), contiguous(norm.bias), norm.eps)
     assert isinstance(norm.layers, parts.FixedNorm)
     weight, bias, mean, variance, eps = norm.layers
     gain = weight * (variance + eps).rsqrt()
-    return interface.Norm(gain, bias - mean * gain, is_fixed=True)
+    return Norm(gain, bias - mean * gain, is_fixed=True)
 
 
-def activation_of(star_relu: parts.StarReLU | None) -> interface.Activation:
-    """GELU, if there is no StarReLU."""
-    if star_relu is None:
-        return interface.GELU
-    return interface.Activation(star_relu.scale.contiguous(), star_relu.bias.contiguous())
+def activation_of(activation: Activation) -> Activation:
+    return GELU if activation.is_gelu else Activation(contiguous(activation.scale), contiguous(activation.bias))
 
 
-def ffn_of(half: parts.FFNHalf) -> interface.FeedForward:
+def ffn_of(half: parts.FFNHalf) -> FeedForward:
     """Its `ffn` is not opaque."""
-    assert isinstance(half.ffn, parts.FeedForward)
+    assert isinstance(half.ffn, FeedForward)
     fc1, fc2 = linear_of(half.ffn.fc1), linear_of(half.ffn.fc2, half.layer_scale)
-    return interface.FeedForward(norm_of(half.norm), fc1, activation_of(half.ffn.star_relu), fc2)
+    return FeedForward(fc1, activation_of(half.ffn.activation), fc2)
 
 
 def mixers_with_groups(half: parts.MixerHalf) -> list[tuple[parts.Mixer, slice, MaybeTensor]]:
@@ -65,18 +62,18 @@ def mixers_with_groups(half: parts.MixerHalf) -> list[tuple[parts.Mixer, slice, 
     ]
 
 
-def attention_of(mixer: parts.Mixer, own: slice, layer_scale: MaybeTensor) -> mixers.Mixer:
+def attention_of(mixer: parts.Mixer, own: slice, layer_scale: MaybeTensor) -> mixers.MixerInputs:
     """It must be one for which `is_attention` holds."""
     assert not isinstance(mixer, parts.Opaque)
     groups, projection = own.stop - own.start, linear_of(mixer.proj, layer_scale)
     if isinstance(mixer, parts.DenseMixer):
         form = mixers.Form(mixers.DENSE, groups, mixer.heads, mixer.grid or 0, 0)
-        return mixers.Mixer(form, linear_of(mixer.q), linear_of(mixer.kv), projection)
+        return mixers.MixerInputs(form, linear_of(mixer.q), linear_of(mixer.kv), projection)
     if isinstance(mixer, parts.WindowMixer):
         form = mixers.Form(mixers.WINDOW, groups, mixer.heads, mixer.window, mixer.shift)
     else:
         form = mixers.Form(mixers.NEIGHBORHOOD, groups, mixer.heads, mixer.kernel_size, mixer.dilation)
-    return mixers.Mixer(form, linear_of(mixer.qkv), interface.Linear(mixer.table.contiguous()), projection)
+    return mixers.MixerInputs(form, linear_of(mixer.qkv), Linear(mixer.table.contiguous()), projection)
 
 
 def mask_of(mask: MaybeTensor) -> MaybeTensor:

@@ -11,6 +11,7 @@ from typing import Callable, NamedTuple, Union
 from torch import Tensor
 
 from ..blocks import DropPathMasks
+from ..ops.parameters import Activation, FeedForward, Linear, Norm
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -21,21 +22,6 @@ class Opaque(NamedTuple):
     module: Layer
     reason: str
     layers: Depthwise | FixedNorm | SeparableMixer | ConvFeedForward | None = None
-
-
-class Linear(NamedTuple):
-    """One linear layer per group."""
-
-    weight: Tensor  # (groups * out, in)
-    bias: Tensor | None
-
-
-class Norm(NamedTuple):
-    """A LayerNorm over each group's own channels."""
-
-    weight: Tensor  # (groups * width,)
-    bias: Tensor | None
-    eps: float
 
 
 class NeighborhoodMixer(NamedTuple):
@@ -79,21 +65,6 @@ class DenseMixer(NamedTuple):
 Mixer = Union[NeighborhoodMixer, WindowMixer, DenseMixer, Opaque]
 
 
-class StarReLU(NamedTuple):
-    """scale * relu(x) ** 2 + bias, with one pair of scalars per group."""
-
-    scale: Tensor
-    bias: Tensor
-
-
-class FeedForward(NamedTuple):
-    """fc2(act(fc1(x))), where the activation is the exact GELU unless there is a `star_relu`."""
-
-    fc1: Linear
-    fc2: Linear
-    star_relu: StarReLU | None
-
-
 class Depthwise(NamedTuple):
     """A depthwise convolution of stride 1 with an odd side, padded with zeros to keep the map's size."""
 
@@ -115,7 +86,7 @@ class SeparableMixer(NamedTuple):
     """proj(conv(star_relu(expand(x))))."""
 
     expand: Linear
-    star_relu: StarReLU
+    star_relu: Activation
     conv: Depthwise
     proj: Linear
 

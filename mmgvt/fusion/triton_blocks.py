@@ -12,6 +12,7 @@ from ..blocks import DropPathMasks
 from ..layers.gate import GATE_OFFSET
 from ..ops import backends
 from ..ops.mode import Mode
+from ..ops.parameters import FeedForward, Norm
 from ..ops.triton.operators import Settings
 from ..ops.triton.packing import fused_blocks
 from ..ops.triton.probes import BLOCKS, Probe, probes_for
@@ -20,12 +21,10 @@ from .base import Fusion, PreparedBlocks, alike_runs
 from .parts import (
     Block,
     DenseMixer,
-    FeedForward,
     FFNHalf,
     Gate,
     MixerHalf,
     NeighborhoodMixer,
-    Norm,
     WindowMixer,
     first_opaque_reason,
     opaque_reason,
@@ -88,7 +87,7 @@ def _form(block: Block, mode: Mode, with_mixer: bool) -> _Form:
     width, hidden = ffn.fc1.weight.shape[1], ffn.fc2.weight.shape[1]
     attention = _attention_of(block.mixer)[0] if with_mixer else None
     geometry = Geometry(
-        half.groups, width, hidden, ffn.star_relu is not None, half.shortcut_scale is not None, attention
+        half.groups, width, hidden, not ffn.activation.is_gelu, half.shortcut_scale is not None, attention
     )
     mixer_eps = mixer_norm.eps if with_mixer and isinstance(mixer_norm, Norm) else 0.0
     scaled = half.layer_scale is not None or (with_mixer and block.mixer.layer_scale is not None)

@@ -14,10 +14,11 @@ from ..blocks import DropPathMasks
 from ..layers import split_groups
 from ..ops import backends
 from ..ops.mode import Mode
+from ..ops.parameters import Norm
 from ..ops.triton import operators
 from ..ops.triton.probes import ATTENTION, NORM, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_NORM
-from .parts import Block, FFNHalf, Mixer, MixerHalf, Norm, Opaque, WindowMixer
+from .parts import Block, FFNHalf, Mixer, MixerHalf, Opaque, WindowMixer
 from .slotwise import SlotwiseFusion
 from .triton_blocks import FusedRun, block_probes, ffn_refusal, local_attention_of
 from .triton_packing import bias_of, table_of

@@ -8,19 +8,9 @@ from typing import Any, Callable, Sequence, Union
 import torch
 from torch import Tensor
 
+from ..ops.parameters import FeedForward, Linear, Norm
 from ..ops.triton.packing import Layout
-from .parts import (
-    Block,
-    DenseMixer,
-    FeedForward,
-    FFNHalf,
-    Gate,
-    Linear,
-    MixerHalf,
-    NeighborhoodMixer,
-    Norm,
-    WindowMixer,
-)
+from .parts import Block, DenseMixer, FFNHalf, Gate, MixerHalf, NeighborhoodMixer, WindowMixer
 
 Piece = Union[Tensor, Callable[[], Tensor]]  # a parameter, or a function that derives a tensor from one in each call
 
@@ -76,7 +66,7 @@ def _ffn_pieces(half: FFNHalf) -> tuple[list[Piece], list[Piece]]:
     """The FFN's part of a block's `linears` and `vectors`."""
     norm, ffn = half.norm, half.ffn
     assert isinstance(norm, Norm) and isinstance(ffn, FeedForward)
-    star = [partial(_for_each_unit, x, ffn.fc2.weight.shape[1]) for x in ffn.star_relu or ()]
+    star = [partial(_for_each_unit, x, ffn.fc2.weight.shape[1]) for x in ffn.activation[:2] if x is not None]
     shortcut = [] if half.shortcut_scale is None else [half.shortcut_scale]
     linears = [ffn.fc1.weight, _bias(ffn.fc1), *star, ffn.fc2.weight]
     return linears, [norm.weight, _bias(norm), _bias(ffn.fc2), *shortcut]

@@ -17,6 +17,7 @@ from mmgvt.fusion.base import Fusion
 from mmgvt.layers.gate import GATE_OFFSET
 from mmgvt.ops import BackendError
 from mmgvt.ops.cpu import library
+from mmgvt.ops.parameters import Norm
 
 IMAGES = torch.randn(2, 3, 40, 36)
 
@@ -49,9 +50,9 @@ class FromTheDescription(Fusion):
 
     def FeedForward(self, ffn, x, place):
         hidden = reference.linear(ffn.fc1, x, *place)
-        if ffn.star_relu is None:
+        if ffn.activation.is_gelu:
             return reference.linear(ffn.fc2, F.gelu(hidden), *place)
-        scale, bias = (values[place[0]] for values in ffn.star_relu)
+        scale, bias = (values[place[0]] for values in ffn.activation[:2])
         return reference.linear(ffn.fc2, scale * hidden.relu() ** 2 + bias, *place)
 
     def NeighborhoodMixer(self, mixer, x, place):
@@ -115,7 +116,7 @@ def test_a_fusion_can_train_any_block_with_drop_path_from_the_description_alone(
         with taking('modules' if backend == 'torch' else fusion.name):
             results.append(with_gradients(lambda: network(IMAGES), network.parameters()))
     assert_close(*results, 1e-3)
-    assert {local_mixer, parts.DenseMixer, parts.Norm} <= fusion.kinds
+    assert {local_mixer, parts.DenseMixer, Norm} <= fusion.kinds
 
 
 def test_a_fusion_is_told_the_precision(monkeypatch):

@@ -88,6 +88,7 @@ def test_the_argument_types_are_those_of_the_sources():
     c_types = {
         'const Tensor&': ctypes.POINTER(interface.CTensor),
         **{f'const {kind.__name__}&': ctypes.POINTER(struct) for kind, struct in interface.STRUCTS.items()},
+        'const FeedForward&': ctypes.POINTER(interface.STRUCTS[interface.NormedFFN]),
         'Precision': ctypes.c_int64,
         'double': ctypes.c_double,
         'i64': ctypes.c_int64,

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ... import layers
 from ...blocks import GroupedBlock, caformer, stvit
+from ...ops.parameters import GELU, Activation, FeedForward, Norm
 from .. import parts
 from ..parts import Opaque, opaque_reason
 from .edits import edit_of
@@ -24,7 +25,7 @@ _FFN_SLOTS = ('fc1', 'act', 'fc2', 'output_act')
 _CONTAINERS = {layers.FFN: _FFN_SLOTS, stvit.ConvFFN: (*_FFN_SLOTS, 'conv'), stvit.TokenBatchNorm: ('bn',)}
 
 
-def _feed_forward(module: Slot, kind: type, x: Tensor, groups: int, width: int) -> parts.FeedForward | Opaque:
+def _feed_forward(module: Slot, kind: type, x: Tensor, groups: int, width: int) -> FeedForward | Opaque:
     reason = (
         edit_of(module, kind, 'ffn')
         or activation_fault(module.act, 'ffn.act', x, groups)
@@ -38,13 +39,13 @@ def _feed_forward(module: Slot, kind: type, x: Tensor, groups: int, width: int) 
     fc2 = describe_linear(module.fc2, 'ffn.fc2', x, groups, hidden, width)
     if isinstance(fc1, Opaque) or isinstance(fc2, Opaque):
         return Opaque(module, str(opaque_reason(fc1, fc2)))
-    star_relu = None if isinstance(module.act, nn.GELU) else parts.StarReLU(module.act.scale, module.act.bias)
-    return parts.FeedForward(fc1, fc2, star_relu)
+    activation = GELU if isinstance(module.act, nn.GELU) else Activation(module.act.scale, module.act.bias)
+    return FeedForward(fc1, activation, fc2)
 
 
 def _conv_feed_forward(module: Slot, x: Tensor, groups: int, width: int) -> parts.ConvFeedForward | None:
     ffn = _feed_forward(module, stvit.ConvFFN, x, groups, width)
-    if isinstance(ffn, Opaque) or ffn.star_relu is not None:
+    if isinstance(ffn, Opaque) or not ffn.activation.is_gelu:
         return None
     conv = describe_depthwise(module.conv, x, ffn.fc1.weight.shape[0])
     return None if conv is None else parts.ConvFeedForward(ffn.fc1, conv, ffn.fc2)
@@ -91,8 +92,8 @@ def describe_ffn_half(block: GroupedBlock, x: Tensor) -> parts.FFNHalf:
         norm = Opaque(norm.module, norm.reason, _fixed_norm(block.norm2, x))
     if isinstance(ffn, Opaque):
         ffn = Opaque(ffn.module, ffn.reason, _conv_feed_forward(block.ffn, x, groups, width))
-    norm_reach = 0 if isinstance(norm, parts.Norm) else _reach(block.norm2)
-    ffn_reach = 0 if isinstance(ffn, parts.FeedForward) else _reach(block.ffn)
+    norm_reach = 0 if isinstance(norm, Norm) else _reach(block.norm2)
+    ffn_reach = 0 if isinstance(ffn, FeedForward) else _reach(block.ffn)
     reach, hidden_channels, first_layer = None, 0, getattr(block.ffn, 'fc1', None)
     if norm_reach is not None and ffn_reach is not None and isinstance(first_layer, layers.GroupedLinear):
         reach, hidden_channels = norm_reach + ffn_reach, first_layer.weight.shape[0]

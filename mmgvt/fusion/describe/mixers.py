@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ... import layers
 from ...blocks import caformer, nat, swin
+from ...ops.parameters import Activation, Linear
 from .. import parts
 from ..parts import Opaque, opaque_reason
 from .edits import edit_of
@@ -27,9 +28,7 @@ def pads_map(module: Slot, x: Tensor) -> bool:
     return is_shifted and module.pads_small_maps and min(x.shape[1:3]) <= module.window
 
 
-def _projections(
-    module: Slot, name: str, x: Tensor, groups: int, width: int
-) -> tuple[parts.Linear, parts.Linear] | Opaque:
+def _projections(module: Slot, name: str, x: Tensor, groups: int, width: int) -> tuple[Linear, Linear] | Opaque:
     """The `qkv` and `proj` of a mixer whose heads share its width."""
     qkv = describe_linear(module.qkv, f'{name}.qkv', x, groups, width, 3 * width)
     proj = describe_linear(module.proj, f'{name}.proj', x, groups, width, width)
@@ -103,7 +102,7 @@ def _separable_mixer(module: Slot, x: Tensor, groups: int, width: int) -> parts.
         or activation_fault(module.act, '', x, groups)
     ):
         return None
-    return parts.SeparableMixer(expand, parts.StarReLU(module.act.scale, module.act.bias), conv, proj)
+    return parts.SeparableMixer(expand, Activation(module.act.scale, module.act.bias), conv, proj)
 
 
 def describe_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer | None:

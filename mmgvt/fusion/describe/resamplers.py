@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ...layers import stems
+from ...ops.parameters import Norm
 from .. import parts
 from ..parts import Opaque
 from .edits import edit_of, global_hook
@@ -36,13 +37,13 @@ def _convolution(
     return Opaque(module, reason) if reason else parts.Convolution(module.weight, module.bias, stride, padding)
 
 
-def _token_norm(module: Slot, x: Tensor, channels: int) -> parts.Norm | Opaque:
+def _token_norm(module: Slot, x: Tensor, channels: int) -> Norm | Opaque:
     reason = (
         edit_of(module, stems.TokenNorm, 'norm')
         or (None if tuple(module.normalized_shape) == (channels,) else 'norm has another shape')
         or misfit('norm', x, (module.weight, (channels,)), *optional(module.bias, channels))
     )
-    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps)
+    return Opaque(module, reason) if reason else Norm(module.weight, module.bias, module.eps)
 
 
 def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resampler | Opaque:

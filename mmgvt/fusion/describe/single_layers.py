@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ... import layers
 from ...blocks import caformer
 from ...ops.backends import is_plain_weight
+from ...ops.parameters import Linear, Norm
 from .. import parts
 from ..parts import Opaque
 from .edits import edit_of
@@ -37,9 +38,7 @@ def counts(name: str, *settings: object, low: int = 1) -> str | None:
     return None
 
 
-def describe_linear(
-    module: Slot, name: str, x: Tensor, groups: int, inputs: int, outputs: int
-) -> parts.Linear | Opaque:
+def describe_linear(module: Slot, name: str, x: Tensor, groups: int, inputs: int, outputs: int) -> Linear | Opaque:
     """A grouped linear layer of these sizes."""
     rows = groups * outputs
     reason = (
@@ -47,17 +46,17 @@ def describe_linear(
         or (f'{name} has other groups' if module.groups != groups else None)
         or misfit(name, x, (module.weight, (rows, inputs)), *optional(module.bias, rows))
     )
-    return Opaque(module, reason) if reason else parts.Linear(module.weight, module.bias)
+    return Opaque(module, reason) if reason else Linear(module.weight, module.bias)
 
 
-def describe_norm(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Norm | Opaque:
+def describe_norm(module: Slot, name: str, x: Tensor, groups: int, width: int) -> Norm | Opaque:
     """A grouped norm of this width."""
     reason = (
         edit_of(module, layers.GroupedNorm, name)
         or (f'{name} has other groups' if (module.groups, module.width) != (groups, width) else None)
         or misfit(name, x, (module.weight, (groups * width,)), *optional(module.bias, groups * width))
     )
-    return Opaque(module, reason) if reason else parts.Norm(module.weight, module.bias, module.eps)
+    return Opaque(module, reason) if reason else Norm(module.weight, module.bias, module.eps)
 
 
 def activation_fault(module: Slot, name: str, x: Tensor, groups: int) -> str | None:

@@ -7,36 +7,38 @@ gate is left for the next block to apply as it reads its input.
 from __future__ import annotations
 
 from itertools import accumulate, islice
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from ..parameters import FeedForward, Linear, MaybeTensor, Norm
 from . import kernels, mixers
-from .interface import FeedForward, Linear, MaybeTensor, Norm
+from .interface import NormedFFN
 from .kernels import Call
 from .maps import Scratch, empty, empty_strips, from_group, groups_of, some_groups
-from .mixers import Mixer
+from .mixers import MixerInputs
 
 
-class Block(NamedTuple):
+class BlockInputs(NamedTuple):
     """A call's arguments, or their gradients. Any layer scale is already in the layer before it."""
 
     x: Tensor  # in either layout
     gate: MaybeTensor  # the previous block's, (images, groups, width)
     masks: tuple[MaybeTensor, MaybeTensor]  # each branch's drop-path factors, (images,)
-    norm: Norm
-    mixers: Sequence[Mixer]  # which share the groups out, in order
+    norm1: Norm
+    mixers: Sequence[MixerInputs]  # which share the groups out, in order
+    norm2: Norm
     ffn: FeedForward
 
 
-def each_mixer(block: Block) -> Iterator[tuple[Mixer, slice]]:
+def each_mixer(block: BlockInputs) -> Iterator[tuple[MixerInputs, slice]]:
     """With its groups."""
     for mixer, end in zip(block.mixers, accumulate(mixer.form.groups for mixer in block.mixers)):
         yield mixer, slice(end - mixer.form.groups, end)
 
 
-def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
+def forward(call: Call, block: BlockInputs, keeps: bool) -> list[Tensor]:
     """The output in strips and each image's mean of it; then, if it `keeps`, what `backward` needs."""
     groups, width = groups_of(block.x), block.x.shape[2]
     out, mean = empty_strips(call.extent, groups, width), empty(call.extent.images, groups, width)
@@ -44,7 +46,7 @@ def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
     kept, scratch = ([], Scratch(call.extent)) if y is None else ([y], None)
     for mixer, own in each_mixer(block):
         x, gate = some_groups(block.x, own), some_groups(block.gate, own)
-        results = mixers.forward(call, x, gate, from_group(block.norm, own.start, groups), mixer, scratch)
+        results = mixers.forward(call, x, gate, from_group(block.norm1, own.start, groups), mixer, scratch)
         kernels.projection_ffn(
             call,
             x=x,
@@ -53,6 +55,7 @@ def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
             projection=mixer.projection,
             mask1=block.masks[0],
             y=some_groups(y, own),
+            norm=from_group(block.norm2, own.start, groups),
             ffn=from_group(block.ffn, own.start, groups),
             mask2=block.masks[1],
             out=out[own],
@@ -62,19 +65,13 @@ def forward(call: Call, block: Block, keeps: bool) -> list[Tensor]:
     return [out, mean, *kept]
 
 
-def _joined(parts: Sequence[Any]) -> MaybeTensor:
-    return None if parts[0] is None else torch.cat(list(parts))
-
-
-def backward(call: Call, block: Block, dout: Tensor, dmean: MaybeTensor, kept: Sequence[Tensor]) -> Block:
+def backward(call: Call, block: BlockInputs, dout: Tensor, dmean: MaybeTensor, kept: Sequence[Tensor]) -> BlockInputs:
     """`kept` is what `forward` returned after the mean."""
     extent, groups, remaining = call.extent, groups_of(block.x), iter(kept)
     y = next(remaining)
-    dy, shift = (
-        empty_strips(extent, groups, y.shape[2]),
-        None if dmean is None else dmean / (extent.height * extent.width),
-    )
-    dffn = kernels.ffn_backward(call, grad=dout, shift=shift, y=y, ffn=block.ffn, mask=block.masks[1], dy=dy)
+    dy, layers = empty_strips(extent, groups, y.shape[2]), NormedFFN(block.norm2, block.ffn)
+    shift = None if dmean is None else dmean / (extent.height * extent.width)
+    dnorm2, dffn = kernels.ffn_backward(call, grad=dout, shift=shift, y=y, layers=layers, mask=block.masks[1], dy=dy)
     dx = dy if block.x.dim() == 4 else empty(*block.x.shape)
     dgate = None if block.gate is None else empty(*block.gate.shape)
     dnorms, dmixers = [], []
@@ -92,7 +89,7 @@ def backward(call: Call, block: Block, dout: Tensor, dmean: MaybeTensor, kept: S
             dout=inner.dout,
             x=some_groups(block.x, own),
             gate=some_groups(block.gate, own),
-            norm=from_group(block.norm, own.start, groups),
+            norm=from_group(block.norm1, own.start, groups),
             linear=mixer.first,
             dx=some_groups(dx, own),
             dgate=some_groups(dgate, own),
@@ -100,6 +97,7 @@ def backward(call: Call, block: Block, dout: Tensor, dmean: MaybeTensor, kept: S
         if inner.dpadding is not None and dfirst.bias is not None:
             dfirst = Linear(dfirst.weight, dfirst.bias + inner.dpadding)
         dnorms.append(dnorm)
-        dmixers.append(Mixer(mixer.form, dfirst, inner.dsecond, dprojection))
-    dnorm = Norm(_joined([each.weight for each in dnorms]), _joined([each.bias for each in dnorms]))
-    return Block(dx, dgate, (None, None), dnorm, dmixers, dffn)
+        dmixers.append(MixerInputs(mixer.form, dfirst, inner.dsecond, dprojection))
+    dweights, dbiases, *_ = zip(*dnorms)
+    dnorm1 = Norm(torch.cat(dweights), None if block.norm1.bias is None else torch.cat(dbiases))
+    return BlockInputs(dx, dgate, (None, None), dnorm1, dmixers, dnorm2, dffn)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from itertools import islice
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from torch import Tensor
 
+from ..parameters import GELU, FeedForward, Linear, MaybeTensor, Norm
 from ..registry import Derivative, Gradients, KeepingDerivative, define
 from . import block as by_kernels
 from . import formulas, kernels, mixers
-from .block import Block
-from .interface import GELU, STRIP_TOKENS, Extent, FeedForward, Linear, MaybeTensor, Norm
+from .block import BlockInputs
+from .interface import STRIP_TOKENS, Extent
 from .kernels import Call
 from .maps import as_rows, contiguous, empty, empty_strips, groups_of, rows_by_formula
-from .mixers import Form, Mixer
+from .mixers import Form, MixerInputs
 
 _MOST_MIXERS, _TENSORS_OF_A_MIXER, _OTHER_TENSORS = 2, 6, 12
 _TENSORS = _OTHER_TENSORS + _MOST_MIXERS * _TENSORS_OF_A_MIXER
@@ -22,24 +23,24 @@ _ARGUMENTS = ', '.join(['Tensor x', *(f'Tensor? tensor{index}' for index in rang
 _ARGUMENTS += ', int[] forms, float mixer_eps, float ffn_eps, SymInt[] extent, int precision'
 
 
-def _tensors_of(block: Block) -> list[MaybeTensor]:
+def _tensors_of(block: BlockInputs) -> list[MaybeTensor]:
     """An operator's derivative sees only the tensors that are arguments of their own."""
-    tensors = [block.x, block.gate, *block.masks, *block.norm[:2], *block.ffn.norm[:2], *block.ffn.fc1, *block.ffn.fc2]
+    tensors = [block.x, block.gate, *block.masks, *block.norm1[:2], *block.norm2[:2], *block.ffn.fc1, *block.ffn.fc2]
     for mixer in block.mixers:
         tensors += [*mixer.first, *mixer.second, *mixer.projection]
     return tensors + [None] * (_TENSORS - len(tensors))
 
 
-def _unpacked(arguments: Sequence[Any]) -> tuple[Call, Block]:
+def _unpacked(arguments: Sequence[Any]) -> tuple[Call, BlockInputs]:
     forms, mixer_eps, ffn_eps, extent, precision = arguments[_TENSORS : _TENSORS + 5]
-    x, gate, mask1, mask2, *parameters = map(contiguous, arguments[:_TENSORS])
-    assert x is not None
+    tensors: Iterator[Any] = map(contiguous, arguments[:_TENSORS])
+    x, gate, mask1, mask2, *parameters = tensors
     pairs, numbers = map(Linear, parameters[::2], parameters[1::2]), iter(forms)
     norm1, norm2, fc1, fc2 = islice(pairs, 4)
     count = len(Form._fields)
-    attention = [Mixer(Form(*islice(numbers, count)), *islice(pairs, 3)) for _ in range(len(forms) // count)]
-    ffn = FeedForward(Norm(*norm2, ffn_eps), fc1, GELU, fc2)
-    return Call(Extent(*extent), precision), Block(x, gate, (mask1, mask2), Norm(*norm1, mixer_eps), attention, ffn)
+    attention = [MixerInputs(Form(*islice(numbers, count)), *islice(pairs, 3)) for _ in range(len(forms) // count)]
+    layers = Norm(*norm1, mixer_eps), attention, Norm(*norm2, ffn_eps), FeedForward(fc1, GELU, fc2)
+    return Call(Extent(*extent), precision), BlockInputs(x, gate, (mask1, mask2), *layers)
 
 
 def _run(*arguments: Any) -> list[Tensor]:
@@ -92,12 +93,12 @@ _operator = define(
 )
 
 
-def fused_block(call: Call, block: Block, gradients: bool) -> tuple[Tensor, Tensor]:
+def fused_block(call: Call, block: BlockInputs, gradients: bool) -> tuple[Tensor, Tensor]:
     """The output in strips, and each image's mean of it."""
     tensors = _tensors_of(block)
     keeps = gradients and any([tensor is not None and tensor.requires_grad for tensor in tensors])
     forms = [number for mixer in block.mixers for number in mixer.form]
-    results = _operator(*tensors, forms, block.norm.eps, block.ffn.norm.eps, list(call.extent), call.precision, keeps)
+    results = _operator(*tensors, forms, block.norm1.eps, block.norm2.eps, list(call.extent), call.precision, keeps)
     return results[0], results[1]
 
 

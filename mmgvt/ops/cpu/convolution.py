@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..parameters import Linear, MaybeTensor, Norm
 from ..registry import Derivative, Gradients, define
 from . import kernels
-from .interface import Extent, Linear, MaybeTensor, Norm, Patches
+from .interface import NO_NORM, Extent, Patches
 from .kernels import Call
 from .maps import as_rows, contiguous, empty
 
@@ -63,7 +64,7 @@ _weight_grad = define(
 # Both are on (B, H, W, C) maps, with a square kernel.
 convolution = define(
     f'convolution(Tensor x, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor',
-    lambda x, weight, bias, *settings: _run(x, weight, bias, Norm(), *settings),
+    lambda x, weight, bias, *settings: _run(x, weight, bias, NO_NORM, *settings),
     lambda x, weight, bias, stride, padding, _: x.new_empty(_shape(x, weight, stride, padding)),
     Derivative(_gradients, formula),
 )

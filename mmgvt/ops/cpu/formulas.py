@@ -9,22 +9,21 @@ from torch import Tensor
 from ..eager import neighborhood_formula
 from ..eager.linear import by_batched_product
 from ..padding import pad_to_multiple
+from ..parameters import FeedForward, Linear, MaybeTensor, Norm
 from ..pooling import pool_to_grid
-from .block import Block, each_mixer
-from .interface import Extent, FeedForward, Linear, MaybeTensor, Norm
+from .block import BlockInputs, each_mixer
+from .interface import Extent
 from .maps import rows_by_formula, strips_by_formula
-from .mixers import DENSE, WINDOW, Form, Mixer
+from .mixers import DENSE, WINDOW, Form, MixerInputs
 
 _MASK_PENALTY = 100  # kMaskPenalty
 
 
 def _linear(x: Tensor, layer: Linear) -> Tensor:
-    assert layer.weight is not None
     return by_batched_product(x, layer.weight, layer.bias, x.shape[-2])
 
 
 def _norm(x: Tensor, norm: Norm) -> Tensor:
-    assert norm.weight is not None
     x = F.layer_norm(x, x.shape[2:], eps=norm.eps) * norm.weight.view(x.shape[1:])
     return x if norm.bias is None else x + norm.bias.view(x.shape[1:])
 
@@ -59,30 +58,29 @@ def _in_windows(qkv: Tensor, table: Tensor, form: Form) -> Tensor:
     return mixed[:, order.flatten().argsort()].unflatten(1, (height, width))
 
 
-def _mixed(x: Tensor, mixer: Mixer) -> Tensor:
+def _mixed(x: Tensor, mixer: MixerInputs) -> Tensor:
     """On (B, H, W, groups, width)."""
     form, table = mixer.form, mixer.second.weight
-    assert table is not None
     if form.kind == DENSE:
         k, v = _linear(pool_to_grid(x, form.size or None).flatten(1, 2), mixer.second).chunk(2, 3)
         return _attention(_linear(x.flatten(1, 2), mixer.first), k, v, form.heads).unflatten(1, x.shape[1:3])
     if form.kind == WINDOW:
-        return _in_windows(_linear(pad_to_multiple(x, form.size), mixer.first), table, form)[
-            :, : x.shape[1], : x.shape[2]
-        ]
+        qkv = _linear(pad_to_multiple(x, form.size), mixer.first)
+        return _in_windows(qkv, table, form)[:, : x.shape[1], : x.shape[2]]
     q, k, v = _linear(x, mixer.first).unflatten(4, (3, form.heads, -1)).movedim(4, 0).flatten(4, 5)
     return neighborhood_formula.attend(q, k, v, table, form.size, form.step).reshape(x.shape)
 
 
-def ffn_half(y: Tensor, mask: MaybeTensor, ffn: FeedForward) -> Tensor:
+def ffn_half(y: Tensor, mask: MaybeTensor, norm: Norm, ffn: FeedForward) -> Tensor:
     """y + mask * ffn(y), with GELU."""
-    return y + scaled(_linear(F.gelu(_linear(_norm(y, ffn.norm), ffn.fc1)), ffn.fc2), mask)
+    return y + scaled(_linear(F.gelu(_linear(_norm(y, norm), ffn.fc1)), ffn.fc2), mask)
 
 
-def block(extent: Extent, given: Block) -> tuple[Tensor, Tensor]:
+def block(extent: Extent, given: BlockInputs) -> tuple[Tensor, Tensor]:
     """As `block.forward`."""
     x = scaled(rows_by_formula(given.x, extent), given.gate)
-    normed = _norm(x, given.norm).unflatten(0, extent)
+    normed = _norm(x, given.norm1).unflatten(0, extent)
     branches = [_linear(_mixed(normed[:, :, :, own], mixer), mixer.projection) for mixer, own in each_mixer(given)]
-    out = ffn_half(x + scaled(torch.cat(branches, 3).flatten(0, 2), given.masks[0]), given.masks[1], given.ffn)
+    y = x + scaled(torch.cat(branches, 3).flatten(0, 2), given.masks[0])
+    out = ffn_half(y, given.masks[1], given.norm2, given.ffn)
     return strips_by_formula(out), out.unflatten(0, (extent.images, -1)).mean(1)

@@ -5,9 +5,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from ..registry import define
 from . import kernels
-from .interface import WINOGRAD_PANEL, MaybeTensor
+from .interface import WINOGRAD_PANEL
 from .maps import contiguous, empty
 
 _POINTS = 36

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_double, c_int64, c_void_p
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..parameters import GELU, Activation, FeedForward, Linear, MaybeTensor, Norm
 
 VERSION = 3  # kInterfaceVersion
 OUT_OF_MEMORY, WRONG_ELEMENT_TYPE = 1, 2  # Status
@@ -18,7 +20,10 @@ WINOGRAD_PANEL = 64  # kPanel
 _MAX_AXES = 5  # kMaxAxes
 _ELEMENT_TYPES = {torch.float32: 0, torch.int32: 1}  # ElementType
 
-MaybeTensor = Optional[Tensor]
+# A kernel leaves out a layer that has no weight.
+_NO_WEIGHT: Any = None
+NO_NORM, NO_LINEAR, NO_ACTIVATION = Norm(_NO_WEIGHT), Linear(_NO_WEIGHT), Activation()
+NO_FFN = FeedForward(NO_LINEAR, GELU, NO_LINEAR)
 
 
 class CTensor(ctypes.Structure):
@@ -55,40 +60,11 @@ class Extent(NamedTuple):
         return (self.tokens + STRIP_TOKENS - 1) // STRIP_TOKENS
 
 
-class Norm(NamedTuple):
-    """A LayerNorm in each group, or if it `is_fixed` only its weight and bias. Without a weight it is left out."""
+class NormedFFN(NamedTuple):
+    """An FFN with the norm before it. This is `FeedForward` in C++, which lists the same members without nesting."""
 
-    weight: MaybeTensor = None
-    bias: MaybeTensor = None
-    eps: float = 0.0
-    is_fixed: bool = False
-
-
-class Linear(NamedTuple):
-    """A layer's contiguous parameters, which stack the groups. Without a weight it is left out."""
-
-    weight: MaybeTensor = None
-    bias: MaybeTensor = None
-
-
-class Activation(NamedTuple):
-    """StarReLU's scalars, or GELU, or nothing."""
-
-    scale: MaybeTensor = None
-    bias: MaybeTensor = None
-    is_gelu: bool = False
-
-
-GELU = Activation(is_gelu=True)
-
-
-class FeedForward(NamedTuple):
-    """fc2(activation(fc1(norm(x))))."""
-
-    norm: Norm = Norm()
-    fc1: Linear = Linear()
-    activation: Activation = GELU
-    fc2: Linear = Linear()
+    norm: Norm
+    ffn: FeedForward
 
 
 class Attended(NamedTuple):
@@ -139,7 +115,8 @@ _EXTENT = _mirror(Extent, _INT, _INT, _INT)
 _NORM = _mirror(Norm, CTensor, CTensor, c_double, _INT)
 _LINEAR = _mirror(Linear, CTensor, CTensor)
 _ACTIVATION = _mirror(Activation, CTensor, CTensor, _INT)
-_FFN = _mirror(FeedForward, Norm, Linear, Activation, Linear)
+_mirror(FeedForward, Linear, Activation, Linear)
+_FFN = _mirror(NormedFFN, Norm, FeedForward)
 _ATTENDED = _mirror(Attended, CTensor, CTensor, CTensor, CTensor)
 _NEIGHBORHOODS = _mirror(Neighborhoods, CTensor, _INT, _INT)
 _WINDOWS = _mirror(Windows, CTensor, CTensor, _INT, _INT)

@@ -10,19 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..parameters import GELU, Activation, FeedForward, Linear, MaybeTensor, Norm
 from . import library
 from .interface import (
     FLOAT32,
-    GELU,
+    NO_ACTIVATION,
+    NO_FFN,
+    NO_LINEAR,
+    NO_NORM,
     ROW_ALIGNMENT,
-    Activation,
     Attended,
     Extent,
-    FeedForward,
-    Linear,
-    MaybeTensor,
     Neighborhoods,
-    Norm,
+    NormedFFN,
     Patches,
     Windows,
 )
@@ -30,7 +30,6 @@ from .maps import empty, groups_of
 
 _MOST_PARTIAL_SUMS = 32  # over all groups
 _TOKENS_PER_CHANNEL = 8  # a share with fewer would spend more on its partial sum than on its tokens
-_NO_NORM, _NO_LINEAR, _NO_ACTIVATION, _NO_FFN = Norm(), Linear(), Activation(), FeedForward()
 
 
 class Call(NamedTuple):
@@ -54,8 +53,15 @@ def _partial_matrix(shares: int, groups: int, rows: int, columns: int) -> Tensor
     return empty(shares, groups, rows, columns + -columns % ROW_ALIGNMENT)
 
 
-def _partial_vector(shares: int, groups: int, parameter: MaybeTensor, size: int) -> MaybeTensor:
-    return None if parameter is None else empty(shares, groups, size)
+def _partial_norm(shares: int, groups: int, norm: Norm, width: int) -> Norm:
+    if norm.weight is None:
+        return NO_NORM
+    return Norm(empty(shares, groups, width), None if norm.bias is None else empty(shares, groups, width))
+
+
+def _partial_linear(shares: int, groups: int, layer: Linear, rows: int, columns: int, outputs: int) -> Linear:
+    bias = None if layer.bias is None else empty(shares, groups, outputs)
+    return Linear(_partial_matrix(shares, groups, rows, columns), bias)
 
 
 def _total(partial: Tensor) -> Tensor:
@@ -64,6 +70,10 @@ def _total(partial: Tensor) -> Tensor:
 
 def _total_vector(partial: MaybeTensor) -> MaybeTensor:
     return None if partial is None else _total(partial).flatten()
+
+
+def _total_norm(partial: Norm) -> Norm:
+    return partial if partial.weight is None else Norm(_total(partial.weight).flatten(), _total_vector(partial.bias))
 
 
 def _total_layer(partial: Linear, width: int, is_transposed: bool = False) -> Linear:
@@ -82,10 +92,10 @@ def norm_linear(
     *,
     x: Tensor,
     gate: MaybeTensor = None,
-    norm: Norm = _NO_NORM,
+    norm: Norm = NO_NORM,
     normed: MaybeTensor = None,
-    linear: Linear = _NO_LINEAR,
-    activation: Activation = _NO_ACTIVATION,
+    linear: Linear = NO_LINEAR,
+    activation: Activation = NO_ACTIVATION,
     out: MaybeTensor = None,
 ) -> None:
     """normed = norm(gate * x); out = activation(linear(normed))."""
@@ -100,25 +110,23 @@ def norm_linear_backward(
     dout: MaybeTensor = None,
     x: Tensor,
     gate: MaybeTensor = None,
-    norm: Norm = _NO_NORM,
-    linear: Linear = _NO_LINEAR,
+    norm: Norm = NO_NORM,
+    linear: Linear = NO_LINEAR,
     mask: MaybeTensor = None,
     dx: Tensor,
     dgate: MaybeTensor = None,
 ) -> tuple[Norm, Linear]:
     """Of shortcut = gate * x; normed = norm(shortcut); out = mask * linear(normed). Returns the layers' gradients."""
     groups, width = groups_of(x), x.shape[2]
-    shares, dlinear = _shares(call.extent, groups, width), Linear()
-    dweight, dbias = (_partial_vector(shares, groups, parameter, width) for parameter in (norm.weight, norm.bias))
-    if dout is not None:
-        rows = dout.shape[2]
-        dlinear = Linear(
-            _partial_matrix(shares, groups, rows, width), _partial_vector(shares, groups, linear.bias, rows)
-        )
+    shares = _shares(call.extent, groups, width)
+    dnorm = _partial_norm(shares, groups, norm, width)
+    dlinear = (
+        NO_LINEAR if dout is None else _partial_linear(shares, groups, linear, dout.shape[2], width, dout.shape[2])
+    )
     given = dshortcut, dnormed, dout, x, gate, norm, linear, mask
-    wanted = dx, _sums(call.extent, dgate), dgate, Norm(dweight, dbias), dlinear
+    wanted = dx, _sums(call.extent, dgate), dgate, dnorm, dlinear
     _run('norm_linear_backward', call.extent, *given, *wanted, shares, call.precision)
-    return Norm(_total_vector(dweight), _total_vector(dbias)), _total_layer(dlinear, width)
+    return _total_norm(dnorm), _total_layer(dlinear, width)
 
 
 def projection_ffn(
@@ -127,37 +135,36 @@ def projection_ffn(
     x: Tensor,
     gate: MaybeTensor = None,
     mixed: MaybeTensor = None,
-    projection: Linear = _NO_LINEAR,
+    projection: Linear = NO_LINEAR,
     scale1: MaybeTensor = None,
     mask1: MaybeTensor = None,
     y: MaybeTensor = None,
-    ffn: FeedForward = _NO_FFN,
+    norm: Norm = NO_NORM,
+    ffn: FeedForward = NO_FFN,
     scale2: MaybeTensor = None,
     mask2: MaybeTensor = None,
     out: Tensor,
     mean: MaybeTensor = None,
 ) -> None:
     """y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(y); and each image's mean."""
-    mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (ffn, scale2, mask2, out)
+    mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (NormedFFN(norm, ffn), scale2, mask2, out)
     _run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
 
 
 def ffn_backward(
-    call: Call, *, grad: Tensor, shift: MaybeTensor = None, y: Tensor, ffn: FeedForward, mask: MaybeTensor, dy: Tensor
-) -> FeedForward:
-    """Of y + mask * ffn(y), whose gradient is grad + shift. Returns the layers' gradients."""
-    assert ffn.fc2.weight is not None
-    groups, width, hidden = groups_of(y), y.shape[2], ffn.fc2.weight.shape[1]
+    call: Call, *, grad: Tensor, shift: MaybeTensor = None, y: Tensor, layers: NormedFFN, mask: MaybeTensor, dy: Tensor
+) -> NormedFFN:
+    """Fills `dy` for y + mask * ffn(norm(y)), whose gradient is grad + shift. Returns the layers' gradients."""
+    norm, (fc1, _, fc2) = layers
+    groups, width, hidden = groups_of(y), y.shape[2], fc2.weight.shape[1]
     shares = _shares(call.extent, groups, width)
-    dweight, dbias = (_partial_vector(shares, groups, parameter, width) for parameter in ffn.norm[:2])
-    dfc1, dfc2 = (
-        Linear(_partial_matrix(shares, groups, hidden, width), _partial_vector(shares, groups, layer.bias, outputs))
-        for layer, outputs in ((ffn.fc1, hidden), (ffn.fc2, width))
-    )
-    partial = FeedForward(Norm(dweight, dbias), dfc1, GELU, dfc2)
-    _run('ffn_backward', call.extent, grad, shift, y, ffn, mask, dy, partial, call.precision)
-    dnorm = Norm(_total_vector(dweight), _total_vector(dbias))
-    return FeedForward(dnorm, _total_layer(dfc1, width), GELU, _total_layer(dfc2, width, is_transposed=True))
+    dnorm = _partial_norm(shares, groups, norm, width)
+    dfc1 = _partial_linear(shares, groups, fc1, hidden, width, outputs=hidden)
+    dfc2 = _partial_linear(shares, groups, fc2, hidden, width, outputs=width)
+    partial = NormedFFN(dnorm, FeedForward(dfc1, GELU, dfc2))
+    _run('ffn_backward', call.extent, grad, shift, y, layers, mask, dy, partial, call.precision)
+    dffn = FeedForward(_total_layer(dfc1, width), GELU, _total_layer(dfc2, width, is_transposed=True))
+    return NormedFFN(_total_norm(dnorm), dffn)
 
 
 def output_norm(extent: Extent, *, x: Tensor, norm: Norm, out: Tensor) -> None:

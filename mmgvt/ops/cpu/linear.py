@@ -5,9 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..eager.linear import by_batched_product
+from ..parameters import Linear, MaybeTensor
 from ..registry import Derivative, define
 from . import kernels
-from .interface import Extent, Linear, MaybeTensor
+from .interface import Extent
 from .kernels import Call
 from .maps import as_rows, contiguous, empty
 

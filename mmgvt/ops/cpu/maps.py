@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from . import library
-from .interface import STRIP_TOKENS, Extent, MaybeTensor
+from .interface import STRIP_TOKENS, Extent
 
 Parameters = TypeVar('Parameters')  # a tensor that stacks its groups, None, or one of the interface's tuples of those
 

@@ -7,9 +7,10 @@ from typing import NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ..parameters import Linear, MaybeTensor, Norm
 from ..pooling import spread_from_grid
 from . import kernels
-from .interface import STRIP_TOKENS, Attended, Extent, Linear, MaybeTensor, Neighborhoods, Norm, Windows
+from .interface import STRIP_TOKENS, Attended, Extent, Neighborhoods, Windows
 from .kernels import Call
 from .maps import Scratch, empty, empty_strips
 
@@ -26,7 +27,7 @@ class Form(NamedTuple):
     step: int  # the dilation or the shift
 
 
-class Mixer(NamedTuple):
+class MixerInputs(NamedTuple):
     """The attention of some groups."""
 
     form: Form
@@ -37,7 +38,6 @@ class Mixer(NamedTuple):
     @property
     def channels(self) -> int:
         """Of all the heads of one group."""
-        assert self.projection.weight is not None
         return self.projection.weight.shape[1]
 
 
@@ -56,7 +56,7 @@ def _grid(extent: Extent, form: Form) -> Extent:
     return Extent(extent.images, torch.sym_min(extent.height, form.size), torch.sym_min(extent.width, form.size))
 
 
-def kept_shapes(extent: Extent, mixer: Mixer, width: int) -> list[tuple[int, ...]]:
+def kept_shapes(extent: Extent, mixer: MixerInputs, width: int) -> list[tuple[int, ...]]:
     """Those of the tensors that `forward` returns."""
     groups, channels, cells = mixer.form.groups, mixer.channels, _grid(extent, mixer.form).tokens
     mixed, qkv = ((groups, extent.strips, parts * channels, STRIP_TOKENS) for parts in (1, 3))
@@ -70,19 +70,18 @@ def _attended(qkv: Tensor, out: MaybeTensor = None) -> Attended:
     return Attended(q, k, v, out)
 
 
-def _neighborhoods(mixer: Mixer) -> Neighborhoods:
+def _neighborhoods(mixer: MixerInputs) -> Neighborhoods:
     return Neighborhoods(mixer.second.weight, mixer.form.size, mixer.form.step)
 
 
-def _windows(mixer: Mixer) -> Windows:
+def _windows(mixer: MixerInputs) -> Windows:
     table, bias, form = mixer.second.weight, mixer.first.bias, mixer.form
-    assert table is not None
     by_head = table.t().contiguous().view(-1, 2 * form.size - 1, 2 * form.size - 1)
     return Windows(by_head, None if bias is None else bias.view(form.groups, 3, -1), form.size, form.step)
 
 
 def forward(
-    call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: Mixer, scratch: Scratch | None
+    call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: MixerInputs, scratch: Scratch | None
 ) -> list[Tensor]:
     """The mixed map, and then what `backward` needs. With `scratch`, only the first holds, until its next use."""
     extent, form, channels, width = call.extent, mixer.form, mixer.channels, x.shape[2]
@@ -111,7 +110,7 @@ def forward(
     return [mixed, projected]
 
 
-def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: Mixer) -> Gradients:
+def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
     (_, q, cells, kv), grid, dcells = kept, _grid(call.extent, mixer.form), empty(*kept[2].shape)
     maps = Attended(q, *kv.chunk(2, 2))
     dkv = kernels.dense_attention_backward(call.extent, maps=maps, dout=dmixed, dq=dmixed, heads=mixer.form.heads)
@@ -122,7 +121,7 @@ def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: M
     return Gradients(dmixed, dnormed.flatten(0, 2), dsecond)
 
 
-def backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: Mixer) -> Gradients:
+def backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
     """`kept` is what `forward` returned. It spoils `dmixed`."""
     extent, form = call.extent, mixer.form
     if form.kind == DENSE:

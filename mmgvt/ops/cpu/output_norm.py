@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ..parameters import Norm
 from ..registry import define
 from . import kernels
-from .interface import Extent, Norm
+from .interface import Extent
 from .maps import as_rows, empty
 
 

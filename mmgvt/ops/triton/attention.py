@@ -12,8 +12,8 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from . import tuning
-from .buffers import MaybeTensor
 from .kernels import attention as kernels
 from .kernels.gather import gather_sums
 from .kernels.global_attention import TILE

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from . import tuning
-from .buffers import MaybeTensor
 from .kernels.gate import gate_backward
 from .kernels.norm_qkv import norm_qkv_backward
 from .kernels.projection_ffn import projection_ffn_backward

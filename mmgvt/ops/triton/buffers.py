@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Optional, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from .shapes import Geometry
-
-MaybeTensor = Optional[Tensor]
 
 
 class Standardised(NamedTuple):

@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from . import tuning
-from .buffers import MaybeTensor
 from .kernels.gate import gate_forward
 from .kernels.norm_qkv import norm_qkv_forward
 from .kernels.projection_ffn import projection_ffn_forward

@@ -10,9 +10,10 @@ from typing import NamedTuple, Sequence, cast
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from ..registry import Gradients, KeepingDerivative, define
 from . import buffers
-from .buffers import MaybeTensor, Outputs, Standardised
+from .buffers import Outputs, Standardised
 from .shapes import Attention, Geometry
 
 

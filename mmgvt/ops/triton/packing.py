@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ..parameters import MaybeTensor
 from ..registry import NO_SECOND_DERIVATIVE
 from ..torch_state import is_compiling
-from .buffers import MaybeTensor
 from .operators import Settings, blocks_backward, blocks_forward
 
 

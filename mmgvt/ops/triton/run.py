@@ -8,9 +8,10 @@ from typing import Sequence
 from torch import Tensor
 from triton.runtime import KernelInterface
 
+from ..parameters import MaybeTensor
 from . import tuning
 from .attention import Maps
-from .buffers import MaybeTensor, Outputs
+from .buffers import Outputs
 from .launch import Buffers, Kernel, Pointer, Tensors
 from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, padded, vector_sizes
 
