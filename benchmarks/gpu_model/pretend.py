@@ -19,7 +19,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from triton.runtime import KernelInterface
 
-from mmgvt.ops import backends
+from mmgvt.ops.torch_state import PLAIN_TENSORS
 from mmgvt.ops.triton import launch
 
 from . import cuda_operators, nccl, toolboxes
@@ -171,7 +171,8 @@ def pretending(gpu: GPU) -> Iterator[GPU]:
     with ExitStack() as patches:
         patches.enter_context(gpu.runtime.installed())
         patches.enter_context(toolboxes.on_cuda())
-        patches.enter_context(mock.patch.object(backends, 'PLAIN_TENSORS', (*backends.PLAIN_TENSORS, GPUTensor)))
+        PLAIN_TENSORS.append(GPUTensor)
+        patches.callback(PLAIN_TENSORS.remove, GPUTensor)
         patches.enter_context(mock.patch.multiple(launch, start=gpu.start_kernel, DIRECT=False))
         patches.enter_context(mock.patch.object(F, 'scaled_dot_product_attention', attention))
         with torch.autograd.set_multithreading_enabled(False), gpu:

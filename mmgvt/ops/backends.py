@@ -6,18 +6,17 @@ import os
 from typing import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import natten
 from .cpu import interface, library
 from .mode import Mode
+from .torch_state import PLAIN_TENSORS
 from .triton import self_test
 from .triton.probes import Probe
 
 BACKENDS = ('auto', 'torch', 'cpu', 'triton', 'natten')
 NATTEN_HAS_NO_BIAS = "NATTEN has no position bias: build the model with position='rope'"
-
-PLAIN_TENSORS: tuple[type, ...] = (Tensor, nn.Parameter)  # a subclass may keep its values in any form
 
 _TRITON_FAULT = self_test.triton_fault()
 _INTERPRETED = os.environ.get('TRITON_INTERPRET') == '1'

@@ -11,6 +11,7 @@ from .cpu import linear as cpu
 from .eager import linear as reference
 from .eager.strided_linear import strided_linear
 from .mode import Mode
+from .torch_state import PLAIN_TENSORS
 
 
 def _cpu_refusal(mode: Mode, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
@@ -22,7 +23,7 @@ def _cpu_refusal(mode: Mode, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 def _are_plain(weight: Tensor, bias: Tensor | None) -> bool:
-    return all(x is None or type(x) in backends.PLAIN_TENSORS for x in (weight, bias))
+    return all(x is None or type(x) in PLAIN_TENSORS for x in (weight, bias))
 
 
 def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, backend: str = 'auto') -> Tensor:

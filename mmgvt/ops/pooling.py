@@ -7,8 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from . import backends
-from .torch_state import is_compiling, is_recording, is_transformed
+from .torch_state import PLAIN_TENSORS, is_compiling, is_recording, is_transformed
 
 
 def _bins(length: int, cells: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -26,7 +25,7 @@ def _kept_bins(length: int, cells: int, dtype: torch.dtype, device: torch.device
 
 def averaging_matrix(length: int, cells: int, like: Tensor) -> Tensor:
     """(cells, length), with the bins of adaptive average pooling. Do not write to it."""
-    keep = not (is_recording() or is_transformed()) and type(like) in backends.PLAIN_TENSORS
+    keep = not (is_recording() or is_transformed()) and type(like) in PLAIN_TENSORS
     return (_kept_bins if keep else _bins)(length, cells, like.dtype, like.device)
 
 

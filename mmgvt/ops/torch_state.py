@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Callable, TypeVar
+
 import torch
 from torch.autograd import forward_ad
 
+Function = TypeVar('Function', bound=Callable[..., object])
+PLAIN_TENSORS: list[type] = [torch.Tensor, torch.nn.Parameter]  # a subclass may keep its values in any form
+
 is_compiling = getattr(torch.compiler, 'is_compiling', None) or torch._utils.is_compiling  # public since torch 2.3
 _AUTOCAST_TAKES_A_DEVICE = hasattr(torch, 'get_autocast_dtype')  # since torch 2.4
+
+
+def assume_constant_result(function: Function) -> Function:
+    """Does what `torch.compiler.assume_constant_result` does, without its import of torch._dynamo and of Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_exporting() -> bool:

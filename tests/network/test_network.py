@@ -94,6 +94,28 @@ def test_it_needs_only_torch_and_imports_no_toolbox():
     subprocess.run([sys.executable, '-c', loaded], check=True)
 
 
+IMPORT_ALONE = """
+import sys
+import torch
+
+def settings():
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    flags = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32, torch.are_deterministic_algorithms_enabled()
+    return *flags, torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()
+
+sys.modules.update(mmengine=None, timm=None)  # which import the compiler themselves
+before = settings()
+import mmgvt
+assert settings() == before and hasattr(mmgvt, 'GVT')
+assert not {'torch._dynamo', 'triton'} & set(sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_importing_it_loads_no_compiler_and_changes_no_setting_of_torch():
+    subprocess.run([sys.executable, '-c', IMPORT_ALONE], check=True)
+
+
 @given(st.integers(1, 20), st.integers(1, 20))
 def test_the_merged_tokenizer_equals_its_two_convolutions(height, width):
     network, images = small(), torch.randn(2, 3, height, width)

@@ -24,6 +24,7 @@ from filelock import FileLock, Timeout
 
 from ...utils.files import atomic
 from ...utils.packages import installed_version
+from ..torch_state import assume_constant_result
 from .probes import Probe
 from .self_test_process import FAILED, INCOMPLETE, PASSED, Result, SelfTestProcess
 
@@ -256,7 +257,7 @@ def expect_float32(device: torch.device) -> None:
         mark_as_reported([str(unsupported_reason(device.index, torch.float32))])
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def refusal(device_index: int, dtype: torch.dtype) -> str | None:
     """`unsupported_reason`, with a warning the first time."""
     reason = unsupported_reason(device_index, dtype)
@@ -265,7 +266,7 @@ def refusal(device_index: int, dtype: torch.dtype) -> str | None:
     return reason
 
 
-@torch.compiler.assume_constant_result
+@assume_constant_result
 def _failure(device_index: int, *fields: object) -> str | None:
     probe = Probe.from_json(fields)
     result = _results.get((device_index, probe)) or run([probe], device_index)[probe]
