@@ -31,7 +31,7 @@ SHAPE, OTHER_SHAPES = (2, 3, 480, 640), [(1, 3, 97, 131), (16, 3, 224, 224), (3,
 def launches_of(
     preset: str, dtype: torch.dtype, gpu: CountingGPU, stages: list[int], shape: tuple[int, ...] = SHAPE
 ) -> dict[str, tuple[Launch, int]]:
-    """By variant, each with its arithmetic. Three blocks to a stage launch all that more would."""
+    """Returns one launch of each variant, with its FLOPs. Three blocks to a stage launch all that more would."""
     block, name = preset.split(':')
     fixed = dict(presets.for_block(block)[name], depths=(3, 3, 3, 3))
     arch = {key: fixed.pop(key) for key in list(fixed) if key not in ('block', 'groups', 'global_groups', 'rescale')}

@@ -64,7 +64,7 @@ def keep_freed_memory() -> None:
 
 
 def step_seconds(model: nn.Module, images: Tensor) -> float:
-    """This thread's processor time for a forward pass and, if the model is training, a backward pass."""
+    """Measures this thread's processor time for a forward pass and, if the model is training, a backward pass."""
     start = time.thread_time()
     with torch.set_grad_enabled(model.training):
         maps = model(images)
@@ -79,7 +79,7 @@ def step_seconds(model: nn.Module, images: Tensor) -> float:
 
 
 def toy_models() -> dict[str, nn.Module]:
-    """GVT-Tiny and its peer, at their own depths and the toy's widths."""
+    """Builds GVT-Tiny and its peer, at their real depths and the toy's widths."""
     gvt = GVT({**presets.STATED['tiny'], **TOY}, drop_path_rate=DROP_PATH, backend='triton')
     paths = {path for stage in explain(gvt, torch.randn(IMAGES)).block_paths() for path in stage}
     if paths != {TritonBlocks.name}:
@@ -88,7 +88,7 @@ def toy_models() -> dict[str, nn.Module]:
 
 
 def measure(training: bool) -> dict[str, float]:
-    """Each model's median milliseconds. The models take turns, so that a slow spell of the machine falls on all."""
+    """Returns each model's median milliseconds. The models take turns, so that a slow spell affects all alike."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # the stub leaves the kernels' outputs uninitialised
     use_stub_driver()

@@ -24,7 +24,7 @@ class _ToNCHW(nn.Module):
 
 @register_notrace_module  # its paths depend on the input, so torch.fx takes it as one node
 class _TappedGVT(GVT):
-    """Shows each stage's map to a module in `taps`, where timm's hooks find it as NCHW."""
+    """A GVT that passes each stage's map through a module in `taps`, where timm's hooks find it as NCHW."""
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -37,14 +37,14 @@ class _TappedGVT(GVT):
 
 
 class _Features(FeatureGetterNet):
-    """What `features_only` returns."""
+    """The model that `features_only=True` returns."""
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.model.set_grad_checkpointing(enable)
 
 
 class GVTClassifier(nn.Module):
-    """The backbone's keys lie under `backbone.`, so its checkpoints serve as `--pretrained` too."""
+    """A GVT with timm's classifier head. Its keys lie under `backbone.`, so its checkpoints serve as `--pretrained`."""
 
     def __init__(
         self,
@@ -73,23 +73,19 @@ class GVTClassifier(nn.Module):
         self.to(device, dtype)
 
     def no_weight_decay(self) -> set[str]:
-        """Beside the vectors, which timm exempts itself."""
         return {f'backbone.{name}' for name in self.backbone.no_weight_decay()}
 
     def group_matcher(self, coarse: bool = False) -> dict[str, object]:
-        """The parameter groups of layer-wise lr decay."""
         if coarse:
             return dict(stem=r'^backbone\.stem', blocks=r'^backbone\.stages\.(\d+)')
         blocks = [(r'^backbone\.stages\.(\d+)\.downsample', (0,)), (r'^backbone\.stages\.(\d+)\.blocks\.(\d+)', None)]
         return dict(stem=r'^backbone\.stem', blocks=[*blocks, (r'^backbone\.norm', (_LAST_GROUP,))])
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
-        """Sets `with_cp`."""
         for stage in self.backbone.stages:
             stage.with_cp = enable  # type: ignore[assignment]
 
     def get_classifier(self) -> nn.Module:
-        """The head's linear layer."""
         return self.head.fc
 
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
@@ -107,7 +103,7 @@ class GVTClassifier(nn.Module):
         output_fmt: str = 'NCHW',
         intermediates_only: bool = False,
     ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """As in timm's own hierarchical models, `norm` applies to the last stage alone."""
+        """Returns the stages' maps. As in timm's hierarchical models, `norm` applies to the last stage alone."""
         if output_fmt != 'NCHW':
             raise ValueError(f"output_fmt must be 'NCHW', got {output_fmt!r}")
         taken, last = feature_take_indices(len(self.feature_info), indices)
@@ -134,15 +130,12 @@ class GVTClassifier(nn.Module):
         return taken
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """The last NCHW map."""
         return self.backbone(x)[-1]
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
-        """From that map to logits."""
         return self.head(x, pre_logits=pre_logits)
 
     def forward(self, x: Tensor) -> Tensor:
-        """From images to logits."""
         return self.forward_head(self.forward_features(x))
 
 
@@ -162,23 +155,23 @@ def _create(size: str, pretrained: bool, kwargs: dict[str, object]) -> nn.Module
 
 @register_model
 def gvt_mini(pretrained: bool = False, **kwargs: object) -> nn.Module:
-    """`arch='mini'` with a linear head. Other arguments go to `GVT`."""
+    """Builds `arch='mini'` with a linear head. Other arguments go to `GVT`."""
     return _create('mini', pretrained, kwargs)
 
 
 @register_model
 def gvt_tiny(pretrained: bool = False, **kwargs: object) -> nn.Module:
-    """`arch='tiny'` with a linear head. Other arguments go to `GVT`."""
+    """Builds `arch='tiny'` with a linear head. Other arguments go to `GVT`."""
     return _create('tiny', pretrained, kwargs)
 
 
 @register_model
 def gvt_small(pretrained: bool = False, **kwargs: object) -> nn.Module:
-    """`arch='small'` with a linear head. Other arguments go to `GVT`."""
+    """Builds `arch='small'` with a linear head. Other arguments go to `GVT`."""
     return _create('small', pretrained, kwargs)
 
 
 @register_model
 def gvt_base(pretrained: bool = False, **kwargs: object) -> nn.Module:
-    """`arch='base'` with a linear head. Other arguments go to `GVT`."""
+    """Builds `arch='base'` with a linear head. Other arguments go to `GVT`."""
     return _create('base', pretrained, kwargs)

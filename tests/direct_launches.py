@@ -34,7 +34,7 @@ def bind_both_ways(kernel, buffers, programs, **sizes):
         found, wanted = received[-2:]
         assert found[:4] == wanted[:4] and found[4][:3] == wanted[4][:3] and found[4][4] == wanted[4][4]
         assert list(found[9:]) == [x.data_ptr() if torch.is_tensor(x) else x for x in wanted[9:]]
-        aligned, truly_aligned = ({place for place, hints in each[4][3].items() if hints} for each in (found, wanted))
+        aligned, truly_aligned = ({index for index, hints in each[4][3].items() if hints} for each in (found, wanted))
         assert aligned <= truly_aligned if any_address else aligned == truly_aligned
         compared.add(kernel.function.__name__)
         variants.add(repr(found[4]))

@@ -70,15 +70,15 @@ def gvt_block(block, x, kernel, dilation):
     for group, part in enumerate(x.chunk(spec.groups, 3)):
         normed = norm(block.norm1, part, group, spec.groups)
         if group < local:
-            mixer, place = block.local_mixer, (group, local)
-            q, k, v = linear(mixer.qkv, normed, *place).unflatten(3, (3, heads, -1)).unbind(3)
+            mixer, among = block.local_mixer, (group, local)
+            q, k, v = linear(mixer.qkv, normed, *among).unflatten(3, (3, heads, -1)).unbind(3)
             bias = mixer.relative_position_bias_table.chunk(local)[group]
             mixed = neighborhood_attention(q, k, v, kernel, dilation, bias).flatten(3)
         else:
-            mixer, place = block.global_mixer, (group - local, spec.global_groups)
-            mixed = vit_attention(mixer, normed, heads, spec.global_grid, *place)
+            mixer, among = block.global_mixer, (group - local, spec.global_groups)
+            mixed = vit_attention(mixer, normed, heads, spec.global_grid, *among)
         gamma1, gamma2 = (1 if g is None else g.chunk(spec.groups)[group] for g in (block.gamma1, block.gamma2))
-        part = part + gamma1 * linear(mixer.proj, mixed, *place)
+        part = part + gamma1 * linear(mixer.proj, mixed, *among)
         hidden = F.gelu(linear(block.ffn.fc1, norm(block.norm2, part, group, spec.groups), group, spec.groups))
         out = linear(block.ffn.fc2, hidden, group, spec.groups)
         results.append(part + gamma2 * (F.gelu(out) if spec.ffn_output_act else out))
@@ -103,10 +103,10 @@ def routing_attention(mixer, x, heads, regions, routes):
     out = torch.zeros_like(full)
     for image in range(len(x)):
         qs, ks, vs = ([t[image][area].flatten(0, 1) for area in areas] for t in (q, k, v))
-        for area, own in zip(areas, qs):
-            chosen = torch.stack([own.mean(0) @ other.mean(0) for other in ks]).topk(routes).indices
+        for area, queries in zip(areas, qs):
+            chosen = torch.stack([queries.mean(0) @ other.mean(0) for other in ks]).topk(routes).indices
             keys, values = (torch.cat([t[index] for index in chosen]) for t in (ks, vs))
-            out[(image, *area)] = attention(own, keys, values, heads, x.shape[3] ** -0.5).view(down, across, -1)
+            out[(image, *area)] = attention(queries, keys, values, heads, x.shape[3] ** -0.5).view(down, across, -1)
     return linear(mixer.proj, out + depthwise(mixer.conv, v))[:, : x.shape[1], : x.shape[2]]
 
 
@@ -125,9 +125,9 @@ def super_token_attention(mixer, x, heads, cell):
     _, height, width, channels = full.shape
     means = F.avg_pool2d(full.permute(0, 3, 1, 2), cell).flatten(2).mT
     tokens = full.flatten(1, 2)
-    own = torch.cartesian_prod(torch.arange(height), torch.arange(width)) // cell
+    cell_of_token = torch.cartesian_prod(torch.arange(height), torch.arange(width)) // cell
     cells = torch.cartesian_prod(torch.arange(height // cell), torch.arange(width // cell))
-    near = (own[:, None] - cells).abs().amax(2) <= 1
+    near = (cell_of_token[:, None] - cells).abs().amax(2) <= 1
     weights = (tokens @ means.mT / channels**0.5).exp() * near
     association = (weights / (weights.sum(2, keepdim=True) + 9 - near.sum(1, keepdim=True))).detach()
     supers = association.mT @ tokens / (association.sum(1)[..., None] + 1e-12)

@@ -32,7 +32,7 @@ def _on_large_maps(probe: Probe, size: tuple[int, int, int]) -> bool:
 
 
 def _large_offsets() -> bool:
-    """The last image's q, k and v lie beyond element 2**31. It must get the results that it gets alone."""
+    """Checks that an image whose q, k and v lie beyond element 2**31 gets the results that it gets alone."""
 
     def results(x: torch.Tensor) -> list[torch.Tensor]:
         out = neighborhood_attention(x.requires_grad_(), x, x, 7, backend='triton')

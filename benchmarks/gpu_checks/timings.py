@@ -25,7 +25,7 @@ def _at_one_size(device: torch.device, dtype: str, rounds: int, case: str, model
 
 
 def _at_changing_sizes(device: torch.device, dtype: str, rounds: int, sides: range, models: list[str]) -> bool:
-    """Every step has a new size, as in COCO's augmentation, so whatever plans or compiles for a size is counted."""
+    """Times steps that each have a new size, as in COCO's augmentation, so that planning for a size is counted."""
     sizes = [(height, width) for height in sides for width in sides]
     batches = [torch.randn(2, 3, *size, device=device) for size in random.Random(0).sample(sizes, 2 * rounds)]
     steps = {}

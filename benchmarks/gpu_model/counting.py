@@ -44,13 +44,13 @@ class Step(NamedTuple):
     bytes_saved: int  # for the backward pass, beside the weights
 
     def totals(self) -> dict[str, int]:
-        """Launches, bytes moved and bytes saved."""
+        """Returns the launches, the bytes moved and the bytes saved."""
         launches, moved = sum(call.launches for call in self.calls), sum(call.bytes_moved for call in self.calls)
         return dict(launches=launches, bytes_moved=moved, bytes_saved=self.bytes_saved)
 
 
 def size(tensor: Tensor) -> int:
-    """In bytes. An axis that is broadcast counts once."""
+    """Returns a tensor's size in bytes. An axis that is broadcast counts once."""
     return tensor.element_size() * math.prod(length for length, step in zip(tensor.shape, tensor.stride()) if step)
 
 
@@ -97,7 +97,6 @@ class CountingGPU(GPU):
         self.calls: list[Call] = []
 
     def ran(self, operator, arguments: tuple, named: dict, out: object) -> None:
-        """Counts one of torch's operators."""
         name, outputs = operator.overloadpacket.__name__, _on_gpu(out)
         if operator.is_view or name in _NO_KERNEL or not outputs:
             self.calls.append(Call(name))
@@ -105,13 +104,12 @@ class CountingGPU(GPU):
             self.calls.append(_operator_call(name, arguments, _on_gpu(arguments), outputs))
 
     def start_kernel(self, kernel, programs: int, resources, arguments: dict) -> None:
-        """Counts a Triton kernel."""
         launch = triton_costs.Launch(kernel, programs, resources, behind(arguments))
         moved, flops = triton_costs.bytes_moved(launch), triton_costs.flops(launch)
         self.calls.append(Call(kernel.__name__, 1, moved, flops, triton=launch))
 
     def forward(self, model: nn.Module, images: Tensor, train: bool, dtype: torch.dtype | None) -> tuple[list, int]:
-        """The outputs and the bytes saved, under autocast unless `dtype` is None."""
+        """Runs a forward pass, under autocast unless `dtype` is None. Returns the outputs and the bytes saved."""
         saved: dict[int, Tensor] = {}
 
         def keep(tensor: Tensor) -> Tensor:
@@ -128,7 +126,7 @@ class CountingGPU(GPU):
         return maps, sum(x.untyped_storage().nbytes() for key, x in saved.items() if key not in weights)
 
     def step(self, model: nn.Module, images: Tensor, train: bool, dtype: torch.dtype | None) -> Step:
-        """Inference, or a forward and a backward pass."""
+        """Counts one step of inference, or of a forward and a backward pass."""
         maps, saved = self.forward(model, images, train, dtype)
         if train:
             torch.autograd.backward(maps, [torch.empty_like(x) for x in maps])

@@ -13,7 +13,7 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def _rows(x: Tensor) -> Tensor:
-    """(N, C, ...) as (N * ..., C) in float32."""
+    """Reshapes (N, C, ...) to (N * ..., C) in float32."""
     return x.movedim(1, -1).flatten(0, -2).float()
 
 
@@ -103,7 +103,7 @@ def _autocast(*tensors: Tensor | None) -> tuple:
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """The kernel that `scaled_dot_product_attention` takes on a GPU without cuDNN. It runs on meta tensors only."""
+    """Calls the kernel that `scaled_dot_product_attention` takes on a GPU without cuDNN, on meta tensors only."""
     q, k, v, mask = _autocast(q, k, v, mask)
     if mask is None and q.dtype in _HALF:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
@@ -116,7 +116,7 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None)
 def formula_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *options: object, **named: object
 ) -> Tensor:
-    """`scaled_dot_product_attention` by torch's formula. torch's own choice of a kernel would ask the driver."""
+    """Computes `scaled_dot_product_attention` by torch's formula, since choosing a kernel would ask the driver."""
     if query.is_cuda:
         query, key, value, attn_mask = _autocast(query, key, value, attn_mask)
         if attn_mask is not None and attn_mask.dtype == torch.bool:

@@ -26,7 +26,7 @@ _code: dict[str, machine_code.MachineCode] = {}
 
 
 class Estimate(NamedTuple):
-    """In milliseconds."""
+    """A step's estimated times, in milliseconds."""
 
     total: float
     gpu_busy: float
@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
 
 
 def _instructions(launch: Launch) -> float:
-    """Of all warps. Every branch counts as taken, and the loops' arithmetic all at the dearest loop's rate.
+    """Counts the instructions of all warps. Every branch counts as taken, and all loops at the slowest loop's rate.
 
     Code between an outer and an inner loop counts once, which flatters neighbourhoods with heads wider than 16.
     """
@@ -55,7 +55,7 @@ def _instructions(launch: Launch) -> float:
 
 
 def gpu_seconds(call: Call, overlap: bool = True) -> float:
-    """Without `overlap`, a kernel takes the sum of its three times."""
+    """Estimates a call's time: the longest of memory, arithmetic and instructions, or without `overlap` their sum."""
     instructions = sum(map(_instructions, roles(call.triton))) if call.triton else 0
     issue = instructions / WARP_INSTRUCTIONS_PER_SECOND + call.norm_rows * NORM_ROW_SECONDS
     times = call.bytes_moved / BYTES_PER_SECOND, call.flops / FLOPS[call.kind], issue
@@ -63,7 +63,7 @@ def gpu_seconds(call: Call, overlap: bool = True) -> float:
 
 
 def estimate(calls: Sequence[Call], host_ms: float, overlap: bool = True) -> Estimate:
-    """For one step, whose measured `host_ms` are spread evenly over its launches."""
+    """Estimates the time of one step, whose measured `host_ms` are spread evenly over its launches."""
     host = gpu = busy = 0.0
     seconds_per_launch = host_ms / 1e3 / sum(call.launches for call in calls) + LAUNCH_SECONDS
     for call in calls:

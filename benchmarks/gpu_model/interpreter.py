@@ -31,7 +31,7 @@ def _convert(values: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: o
 
 
 def _patch_lang_once(function: Callable) -> SimpleNamespace:
-    """The interpreter patches all of `triton.language` again at each call of one kernel function from another."""
+    """Patches `triton.language` once. The interpreter does it at each call of one kernel function from another."""
     if function.__module__ not in _patched_modules:
         _patched_modules.add(function.__module__)
         _patch_lang(function)
@@ -41,7 +41,7 @@ def _patch_lang_once(function: Callable) -> SimpleNamespace:
 
 
 def _numpy_type(dtype: tl.dtype) -> np.dtype:
-    """The interpreter builds its table of types again at each call."""
+    """Returns the NumPy type from a cache. The interpreter builds its table of types again at each call."""
     return _numpy_scalar_type(dtype.name) if type(dtype) is tl.dtype else _get_np_dtype(dtype)
 
 

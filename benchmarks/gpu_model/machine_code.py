@@ -66,7 +66,7 @@ def _bind(launch: Launch, architecture: int) -> tuple:
 
 
 def variant(launch: Launch) -> str:
-    """Equal for two launches if, and only if, the JIT serves them with one compilation."""
+    """Returns a key that is equal for two launches if, and only if, the JIT serves them with one compilation."""
     return repr((launch.kernel.__name__, *_bind(launch, max(SHARED_MEMORY))[1:]))
 
 
@@ -92,7 +92,7 @@ def _read(listing: str) -> tuple[list[str], list[Stretch]]:
 
 
 def compiled(launch: Launch, architecture: int) -> MachineCode:
-    """For sm_80, sm_89 or sm_90. Triton keeps what it compiles in its own cache."""
+    """Compiles a launch for sm_80, sm_89 or sm_90, and reads its machine code. Triton caches the compilation."""
     backend, kernel = _binder(launch.kernel, architecture)[0], launch.kernel
     options, signature, constants, hints = kernel._pack_args(
         backend, launch.resources._asdict(), *_bind(launch, architecture)
@@ -108,7 +108,7 @@ def compiled(launch: Launch, architecture: int) -> MachineCode:
 
 
 def faults(launch: Launch, code: MachineCode, architecture: int, multiplies: bool) -> list[str]:
-    """What is wrong with a compiled kernel. `multiplies` says whether it has a matrix product."""
+    """Lists what is wrong with a compiled kernel. `multiplies` says whether it has a matrix product."""
     found = {
         f'it spills {code.spilled_bytes} bytes': code.spilled_bytes > 0,
         f'it needs {code.shared_bytes} bytes of shared memory': code.shared_bytes > SHARED_MEMORY[architecture],

@@ -44,6 +44,6 @@ def check_collective(arguments: tuple, tensors: list[Tensor]) -> None:
 
 @contextmanager
 def served_by_gloo() -> Iterator[None]:
-    """While it is entered, `backend='nccl'` makes such a group."""
+    """Within this context, `backend='nccl'` makes a group that gloo serves."""
     with mock.patch.multiple(c10d, _new_process_group_helper=_new_gloo_group, _get_object_coll_device=_gpu_for_objects):
         yield

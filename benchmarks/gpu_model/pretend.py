@@ -55,11 +55,9 @@ class GPUTensor(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def data_ptr(self) -> int:
-        """The address of the tensor behind this one."""
         return self.behind.data_ptr()
 
     def tolist(self) -> list:
-        """As on a GPU, by way of the host."""
         return self.cpu().tolist()
 
 
@@ -73,7 +71,7 @@ def _map_tensors(function: Callable[[Tensor], object], tree: object) -> object:
 
 
 def behind(tree: object) -> object:
-    """The same nesting, with each `GPUTensor` replaced by the tensor behind it."""
+    """Returns the same nesting, with each `GPUTensor` replaced by the tensor behind it."""
     return _map_tensors(lambda tensor: getattr(tensor, 'behind', tensor), tree)
 
 
@@ -132,11 +130,11 @@ class GPU(TorchDispatchMode):
         self._check(operator, tensors)
         if source is not None and source.index not in self.runtime.contexts:  # it was unpickled from another rank
             self.runtime.create_context(source, 'tensor')
-        placed = named
+        storage_named = named
         if target is not None and lands_on_gpu:
             destination = torch.device('cuda', self.runtime.create_context(destination, 'tensor'))
-            placed = {**named, 'device': self.storage}
-        out = cuda_operators.as_cuda_would(operator, behind(arguments), behind(placed))
+            storage_named = {**named, 'device': self.storage}
+        out = cuda_operators.as_cuda_would(operator, behind(arguments), behind(storage_named))
         given = {id(getattr(x, 'behind', x)): x for x in tensors}  # an in-place operator returns its argument
         if torch.Tag.inplace_view in operator.tags and operator is not torch.ops.aten.detach_.default:
             with torch._C._DisableTorchDispatch():

@@ -25,7 +25,7 @@ class Rehearsal(NamedTuple):
 
     @classmethod
     def inherited(cls) -> Rehearsal:
-        """The settings that a parent process exported."""
+        """Returns the settings that a parent process exported."""
         return cls(**json.loads(os.environ[_VARIABLE]))
 
     def export(self) -> None:

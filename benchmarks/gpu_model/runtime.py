@@ -49,7 +49,7 @@ class Runtime:
                 file.write(f'{line}\n'.encode())
 
     def index(self, device: Device = None) -> int:
-        """The number of a GPU. None and 'cuda' mean the current one."""
+        """Returns the number of a GPU. None and 'cuda' mean the current one."""
         index = device if device is None or isinstance(device, int) else torch.device(device).index
         if index is not None and index >= self.count:
             raise RuntimeError('CUDA error: invalid device ordinal')

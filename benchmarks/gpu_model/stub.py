@@ -31,7 +31,7 @@ def _build() -> Path:
 
 @lru_cache(maxsize=None)
 def library() -> ctypes.CDLL:
-    """The stub, with `set_gpu_count` and `exchange_gpu`. The first call installs it in torch."""
+    """Returns the stub, which has `set_gpu_count` and `exchange_gpu`. The first call installs it in torch."""
     if torch.cuda.is_initialized():
         raise RuntimeError('This process already uses a real GPU, so it cannot pretend one')
     loaded = ctypes.CDLL(str(_build()))

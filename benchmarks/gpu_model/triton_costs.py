@@ -31,7 +31,7 @@ def _whole(length: int, step: int) -> int:
 
 
 def _touched(launch: Launch, name: str) -> float:
-    """How many times its own size a tensor argument is read or written."""
+    """Returns the bytes read or written of a tensor argument, as a multiple of its size."""
     kernel, given = launch.kernel.__name__, launch.arguments
     norm_alone = 'WEIGHT' in given and given['WEIGHT'] is None
     if name in _PER_TILE and not norm_alone:
@@ -48,13 +48,13 @@ def _touched(launch: Launch, name: str) -> float:
 
 
 def bytes_moved(launch: Launch) -> int:
-    """A tensor that is both read and written is two arguments, and so counts twice."""
+    """Counts a launch's bytes. A tensor that is both read and written is two arguments, and so counts twice."""
     tensors = {name: x for name, x in launch.arguments.items() if isinstance(x, Tensor)}
     return round(sum(x.numel() * x.element_size() * _touched(launch, name) for name, x in tensors.items()))
 
 
 def _rings_seen(length: int, size: int) -> list[int]:
-    """For each tile of keys along an axis with no dilation, how far from it lies the furthest query that sees it."""
+    """Returns, for each tile of keys along an undilated axis, the distance to the furthest query that sees it."""
     origins = (max(0, min(first, length - SIDE)) for first in range(0, length, SIDE))
     return [
         max(
@@ -66,7 +66,7 @@ def _rings_seen(length: int, size: int) -> list[int]:
 
 
 def _attention_scores(launch: Launch) -> float:
-    """Those that are computed, masked ones included."""
+    """Counts the attention scores that a launch computes, masked ones included."""
     given, keys = launch.arguments, launch.kernel.__name__ == 'attention_key_grads'
     height, width, size = given['height'], given['width'], given['SIZE']
     if given['WINDOWS']:
@@ -83,7 +83,7 @@ def _attention_scores(launch: Launch) -> float:
 
 
 def flops(launch: Launch) -> int:
-    """On the tensor cores, padding included."""
+    """Counts a launch's FLOPs on the tensor cores, padding included."""
     kernel, given = launch.kernel.__name__, launch.arguments
     products = dict(attention_forward=2, attention_query_grads=3, attention_key_grads=4)
     if kernel in products:
@@ -104,7 +104,7 @@ def flops(launch: Launch) -> int:
 
 
 def roles(launch: Launch) -> list[Launch]:
-    """An attention launch as one for its local programs and one for its global ones, to count their code apart."""
+    """Splits an attention launch into its local programs and its global ones, to count their code apart."""
     given = launch.arguments
     if given.get('BIAS') is None or given.get('POOLED') is None:
         return [launch]

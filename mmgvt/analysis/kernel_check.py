@@ -1,7 +1,7 @@
 """Runs the probes of the kernels' self-test, which `mmgvt.ops.triton.self_test` sends as lines of JSON.
 
 A probe builds the smallest modules that launch its kernel variants. It passes if the kernels' errors against float32,
-in the output and in every gradient, are at most twice those of plain torch in the same precision.
+in the output and in every gradient, are at most twice those of eager torch in the same precision.
 """
 
 from __future__ import annotations
@@ -18,25 +18,25 @@ from ..ops.triton.probes import Probe
 from ..ops.triton.self_test_process import ANSWER, FAILED, PASSED, Result
 from .probe_modules import ProbeModule, Shape, probe_module
 
-ALLOWED_ERROR = 2  # times plain torch's
-FEWEST_VALUES = 64  # in a tensor that is judged alone
+ALLOWED_ERROR = 2  # times eager torch's
+MIN_VALUES = 64  # in a tensor that is compared alone
 SMALL_TENSORS = 'the pool of the smallest gradients'
 
 
 class Error(NamedTuple):
-    """How far one result is from float32's, as a share of its length."""
+    """How far one result is from float32's, relative to that result's norm."""
 
     name: str
     of_kernels: float
     of_torch: float
 
     def ratio(self, dtype: torch.dtype) -> float:
-        """The kernels' error over torch's, or over the rounding of `dtype` if torch is closer than that."""
+        """Returns the kernels' error over torch's, or over the rounding of `dtype` if torch is closer than that."""
         return self.of_kernels / max(self.of_torch, torch.finfo(dtype).eps)
 
 
 def _results(module: ProbeModule, x: Tensor, dtype: torch.dtype, fused: bool) -> dict[str, Tensor]:
-    """The output and, in training, every gradient."""
+    """Returns the module's output and, in training, every gradient."""
     weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
     inputs = {'the input': x.detach().requires_grad_(), **weights}
     with torch.set_grad_enabled(module.training), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
@@ -50,10 +50,10 @@ def _results(module: ProbeModule, x: Tensor, dtype: torch.dtype, fused: bool) ->
 
 
 def errors(probe: Probe, device: torch.device, maps: Sequence[Shape] | None = None) -> list[Error]:
-    """Compares the kernels and plain torch with float32, on the probe's own maps or on those of these (B, H, W).
+    """Compares the kernels and eager torch with float32, on the probe's maps or on maps of these (B, H, W).
 
-    The error of a few values is mostly luck. So each result is judged on all the maps together, and the smallest
-    gradients are judged as one.
+    The error of a few values is mostly luck. So each result is compared on all the maps together, and the smallest
+    gradients are compared as one.
     """
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # the reference is true float32
     torch.manual_seed(0)
@@ -65,7 +65,7 @@ def errors(probe: Probe, device: torch.device, maps: Sequence[Shape] | None = No
         exact = _results(module.float(), x.float(), torch.float32, fused=False)
         fused, plain = (_results(module.to(input_dtype), x, dtype, fused) for fused in (True, False))
         for name, wanted in exact.items():
-            pool = name if len(wanted) >= FEWEST_VALUES else SMALL_TENSORS
+            pool = name if len(wanted) >= MIN_VALUES else SMALL_TENSORS
             pools.setdefault(pool, []).append([wanted, fused[name], plain[name]])
     return [_error(name, *map(torch.cat, zip(*results))) for name, results in pools.items()]
 
@@ -84,7 +84,7 @@ def check(probe: Probe, device: torch.device, maps: Sequence[Shape] | None = Non
                 FAILED, f'{error.name} is off by {error.of_kernels:.2g}, and by {error.of_torch:.2g} in torch'
             )
         worst = max(worst, error.ratio(dtype))
-    return Result(PASSED, f"at most {worst:.2f} times plain torch's error")
+    return Result(PASSED, f"at most {worst:.2f} times eager torch's error")
 
 
 def _answer(result: Result) -> None:

@@ -1,4 +1,4 @@
-"""For each probe of the self-test, modules that can be computed both in plain torch and by the probe's kernels."""
+"""For each probe of the self-test, modules that can be computed both in eager torch and by the probe's kernels."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..fusion.describe.mixers import describe_mixer
 from ..fusion.parts import Block
 from ..fusion.triton_blocks import FusedRun, block_probes
 from ..fusion.triton_halves import window_attention
-from ..layers import GroupedNorm, draw_at_unit_gain, split_groups
+from ..layers import GroupedNorm, init_unit_gain, split_groups
 from ..ops.mode import Mode
 from ..ops.triton import operators
 from ..ops.triton.probes import ATTENTION, NORM, Probe
@@ -25,7 +25,7 @@ from ..ops.triton.shapes import Attention, Geometry
 
 Shape = Tuple[int, ...]
 
-# (B, H, W) of the maps, by the most heads that take them. Each is odd and ends in a partial tile. Few heads also get a
+# (B, H, W) of the maps, by the largest number of heads. Each is odd and ends in a partial tile. Few heads also get a
 # map with tiles that touch no border and more keys than the global groups keep, and one smaller than any tile. Kernels
 # for more heads have the same branches, and each head costs as much again where Triton's interpreter runs the probes.
 _MAPS = {8: [(2, 13, 17), (3, 2, 3)], 16: [(2, 7, 11)], float('inf'): [(2, 3, 11)]}
@@ -34,18 +34,18 @@ _MAPS = {8: [(2, 13, 17), (3, 2, 3)], 16: [(2, 7, 11)], float('inf'): [(2, 3, 11
 def _maps(attention: Attention | None, step: int) -> list[Shape]:
     heads = (attention.local_groups + attention.global_groups) * attention.heads if attention else 0
     dilation = step if attention and attention.local_groups and not attention.windows else 1
-    sizes = next(sizes for most_heads, sizes in _MAPS.items() if heads <= most_heads)
+    sizes = next(sizes for max_heads, sizes in _MAPS.items() if heads <= max_heads)
     return [(images, height, width * dilation) for images, height, width in sizes]
 
 
 class ProbeModule(nn.Module):
-    """`forward` computes it in plain torch, and `fused` with the kernels."""
+    """The modules of one probe. `forward` computes them in eager torch, and `fused` with the kernels."""
 
     maps: list[Shape]  # (B, H, W) of each input to try
     token_shape: Shape  # the inputs' further axes
 
     def fused(self, x: Tensor) -> Tensor:
-        """The result of `forward`, by the kernels."""
+        """Computes the result of `forward` with the kernels."""
         raise NotImplementedError
 
 
@@ -119,7 +119,7 @@ class _Blocks(ProbeModule):
         self.blocks = nn.ModuleList(_block(probe, geometry) for _ in range(2 if self.with_mixer else 1))
 
     def _masks(self, x: Tensor) -> DropPathMasks:
-        """Factors that differ for each image and branch. A dropped branch would hide its mistakes."""
+        """Returns factors that differ for each image and branch. A dropped branch would hide its mistakes."""
         if not self.training:
             return DropPathMasks(None, None)
         factors = torch.linspace(0.5, 1.5, 2 * len(x)).to(x).view(2, -1, 1, 1, 1)
@@ -144,7 +144,7 @@ class _Blocks(ProbeModule):
 def probe_module(probe: Probe) -> ProbeModule:
     """Builds the modules of a probe. Their parameters are moved off the zeros and ones that would hide mistakes."""
     module = {NORM: _Norm, ATTENTION: _Mixer}.get(probe.operator, _Blocks)(probe)
-    draw_at_unit_gain(module)
+    init_unit_gain(module)
     with torch.no_grad():
         for weight in module.parameters():
             weight.add_(torch.randn_like(weight), alpha=min(0.1, 0.6 / weight.shape[1:].numel() ** 0.5))

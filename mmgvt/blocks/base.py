@@ -34,7 +34,7 @@ class GroupedBlock(nn.Module):
 
     @dataclass(frozen=True)
     class Options:
-        """A base block's own constructor arguments. `GVT` passes on those that it does not know."""
+        """The constructor arguments that only one base block has. `GVT` passes on those that it does not know."""
 
         def check(self, depths: tuple[int, ...]) -> None:
             """Raises ValueError for a bad value."""
@@ -64,7 +64,7 @@ class GroupedBlock(nn.Module):
         self.gate = Gate(spec.channels) if grouping.rescale else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """The paper's Fig. 3."""
+        """Computes the paper's Fig. 3: the mixer's half, the FFN's half, and the gate."""
         masks = self.draw_masks(x)
         x = self.mixer_half(x, masks.mixer)
         x = self.ffn_half(x, masks.ffn)
@@ -77,17 +77,17 @@ class GroupedBlock(nn.Module):
         return DropPathMasks(*drop_path_masks(x, self.spec.drop_path, count=2))
 
     def mixer_half(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """x_i + Mix_i(LN_i x_i) in each group i."""
+        """Returns x_i + Mix_i(LN_i x_i) for each group i."""
         if self.position_conv is not None:
             x = x + self.position_conv(x)
         return add_branch(x, self.mixer_branch(x), self.shortcut_scale1, self.gamma1, mask)
 
     def ffn_half(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """x_i + FFN_i(LN_i x_i) in each group i."""
+        """Returns x_i + FFN_i(LN_i x_i) for each group i."""
         return add_branch(x, self.ffn_branch(x), self.shortcut_scale2, self.gamma2, mask)
 
     def mixer_branch(self, x: Tensor) -> Tensor:
-        """The norm, then the base block's mixer in the local groups and ViT attention in the global ones."""
+        """Applies the norm, then the base block's mixer in the local groups and ViT attention in the global ones."""
         x = self.norm1(split_groups(x, self.mixer_groups))
         mixers = [mixer for mixer in (self.local_mixer, self.global_mixer) if mixer is not None]
         if len(mixers) == 1:
@@ -96,31 +96,30 @@ class GroupedBlock(nn.Module):
         return torch.cat([mixer(part).flatten(3) for mixer, part in zip(mixers, parts)], 3)
 
     def ffn_branch(self, x: Tensor) -> Tensor:
-        """The norm, then the FFN."""
         return self.ffn(self.norm2(split_groups(x, self.ffn_groups))).flatten(3)
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """The local groups' token mixer, from (B, H, W, groups, width) to the same."""
+        """Builds the local groups' token mixer, which maps (B, H, W, groups, width) to the same."""
         raise NotImplementedError
 
     def make_position_conv(self) -> nn.Module | None:
-        """A module whose output is added to the block's input."""
+        """Builds a module whose output is added to the block's input, if the base block has one."""
         return None
 
     def make_norm(self, groups: int, width: int) -> nn.Module:
-        """The norm before the mixer and, unless `make_ffn_norm` differs, before the FFN."""
+        """Builds the norm before the mixer and, unless `make_ffn_norm` is overridden, before the FFN."""
         return GroupedNorm(groups, width, self.norm_eps)
 
     def make_ffn_norm(self, groups: int, width: int) -> nn.Module:
-        """The norm before the FFN."""
+        """Builds the norm before the FFN."""
         return self.make_norm(groups, width)
 
     def make_ffn(self, groups: int, width: int, hidden: int) -> nn.Module:
-        """The FFN, from (B, H, W, groups, width) to the same."""
+        """Builds the FFN, which maps (B, H, W, groups, width) to the same."""
         return FFN(groups, width, hidden, self.spec.grouping.ffn_output_act)
 
     def shortcut_scale(self) -> float | None:
-        """The initial value of a learned scale on the shortcuts, if there is one."""
+        """Returns the initial value of a learned scale on the shortcuts, or None for no such scale."""
         return None
 
 

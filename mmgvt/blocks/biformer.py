@@ -18,7 +18,7 @@ MAX_REGIONS = 64
 
 
 class RoutingMixer(HasBackend, nn.Module):
-    """Each group routes for itself. `regions` counts regions per side."""
+    """Bi-level routing attention, routed separately in each group. `regions` counts regions per side."""
 
     def __init__(self, groups: int, width: int, heads: int, regions: int, routes: int) -> None:
         super().__init__()
@@ -28,14 +28,13 @@ class RoutingMixer(HasBackend, nn.Module):
         self.proj = GroupedLinear(groups, width, width)
 
     def _route(self, q: Tensor, k: Tensor) -> Tensor:
-        """For (B * groups, regions, tokens, c), each region's chosen regions, as indices into the first two axes."""
+        """Returns each region's routes, as indices into the first two axes of (B * groups, regions, tokens, c)."""
         q, k = (x.detach().mean(2, dtype=torch.promote_types(x.dtype, torch.float32)) for x in (q, k))
         with torch.autocast('cuda' if q.is_cuda else 'cpu', enabled=False):
             chosen = (q @ k.transpose(1, 2)).topk(self.routes, 2).indices
         return (chosen + torch.arange(q.shape[0], device=q.device)[:, None, None] * self.regions**2).flatten(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         batch, height, width, groups, channels = x.shape
         side, d = self.regions, channels // self.heads
         qkv = self.qkv(ops.pad_to_multiple(x, side))
@@ -51,7 +50,6 @@ class RoutingMixer(HasBackend, nn.Module):
         return self.proj(ops.crop(local + mixed.reshape(local.shape), height, width))
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
         padded, regions = ops.pad_to_multiple(x, self.regions), self.regions**2
         keys = self.routes * padded.shape[1] * padded.shape[2] // regions
         return 2 * padded.numel() * keys + len(x) * regions**2 * x.shape[3:].numel()
@@ -67,13 +65,12 @@ class LastStageMixer(GlobalAttention):
         self.conv = DepthwiseConv(groups * width, 5)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         return self.proj(self.attend(x) + self.conv(x))
 
 
 @register_block('biformer')
 class BiFormerBlock(GroupedBlock):
-    """`block='biformer'`."""
+    """BiFormer's block in groups, which `block='biformer'` selects."""
 
     default_mlp_ratio = 3
     norm_eps = 1e-6
@@ -85,17 +82,14 @@ class BiFormerBlock(GroupedBlock):
         regions: int = 7
 
         def check(self, depths: tuple[int, ...]) -> None:
-            """Raises ValueError for a bad value."""
             arguments.integer('regions', self.regions, 1, MAX_REGIONS)
 
     options: Options
 
     def make_position_conv(self) -> nn.Module:
-        """A depthwise 3x3 convolution."""
         return DepthwiseConv(self.spec.channels, 3)
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """Routed attention, or in the last stage ViT attention."""
         if self.spec.stage == len(ROUTES):
             return LastStageMixer(groups, width, self.spec.grouping.global_grid)
         return RoutingMixer(groups, width, heads, self.options.regions, ROUTES[self.spec.stage])

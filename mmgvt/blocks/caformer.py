@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..layers import FFN, DepthwiseConv, GlobalAttention, GroupedLinear, GroupedNorm
-from ..layers.grouped import INITIAL_DEVIATION
+from ..layers.grouped import INIT_STD
 from .base import GroupedBlock, register_block
 
 HEAD_SIZE = 32
@@ -15,7 +15,7 @@ CONVOLUTION_STAGES = 2
 
 
 class StarReLU(nn.Module):
-    """scale * relu(x) ** 2 + bias, with one pair of scalars per group."""
+    """Computes scale * relu(x) ** 2 + bias, with one pair of scalars per group."""
 
     def __init__(self, groups: int) -> None:
         super().__init__()
@@ -23,7 +23,6 @@ class StarReLU(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., groups, width) to the same."""
         return ops.star_relu(x, self.scale[:, None], self.bias[:, None])
 
 
@@ -36,21 +35,20 @@ class SeparableConv(nn.Module):
         self.act = StarReLU(groups)
         self.conv = DepthwiseConv(groups * 2 * width, 7, bias=False)
         self.proj = GroupedLinear(groups, 2 * width, width, bias=False)
-        nn.init.normal_(self.conv.weight, std=INITIAL_DEVIATION)
+        nn.init.normal_(self.conv.weight, std=INIT_STD)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         return self.proj(self.conv(self.act(self.expand(x))))
 
 
 @register_block('caformer')
 class CAFormerBlock(GroupedBlock):
-    """`block='caformer'`."""
+    """CAFormer's block in groups, which `block='caformer'` selects."""
 
     norm_eps = 1e-6
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """A convolution or attention, by stage. The width, and not `heads`, decides the heads."""
+        """Builds a convolution or attention, by stage. The width decides the heads, and `heads` is ignored."""
         if self.spec.stage < CONVOLUTION_STAGES:
             return SeparableConv(groups, width)
         heads = max(1, width // HEAD_SIZE)
@@ -59,13 +57,10 @@ class CAFormerBlock(GroupedBlock):
         )
 
     def make_norm(self, groups: int, width: int) -> nn.Module:
-        """A norm with no bias."""
         return GroupedNorm(groups, width, self.norm_eps, bias=False)
 
     def make_ffn(self, groups: int, width: int, hidden: int) -> nn.Module:
-        """An FFN with StarReLU and no biases."""
         return FFN(groups, width, hidden, self.spec.grouping.ffn_output_act, act=lambda: StarReLU(groups), bias=False)
 
     def shortcut_scale(self) -> float | None:
-        """The attention stages scale their shortcuts."""
         return None if self.spec.stage < CONVOLUTION_STAGES else 1.0

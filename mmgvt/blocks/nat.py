@@ -18,7 +18,7 @@ ROPE_BASE = 100
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Axial rotary positions on (B, H, W, groups, heads, d): half the channel pairs turn with y, half with x."""
+    """Applies axial rotary positions to (B, H, W, groups, heads, d). Half the pairs turn with y, and half with x."""
     _, height, width, _, _, d = x.shape
     dtype = torch.promote_types(x.dtype, torch.float32)
     rates = ROPE_BASE ** (-torch.arange(d // 4, device=x.device).to(dtype) / (d // 4))
@@ -45,7 +45,6 @@ class NeighborhoodMixer(HasBackend, nn.Module):
         self.proj = GroupedLinear(groups, width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         height, width = x.shape[1:3]
         if self.pads_small_maps:
             x = ops.pad_to_at_least(x, self.kernel_size * self.dilation)
@@ -58,8 +57,6 @@ class NeighborhoodMixer(HasBackend, nn.Module):
         return self.proj((ops.crop(mixed, height, width) if self.pads_small_maps else mixed).flatten(4))
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
-
         def pairs(length: int) -> int:
             classes = (len(range(first, length, self.dilation)) for first in range(self.dilation))
             return sum(count * min(count, self.kernel_size) for count in classes)
@@ -67,13 +64,12 @@ class NeighborhoodMixer(HasBackend, nn.Module):
         return 2 * len(x) * pairs(x.shape[1]) * pairs(x.shape[2]) * x.shape[3:].numel()
 
     def extra_repr(self) -> str:
-        """The settings that printing shows."""
         return f'heads={self.heads}, kernel_size={self.kernel_size}, dilation={self.dilation}'
 
 
 @register_block('nat')
 class NATBlock(GroupedBlock):
-    """`block='nat'`."""
+    """NAT's block in groups, which `block='nat'` selects."""
 
     @dataclass(frozen=True)
     class Options(GroupedBlock.Options):
@@ -85,7 +81,6 @@ class NATBlock(GroupedBlock):
         position: str = 'bias'
 
         def check(self, depths: tuple[int, ...]) -> None:
-            """Raises ValueError for a bad value."""
             if arguments.integer('kernel_size', self.kernel_size, 1, MAX_KERNEL_SIZE) % 2 == 0:
                 raise ValueError(f'kernel_size must be odd, got {self.kernel_size}')
             arguments.one_of('position', self.position, ('bias', 'rope'))
@@ -97,7 +92,6 @@ class NATBlock(GroupedBlock):
     options: Options
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """Neighbourhood attention, at this block's dilation."""
         options, index = self.options, self.spec.index
         entry = options.dilations[self.spec.stage]
         dilation = (entry if index % 2 else 1) if isinstance(entry, int) else entry[index]

@@ -1,4 +1,4 @@
-"""What the network tells a block."""
+"""The settings that the network gives to each block."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..utils import arguments
 
 @dataclass(frozen=True)
 class Grouping:
-    """GVT's own settings, which are the same in every block. `GVT` takes each as a keyword argument.
+    """The settings of the grouping, which are the same in every block. `GVT` takes each as a keyword argument.
 
     Attributes:
         groups: Groups of channels.
@@ -41,7 +41,7 @@ class Grouping:
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """One block's size and place. `heads` is per group; `stage` and `index` (within the stage) count from 0."""
+    """One block's size and position. `heads` is per group; `stage` and `index` (within the stage) count from 0."""
 
     channels: int
     heads: int

@@ -19,14 +19,14 @@ _EPSILON = 1e-12
 
 
 def _neighbours(cells: Tensor) -> Tensor:
-    """(B, h, w, groups, c) to each cell's 3 x 3 surroundings, (B, h, w, groups, 9, c), with zeros off the grid."""
+    """Gathers each cell's 3 x 3 surroundings, from (B, h, w, groups, c) to (B, h, w, groups, 9, c), padded by zeros."""
     _, down, across, _, _ = cells.shape
     padded = F.pad(cells, (0, 0, 0, 0, 1, 1, 1, 1))
     return torch.stack([padded[:, y : y + down, x : x + across] for y, x in _AROUND], 4)
 
 
 def _collect(shares: Tensor) -> Tensor:
-    """The transpose of `_neighbours`: each cell sums what the cells around it hold for it."""
+    """Sums for each cell what the cells around it hold for it. This is the transpose of `_neighbours`."""
     _, down, across, _, _, _ = shares.shape
     padded = F.pad(shares, (0, 0, 0, 0, 0, 0, 1, 1, 1, 1))
     opposite = enumerate(reversed(_AROUND))
@@ -34,7 +34,7 @@ def _collect(shares: Tensor) -> Tensor:
 
 
 class SuperTokenMixer(nn.Module):
-    """Each group associates its tokens with its own super tokens."""
+    """Attention among super tokens. Each group has separate super tokens, and associates its tokens with them."""
 
     def __init__(self, groups: int, width: int, heads: int, cell: int) -> None:
         super().__init__()
@@ -42,7 +42,6 @@ class SuperTokenMixer(nn.Module):
         self.attention = GlobalAttention(groups, width, heads, grid=None)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         batch, height, width, groups, channels = x.shape
         x, cell = ops.pad_to_multiple(x, self.cell), self.cell
         down, across = x.shape[1] // cell, x.shape[2] // cell
@@ -59,19 +58,17 @@ class SuperTokenMixer(nn.Module):
         return ops.crop(out.permute(0, 1, 4, 2, 5, 3, 6).reshape(x.shape), height, width)
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
         return 3 * len(_AROUND) * ops.pad_to_multiple(x, self.cell).numel()
 
 
 class TokenBatchNorm(nn.Module):
-    """The child is a plain BatchNorm2d, so that `norm_eval` and conversion to SyncBatchNorm find it."""
+    """A batch norm of (B, H, W, groups, width). It wraps a BatchNorm2d, which `norm_eval` and SyncBatchNorm find."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         planes, bn = x.flatten(3).permute(0, 3, 1, 2), self.bn
         # A lone value has no statistics, so the running ones serve.
         if bn.training and type(bn) is nn.BatchNorm2d and x.shape[0] * x.shape[1] * x.shape[2] == 1:
@@ -89,13 +86,12 @@ class ConvFFN(FFN):
         self.conv = DepthwiseConv(groups * hidden, 3)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         x = self.act(self.fc1(x))
         return self.output_act(self.fc2(x + self.conv(x)))
 
 
-def _initialise_as_convolutions(module: nn.Module) -> nn.Module:
-    """STViT's pointwise layers are 1x1 convolutions with torch's default initialisation."""
+def _init_like_conv(module: nn.Module) -> nn.Module:
+    """Initialises the linear layers as torch does 1x1 convolutions, which is what they are in STViT."""
     for layer in module.modules():
         if isinstance(layer, GroupedLinear):
             for parameter in layer.parameters():
@@ -105,7 +101,7 @@ def _initialise_as_convolutions(module: nn.Module) -> nn.Module:
 
 @register_block('stvit')
 class STViTBlock(GroupedBlock):
-    """`block='stvit'`."""
+    """STViT's block in groups, which `block='stvit'` selects."""
 
     norm_eps = 1e-6
 
@@ -116,26 +112,21 @@ class STViTBlock(GroupedBlock):
         cell_sizes: Sequence[int] = (8, 4, 1, 1)
 
         def check(self, depths: tuple[int, ...]) -> None:
-            """Raises ValueError for a bad value."""
             arguments.integers('cell_sizes', self.cell_sizes, len(depths))
 
     options: Options
 
     def make_position_conv(self) -> nn.Module:
-        """A depthwise 3x3 convolution."""
         return DepthwiseConv(self.spec.channels, 3)
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """Attention among super tokens, or among the tokens themselves if a cell is one token."""
         cell = self.options.cell_sizes[self.spec.stage]
         if cell == 1:
-            return _initialise_as_convolutions(GlobalAttention(groups, width, heads, self.spec.grouping.global_grid))
-        return _initialise_as_convolutions(SuperTokenMixer(groups, width, heads, cell))
+            return _init_like_conv(GlobalAttention(groups, width, heads, self.spec.grouping.global_grid))
+        return _init_like_conv(SuperTokenMixer(groups, width, heads, cell))
 
     def make_ffn_norm(self, groups: int, width: int) -> nn.Module:
-        """A batch norm."""
         return TokenBatchNorm(groups * width)
 
     def make_ffn(self, groups: int, width: int, hidden: int) -> nn.Module:
-        """An FFN with a convolution."""
-        return _initialise_as_convolutions(ConvFFN(groups, width, hidden, self.spec.grouping.ffn_output_act))
+        return _init_like_conv(ConvFFN(groups, width, hidden, self.spec.grouping.ffn_output_act))

@@ -29,7 +29,7 @@ class WindowMixer(nn.Module):
         self.proj = GroupedLinear(groups, width, width)
 
     def _axis(self, length: int, padded: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """Per window, the positions that it reads and whether each wrapped round; and each position's rolled place."""
+        """Returns the positions that each window reads, whether each wrapped round, and each position once rolled."""
         position = torch.arange(padded, device=device)
         shift = (position[-1:] >= (0 if self.pads_small_maps else self.window)) * self.shift
         source = (position + shift).reshape(-1, self.window)
@@ -43,12 +43,11 @@ class WindowMixer(nn.Module):
         return table.t().index_select(1, cells.flatten()).reshape(1, -1, steps * steps, steps * steps)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         batch, height, width, groups, channels = x.shape
         side, tokens = self.window, self.window**2
         x = ops.pad_to_multiple(x, side)
-        rows, wrapped_y, place_y = self._axis(height, x.shape[1], x.device)
-        columns, wrapped_x, place_x = self._axis(width, x.shape[2], x.device)
+        rows, wrapped_y, rolled_y = self._axis(height, x.shape[1], x.device)
+        columns, wrapped_x, rolled_x = self._axis(width, x.shape[2], x.device)
         order = rows[:, None, :, None] * x.shape[2] + columns[None, :, None, :]
         qkv = self.qkv(x.flatten(1, 2).index_select(1, order.flatten()))
         windows, d = rows.shape[0] * columns.shape[0], channels // self.heads
@@ -64,23 +63,21 @@ class WindowMixer(nn.Module):
 
         mixed = mixed.reshape(-1, groups * self.heads, tokens, d).transpose(1, 2)
         mixed = self.proj(mixed.reshape(batch, windows * tokens, groups, channels))
-        back_y = place_y // side * (x.shape[2] * side) + place_y % side * side
-        back_x = place_x // side * tokens + place_x % side
+        back_y = rolled_y // side * (x.shape[2] * side) + rolled_y % side * side
+        back_x = rolled_x // side * tokens + rolled_x % side
         mixed = mixed.index_select(1, (back_y[:, None] + back_x).flatten())
         return mixed.reshape(batch, height, width, groups, channels)
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
         return 2 * ops.pad_to_multiple(x, self.window).numel() * self.window**2
 
     def extra_repr(self) -> str:
-        """The settings that printing shows."""
         return f'heads={self.heads}, window={self.window}, shift={self.shift}'
 
 
 @register_block('swin')
 class SwinBlock(GroupedBlock):
-    """`block='swin'`."""
+    """Swin's block in groups, which `block='swin'` selects. Every second block shifts its windows by half."""
 
     @dataclass(frozen=True)
     class Options(GroupedBlock.Options):
@@ -89,12 +86,10 @@ class SwinBlock(GroupedBlock):
         window_size: int = 7
 
         def check(self, depths: tuple[int, ...]) -> None:
-            """Raises ValueError for a bad value."""
             arguments.integer('window_size', self.window_size, 1, MAX_WINDOW_SIZE)
 
     options: Options
 
     def make_mixer(self, groups: int, width: int, heads: int) -> nn.Module:
-        """Every second block shifts its windows by half."""
         window = self.options.window_size
         return WindowMixer(groups, width, heads, window, window // 2 if self.spec.index % 2 else 0)

@@ -1,4 +1,4 @@
-"""GVT's blocks as ONNX nodes. Each group is a (B, tokens, width) tensor of its own, with plain 2-D weights.
+"""GVT's blocks as ONNX nodes. Each group is a separate (B, tokens, width) tensor, with plain 2-D weights.
 
 Runtimes fuse and prepack that form well, and torch's exporter would take ten seconds to follow one block.
 """
@@ -34,7 +34,7 @@ def _linear(x: Value, layer: Linear) -> Value:
 
 
 def _with_fewer_biases(qkv: Linear, proj: Linear, heads: int) -> list[Linear]:
-    """Each bias is a pass over memory. A softmax ignores k's and hands v's on. The scores' scale goes into q."""
+    """Returns q, k, v and proj. Each bias costs a pass, so k's is dropped and v's moved to proj. q gets the scale."""
     q, k, v = (_of_group(qkv, part, 3) for part in range(3))
     scale, bias = (len(q.weight) // heads) ** -0.5, proj.bias
     if v.bias is not None:
@@ -57,7 +57,7 @@ class _Map:
         return self.graph.LayerNormalization(x, *vectors, axis=-1, epsilon=norm.eps)
 
     def local_attention(self, x: Value, mixer: parts.NeighborhoodMixer | parts.WindowMixer, group: int) -> Value:
-        """One gather each cuts the queries, keys and values into tiles, and one more puts the result back."""
+        """Writes local attention. One gather each cuts q, k and v into tiles, and one more puts the result back."""
         graph, heads, channels = self.graph, mixer.heads, mixer.qkv.weight.shape[1]
         if isinstance(mixer, parts.WindowMixer):
             rows, columns, masks = tiles.windows(graph, self.height, self.width, mixer)
@@ -82,9 +82,10 @@ class _Map:
         mixed = (graph.Softmax(scores, axis=-1) @ v).reshape(0, -1, channels // heads)
         side, across = columns.queries.size(1), columns.queries.size(0)
         tile = rows.tile_of.unsqueeze(1) * across + columns.tile_of
-        place = (tile * side + rows.place_of.unsqueeze(1)) * side + columns.place_of
+        position = (tile * side + rows.index_in_tile.unsqueeze(1)) * side + columns.index_in_tile
         per_head = rows.queries.size(0) * across * side * side
-        return _linear(mixed.take(place.reshape(-1, 1) + per_head * np.arange(heads), 1).reshape(0, 0, channels), proj)
+        by_token = mixed.take(position.reshape(-1, 1) + per_head * np.arange(heads), 1)
+        return _linear(by_token.reshape(0, 0, channels), proj)
 
     def _averaging_matrix(self, length: Value, grid: int) -> Value:
         cells = self.graph.Min(length, grid)
@@ -130,7 +131,7 @@ class _Map:
         return x + (branch if half.layer_scale is None else branch * half.layer_scale.chunk(self.groups)[group])
 
     def block(self, groups: Sequence[Value], block: parts.Block) -> Sequence[Value]:
-        """The paper's Fig. 3."""
+        """Writes the nodes of one block, and returns each group's output."""
         groups = [self.add(x, self.mixer_branch(x, block.mixer, i), block.mixer, i) for i, x in enumerate(groups)]
         groups = [self.add(x, self.ffn_branch(x, block.ffn, i), block.ffn, i) for i, x in enumerate(groups)]
         if not isinstance(block.gate, parts.Gate):
@@ -177,16 +178,16 @@ def _with_placeholders(modules: Sequence[nn.Module], like: Tensor) -> Iterator[n
 
 @contextmanager
 def blocks_as_placeholders(model: nn.Module) -> Iterator[None]:
-    """While this lasts, the model can only be recorded. Blocks that are not wholly recognised stay as they are."""
-    own: dict[nn.Module, nn.ModuleList] = {}
+    """Replaces the recognised blocks with placeholders. Within the context, the model can only be recorded."""
+    originals: dict[nn.Module, nn.ModuleList] = {}
     try:
         for network in [module for module in model.modules() if isinstance(module, GVT)]:
             for index, stage in enumerate(network.stages):
                 size = (1, _LARGE_SIDE, _LARGE_SIDE, network.architecture.channels(index))
                 like = next(network.parameters()).new_zeros(()).expand(size)
-                own[stage] = blocks = cast(nn.ModuleList, stage.blocks)
+                originals[stage] = blocks = cast(nn.ModuleList, stage.blocks)
                 stage.blocks = nn.ModuleList(_with_placeholders(list(blocks), like))
         yield
     finally:
-        for stage, blocks in own.items():
+        for stage, blocks in originals.items():
             stage.blocks = blocks

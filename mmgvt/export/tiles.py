@@ -21,7 +21,7 @@ class Axis(NamedTuple):
     queries: Value  # (tiles, queries per side) positions
     keys: Value  # (tiles, keys per side)
     tile_of: Value  # for each position, the tile where it is a query
-    place_of: Value  # and its place there
+    index_in_tile: Value  # and its index there
     kinds: Value  # (tiles,): tiles of one kind have the same mask
 
 
@@ -45,13 +45,13 @@ def _neighborhood_axis(graph: Graph, length: Value, mixer: parts.NeighborhoodMix
         for corner, side in ((begin, TILE), (start, TILE + kernel - 1))
     )
     position = graph.arange(length)
-    tile_of, place_of = position // span * dilation + position % dilation, position // dilation % TILE
+    tile_of, index_in_tile = position // span * dilation + position % dilation, position // dilation % TILE
     before, left = graph.Min(begin, kernel), graph.Min(graph.Max(count - begin, 0), TILE + kernel)
-    return Axis(queries, keys, tile_of, place_of, before * (TILE + kernel + 1) + left)
+    return Axis(queries, keys, tile_of, index_in_tile, before * (TILE + kernel + 1) + left)
 
 
 def _offsets_by_kind(kernel: int) -> np.ndarray:
-    """(kinds, queries, keys): the row of the bias table, or one beyond the last if the query does not see the key.
+    """Returns (kinds, queries, keys) rows of the bias table, or one beyond the last where a query does not see a key.
 
     A tile's kind is how many positions of its class lie before it and from it on, as far as that can matter.
     """
@@ -64,33 +64,33 @@ def _offsets_by_kind(kernel: int) -> np.ndarray:
 
 
 def pairs(rows: Value, columns: Value) -> tuple[Value, Value]:
-    """Two axes' (tiles, n) values, ready to combine to (tiles down, tiles across, n down, n across)."""
+    """Reshapes two axes' (tiles, n) values so that they broadcast to (tiles down, tiles across, n down, n across)."""
     return rows.unsqueeze(1, 3), columns.unsqueeze(0, 2)
 
 
 def _kinds_in_use(graph: Graph, kinds: Value, count: int) -> tuple[Value, Value]:
-    """The distinct ones, and each tile's place among them."""
+    """Returns the distinct kinds, and each tile's index among them."""
     is_used = graph.ReduceSum(graph.Equal(kinds.unsqueeze(1), np.arange(count)).to(np.int64), [0], keepdims=0) > 0
     return graph.NonZero(is_used).take(0), (graph.CumSum(is_used.to(np.int64), 0) - 1).take(kinds)
 
 
 def neighborhoods(graph: Graph, height: Value, width: Value, mixer: parts.NeighborhoodMixer) -> Tiling:
-    """A mask is looked up once for each pair of kinds, and then copied whole to its tiles."""
+    """Tiles a map for neighbourhood attention. Each pair of kinds has one mask, which is copied to its tiles."""
     rows, columns = (_neighborhood_axis(graph, length, mixer) for length in (height, width))
     offsets, alike = np.unique(_offsets_by_kind(mixer.kernel_size), axis=0, return_inverse=True)
     side, distinct = 2 * mixer.kernel_size, (graph.Gather(alike.ravel(), axis.kinds) for axis in (rows, columns))
-    (kinds_y, place_y), (kinds_x, place_x) = (_kinds_in_use(graph, kinds, len(offsets)) for kinds in distinct)
+    (kinds_y, index_y), (kinds_x, index_x) = (_kinds_in_use(graph, kinds, len(offsets)) for kinds in distinct)
     down, across = (graph.Gather(offsets, kinds) for kinds in (kinds_y, kinds_x))
     cells = down.unsqueeze(1, 3, 5) * side + across.unsqueeze(0, 2, 4)
     cells = cells.reshape(-1, TILE**2, offsets.shape[2] ** 2)
-    kind_of_tile = (place_y.unsqueeze(1) * kinds_x.size(0) + place_x).reshape(-1)
+    kind_of_tile = (index_y.unsqueeze(1) * kinds_x.size(0) + index_x).reshape(-1)
     tables = np.pad(mixer.table.detach().cpu().numpy(), ((0, 0), (0, 1), (0, 1)), constant_values=_UNSEEN)
     tables = tables.reshape(-1, mixer.heads, side * side)
     return Tiling(rows, columns, [graph.Gather(table, cells, axis=1).take(kind_of_tile, 1) for table in tables])
 
 
 def _window_axis(graph: Graph, length: Value, mixer: parts.WindowMixer) -> Axis:
-    """A window's kind is 1 if the roll has wrapped some of its positions round."""
+    """Cuts an axis into windows. A window's kind is 1 if the roll has wrapped some of its positions round."""
     side = mixer.window
     padded = (length + (side - 1)) // side * side
     shift = (padded > (0 if mixer.pads_small_maps else side)).to(np.int64) * mixer.shift
@@ -101,7 +101,7 @@ def _window_axis(graph: Graph, length: Value, mixer: parts.WindowMixer) -> Axis:
 
 
 def _window_masks(table: Tensor, side: int, shift: int) -> np.ndarray:
-    """(heads, 4, tokens, tokens), for a window that wraps in no way, across, down, and in both."""
+    """Returns (heads, 4, tokens, tokens) masks, for a window that wraps in no way, across, down, and in both."""
     y, x = np.divmod(np.arange(side * side), side)
     cells = (y[:, None] - y + side - 1) * (2 * side - 1) + x[:, None] - x + side - 1
     down, across = ((position[:, None] >= side - shift) != (position >= side - shift) for position in (y, x))
@@ -110,7 +110,7 @@ def _window_masks(table: Tensor, side: int, shift: int) -> np.ndarray:
 
 
 def windows(graph: Graph, height: Value, width: Value, mixer: parts.WindowMixer) -> Tiling:
-    """Each window is a tile. Unshifted ones share one mask."""
+    """Tiles a map for window attention, with a tile for each window. Unshifted windows share one mask."""
     rows, columns = (_window_axis(graph, length, mixer) for length in (height, width))
     masks = [_window_masks(table, mixer.window, mixer.shift) for table in mixer.table.split(mixer.heads, 1)]
     if not mixer.shift:

@@ -1,7 +1,7 @@
-"""Fast paths that stand in for several modules at once.
+"""Fast paths that compute several modules at once.
 
 `describe` turns modules into typed parts, and is the only code that inspects them. Each fusion sees those parts and a
-`Mode`, and either runs or says why it will not. `plan` asks the fusions in turn, and falls back on the modules.
+`Mode`, and either runs or gives the reason why it cannot. `plan` tries the fusions in turn, and then the modules.
 """
 
 from .plan import PlanCache, run_blocks

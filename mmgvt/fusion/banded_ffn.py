@@ -1,11 +1,11 @@
-"""The FFN's own modules, run on a few rows at a time so that the hidden layer stays in a CPU's cache."""
+"""Runs the FFN's modules on a few rows at a time, so that the hidden layer stays in a CPU's cache."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from ..ops.mode import Mode
-from .base import eager_cpu_inference_refusal
+from .base import eager_cpu_unsupported_reason
 from .parts import Block, FFNHalf, opaque_reason
 from .slotwise import SlotwiseFusion
 
@@ -14,22 +14,19 @@ _ROWS_PER_HALO_ROW = 8  # in a band, at the least: each halo is computed twice
 
 
 class BandedFFN(SlotwiseFusion):
-    """Serves inference on a CPU, in any precision, and needs no kernels."""
+    """Serves inference on a CPU, in any precision, with no kernels. Each band has a halo of the rows that it reads."""
 
     name = 'FFN in bands'
 
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs eager inference on a CPU."""
-        return eager_cpu_inference_refusal(mode)
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
+        return eager_cpu_unsupported_reason(mode) or mode.inference_refusal()
 
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs to know how far the branch looks."""
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
         if block.ffn.reach is None:
-            return f'it is not known how far the FFN looks: {opaque_reason(block.ffn.norm, block.ffn.ffn)}'
+            return f'the receptive field of the FFN is not known: {opaque_reason(block.ffn.norm, block.ffn.ffn)}'
         return None
 
     def ffn_branch(self, half: FFNHalf, x: Tensor, mode: Mode) -> Tensor:
-        """Each band is computed with a halo of the rows that it looks at."""
         reach = half.reach or 0
         batch, height, width, _ = x.shape
         rows = max(1, _ROWS_PER_HALO_ROW * reach, HIDDEN_VALUES // (batch * width * half.hidden_channels))

@@ -1,4 +1,4 @@
-"""What every fusion of blocks provides."""
+"""The interface of a fusion, and helpers that several fusions share."""
 
 from __future__ import annotations
 
@@ -15,34 +15,29 @@ from ..ops.mode import Mode
 from .parts import Block
 
 MODULES = 'modules'  # the path of what no fusion takes
-REFERENCE = "backend='torch' is the plain reference"
+EAGER_ONLY = "backend='torch' runs only the eager modules"
 
-PreparedBlocks = Callable[[Tensor], Tensor]  # which draws the blocks' drop-path masks, and computes them
+PreparedBlocks = Callable[[Tensor], Tensor]  # draws the blocks' drop-path masks, and computes the blocks
 
 
-def autocast_if_it_pays(backend: str, x: Tensor) -> ContextManager[object]:
+def disable_slow_autocast(backend: str, x: Tensor) -> ContextManager[object]:
     """Switches autocast off where the modules between the CPU kernels would only emulate half precision."""
-    refusal = backends.autocast_refusal(Mode.of(backend, x))
-    if refusal is None:
+    reason = backends.slow_autocast_reason(Mode.of(backend, x))
+    if reason is None:
         return nullcontext()
-    choices.note('precision', 'float32', {'autocast': refusal})
+    choices.note('precision', 'float32', {'autocast': reason})
     return torch.autocast('cpu', enabled=False)
 
 
-def eager_cpu_refusal(mode: Mode) -> str | None:
-    """Why a shortcut that depends on the input's size cannot serve a call."""
+def eager_cpu_unsupported_reason(mode: Mode) -> str | None:
+    """Returns why a CPU path that branches on the input's size cannot serve a call, or None."""
     if mode.device != 'cpu':
         return f'the input is on {mode.device}'
     return mode.formula_reason() or ('the model is being compiled' if mode.compiling else None)
 
 
-def eager_cpu_inference_refusal(mode: Mode) -> str | None:
-    """The same, for one that has no backward pass."""
-    return eager_cpu_refusal(mode) or mode.inference_refusal()
-
-
-def alike_runs(forms: Sequence[object]) -> list[tuple[int, int]]:
-    """The start and the end of each run of equal neighbours."""
+def equal_runs(forms: Sequence[object]) -> list[tuple[int, int]]:
+    """Returns the start and the end of each run of equal neighbours in `forms`."""
     starts = [index for index in range(len(forms)) if index == 0 or forms[index] != forms[index - 1]]
     return list(zip(starts, [*starts[1:], len(forms)]))
 
@@ -53,17 +48,17 @@ class Fusion(ABC):
     name: str
 
     @abstractmethod
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """Why it cannot serve this call, whatever the block."""
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
+        """Returns why the fusion cannot serve a call in this mode, whatever the block, or None."""
 
     @abstractmethod
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """Why it cannot serve this block, in a mode that it has accepted."""
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
+        """Returns why the fusion cannot serve this block in a mode that it supports, or None."""
 
     @abstractmethod
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """Computes consecutive blocks that it has accepted, each with its own drop-path masks."""
+        """Computes consecutive blocks that the fusion supports, given each block's drop-path masks."""
 
     def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
-        """`run` for these blocks. A fusion may do here, once, the work that depends on no tensor's values."""
+        """Returns a function that runs these blocks. An override can do here what depends on no tensor's values."""
         return lambda x: self.run(blocks, [block.draw_masks(x) for block in blocks], x, mode)

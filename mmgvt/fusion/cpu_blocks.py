@@ -13,14 +13,14 @@ from ..ops.cpu.block_operator import fused_block, strips_to_map
 from ..ops.cpu.interface import Extent
 from ..ops.cpu.kernels import Call
 from ..ops.mode import Mode
-from .base import Fusion, alike_runs
-from .cpu_ffn import ffn_refusal
+from .base import Fusion, equal_runs
+from .cpu_ffn import ffn_unsupported_reason
 from .cpu_halves import CpuHalves
 from .cpu_parts import WIDEST_WINDOW, attention_of, ffn_of, gate_of, is_attention, mask_of, mixers_with_groups, norm_of
 from .parts import Block, first_opaque_reason
 
 
-def _run_alike(blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
+def _run_same_groups(blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
     extent, gate = Extent(x.shape[0], x.shape[1], x.shape[2]), None
     call, x = Call(extent, backends.cpu_precision(mode)), x.reshape(extent.tokens, blocks[0].mixer.groups, -1)
     for block, mask in zip(blocks, masks):
@@ -33,17 +33,15 @@ def _run_alike(blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tenso
 
 
 class CpuBlocks(Fusion):
-    """Serves training and inference. Consecutive blocks hand the map on in the kernels' own layout."""
+    """Serves training and inference, with one operator for each block. Blocks hand the map on as strips."""
 
     name = 'cpu fused blocks'
 
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs the CPU kernels and a float32 map."""
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
         return backends.cpu_layer_refusal(mode)
 
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs a plain transformer layer in each group."""
-        half, reason = block.mixer, first_opaque_reason(block) or ffn_refusal(block.ffn)
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
+        half, reason = block.mixer, first_opaque_reason(block) or ffn_unsupported_reason(block.ffn)
         if reason:
             return reason
         if not all([mixer is None or is_attention(mixer) for mixer in (half.local_mixer, half.global_mixer)]):
@@ -53,9 +51,9 @@ class CpuBlocks(Fusion):
         return 'the two halves differ in groups' if half.groups != block.ffn.groups else None
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """One operator for each block, and torch for the gates. Eager inference needs none, and works in place."""
-        if not CpuHalves().mode_refusal(mode) and not any(block.drop_path for block in blocks):
+        # Eager inference needs no operator, and `CpuHalves` works in place.
+        if not CpuHalves().mode_unsupported_reason(mode) and not any(block.drop_path for block in blocks):
             return CpuHalves().run(blocks, masks, x, mode)
-        for start, end in alike_runs([block.mixer.groups for block in blocks]):
-            x = _run_alike(blocks[start:end], masks[start:end], x, mode)
+        for start, end in equal_runs([block.mixer.groups for block in blocks]):
+            x = _run_same_groups(blocks[start:end], masks[start:end], x, mode)
         return x

@@ -13,8 +13,8 @@ from .parts import Block, FFNHalf, opaque_reason
 from .slotwise import SlotwiseFusion
 
 
-def ffn_refusal(half: FFNHalf) -> str | None:
-    """Why the kernels have no backward pass for this half."""
+def ffn_unsupported_reason(half: FFNHalf) -> str | None:
+    """Returns why the CPU kernels have no backward pass for this FFN half, or None."""
     if not (isinstance(half.norm, Norm) and isinstance(half.ffn, FeedForward)):
         return opaque_reason(half.norm, half.ffn)
     if not half.ffn.activation.is_gelu:
@@ -29,13 +29,11 @@ class CpuFFN(SlotwiseFusion):
 
     name = 'cpu fused FFN'
 
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs the CPU kernels and a float32 map."""
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
         return backends.cpu_layer_refusal(mode)
 
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs the plain norm and FFN, with their biases."""
-        return ffn_refusal(block.ffn)
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
+        return ffn_unsupported_reason(block.ffn)
 
     def ffn_half(self, half: FFNHalf, x: Tensor, mask: Tensor | None, mode: Mode) -> Tensor:
         assert isinstance(half.norm, Norm)

@@ -1,6 +1,6 @@
-"""Any base block by the CPU kernels, for inference: position convolutions, StarReLU, batch norms and all.
+"""Inference of any base block by the CPU kernels, with its position convolution, StarReLU or batch norm.
 
-A mixer that has no kernel is given its normalised groups, and computes them itself.
+A mixer that has no kernel is given its normalised groups, and its module computes them.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from ..ops.cpu import kernels, mixers
 from ..ops.cpu.block_operator import strips_to_map
 from ..ops.cpu.interface import NO_FFN, NO_LINEAR, NO_NORM, Extent
 from ..ops.cpu.kernels import Call
-from ..ops.cpu.maps import Scratch, as_rows, contiguous, empty, empty_strips, from_group, some_groups
+from ..ops.cpu.maps import Scratch, as_rows, contiguous, empty, empty_strips, from_group, slice_groups
 from ..ops.mode import Mode
 from ..ops.parameters import GELU, Linear, MaybeTensor, Norm
 from . import cpu_parts, parts
-from .base import Fusion, alike_runs, eager_cpu_inference_refusal
+from .base import Fusion, eager_cpu_unsupported_reason, equal_runs
 from .cpu_parts import linear_of, norm_of
 from .parts import Block, Opaque
 
@@ -42,19 +42,19 @@ class _Stream:
         self.gate: MaybeTensor = None
 
     def _add_position(self, conv: parts.Depthwise) -> None:
-        """A group at a time, since the convolution cannot work in place."""
-        layer, (placed,) = _depthwise_of(conv, adds_its_input=True), self.scratch.strips(1, self.width)
+        """Adds the position convolution a group at a time, since that kernel cannot work in place."""
+        layer, (convolved,) = _depthwise_of(conv, adds_its_input=True), self.scratch.strips(1, self.width)
         for group in range(self.groups):
-            x, gate = (some_groups(each, slice(group, group + 1)) for each in (self.x, self.gate))
-            kernels.depthwise(self.extent, x=x, gate=gate, layer=from_group(layer, group, self.groups), out=placed)
-            self.out[group] = placed[0]
+            x, gate = (slice_groups(each, slice(group, group + 1)) for each in (self.x, self.gate))
+            kernels.depthwise(self.extent, x=x, gate=gate, layer=from_group(layer, group, self.groups), out=convolved)
+            self.out[group] = convolved[0]
         self.x, self.gate = self.out, None
 
-    def _mix(self, norm: Norm, mixer: parts.Mixer, own: slice, scale: MaybeTensor) -> tuple[Tensor, Linear]:
-        """The mixed map of some groups, and the projection that it still needs."""
-        x, gate, groups = some_groups(self.x, own), some_groups(self.gate, own), own.stop - own.start
+    def _mix(self, norm: Norm, mixer: parts.Mixer, span: slice, scale: MaybeTensor) -> tuple[Tensor, Linear]:
+        """Returns the mixed map of the groups in `span`, and the projection that it still needs."""
+        x, gate, groups = slice_groups(self.x, span), slice_groups(self.gate, span), span.stop - span.start
         if cpu_parts.is_attention(mixer):
-            attention = cpu_parts.attention_of(mixer, own, scale)
+            attention = cpu_parts.attention_of(mixer, span, scale)
             return mixers.forward(self.call, x, gate, norm, attention, self.scratch)[0], attention.projection
         begin = partial(kernels.norm_linear, self.call, x=x, gate=gate, norm=norm)
         if isinstance(mixer, Opaque) and isinstance(mixer.layers, parts.SeparableMixer):
@@ -69,35 +69,37 @@ class _Stream:
         return as_rows(branch if scale is None else branch * scale, groups, self.width), NO_LINEAR
 
     def _add_conv_ffn(self, half: parts.FFNHalf, layers: parts.ConvFeedForward, mean: Tensor) -> None:
-        """A group at a time, so that the hidden layer takes little memory."""
+        """Adds STViT's FFN a group at a time, so that the hidden layer takes little memory."""
         norm, fc1, fc2 = norm_of(half.norm), linear_of(layers.fc1), linear_of(layers.fc2, half.layer_scale)
         conv, scale = _depthwise_of(layers.conv, adds_its_input=True), contiguous(half.shortcut_scale)
         call, (hidden, mixed) = self.call, self.scratch.strips(1, *[layers.fc2.weight.shape[1]] * 2)
         for group, (y, y_mean) in enumerate(zip(self.out.split(1), mean.split(1, 1))):
-            own = partial(from_group, first=group, groups=self.groups)
-            kernels.norm_linear(call, x=y, norm=own(norm), linear=own(fc1), activation=GELU, out=hidden)
-            kernels.depthwise(self.extent, x=hidden, layer=own(conv), out=mixed)
-            kernels.projection_ffn(call, x=y, mixed=mixed, projection=own(fc2), scale1=own(scale), out=y, mean=y_mean)
+            select = partial(from_group, first=group, groups=self.groups)
+            kernels.norm_linear(call, x=y, norm=select(norm), linear=select(fc1), activation=GELU, out=hidden)
+            kernels.depthwise(self.extent, x=hidden, layer=select(conv), out=mixed)
+            kernels.projection_ffn(
+                call, x=y, mixed=mixed, projection=select(fc2), scale1=select(scale), out=y, mean=y_mean
+            )
 
     def run(self, block: Block) -> None:
         half, mean = block.mixer, empty(self.extent.images, self.groups, self.width)
         if half.position is not None and isinstance(half.position.layers, parts.Depthwise):
             self._add_position(half.position.layers)
-        is_whole = not isinstance(block.ffn.ffn, Opaque)  # so that one kernel does all that follows the mixer
+        is_whole = not isinstance(block.ffn.ffn, Opaque)  # then one kernel does all that follows the mixer
         norm2, ffn = (norm_of(block.ffn.norm), cpu_parts.ffn_of(block.ffn)) if is_whole else (NO_NORM, NO_FFN)
         for mixer, groups, layer_scale in cpu_parts.mixers_with_groups(half):
-            own = partial(from_group, first=groups.start, groups=self.groups)
-            mixed, projection = self._mix(own(norm_of(half.norm)), mixer, groups, layer_scale)
+            select = partial(from_group, first=groups.start, groups=self.groups)
+            mixed, projection = self._mix(select(norm_of(half.norm)), mixer, groups, layer_scale)
             kernels.projection_ffn(
                 self.call,
-                x=some_groups(self.x, groups),
-                gate=some_groups(self.gate, groups),
+                x=slice_groups(self.x, groups),
+                gate=slice_groups(self.gate, groups),
                 mixed=mixed,
                 projection=projection,
-                scale1=own(contiguous(half.shortcut_scale)),
-                norm=own(norm2),
-                ffn=own(ffn),
-                scale2=own(contiguous(block.ffn.shortcut_scale)) if is_whole else None,
+                scale1=select(contiguous(half.shortcut_scale)),
+                norm=select(norm2),
+                ffn=select(ffn),
+                scale2=select(contiguous(block.ffn.shortcut_scale)) if is_whole else None,
                 out=self.out[groups],
                 mean=mean[:, groups] if is_whole else None,
             )
@@ -115,21 +117,18 @@ class CpuHalves(Fusion):
 
     name = 'cpu fused halves'
 
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs the CPU kernels, a float32 map, and nothing that would record its operators."""
-        reason = backends.cpu_layer_refusal(mode) or eager_cpu_inference_refusal(mode)
-        return reason or ('a dispatch mode is watching' if torch._C._len_torch_dispatch_stack() else None)
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
+        reason = backends.cpu_layer_refusal(mode) or eager_cpu_unsupported_reason(mode) or mode.inference_refusal()
+        return reason or ('a TorchDispatchMode is active' if torch._C._len_torch_dispatch_stack() else None)
 
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs to know every slot but the mixers."""
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
         reason = parts.unknown_reason(block.mixer.position, block.mixer.norm, block.ffn.norm, block.ffn.ffn, block.gate)
         if reason or block.drop_path:
             return reason or 'the block is training with drop path'
         return 'the two halves differ in groups' if block.mixer.groups != block.ffn.groups else None
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """The masks are all None, since it refuses drop path."""
-        for start, end in alike_runs([block.mixer.groups for block in blocks]):
+        for start, end in equal_runs([block.mixer.groups for block in blocks]):
             stream = _Stream(x, blocks[start].mixer.groups, mode)
             for block in blocks[start:end]:
                 stream.run(block)

@@ -1,4 +1,4 @@
-"""From a block's typed parts to the arguments of the CPU kernels."""
+"""Turns a block's typed parts into the contiguous arguments of the CPU kernels."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ Attention = (parts.NeighborhoodMixer, parts.WindowMixer, parts.DenseMixer)
 
 
 def is_attention(mixer: parts.Mixer | None) -> bool:
-    """Whether the kernels have it."""
+    """Returns whether the mixer is a kind of attention that the CPU kernels compute."""
     return isinstance(mixer, Attention) and not (isinstance(mixer, parts.WindowMixer) and mixer.window > WIDEST_WINDOW)
 
 
 def linear_of(layer: Linear | parts.Depthwise, layer_scale: MaybeTensor = None) -> Linear:
-    """A layer scale goes into the branch's last layer, so that autograd sees to its gradient."""
+    """Returns the layer with `layer_scale` multiplied into it, so that autograd gives the scale its gradient."""
     if layer_scale is None:
         return Linear(layer.weight.contiguous(), contiguous(layer.bias))
     weight = (layer.weight * layer_scale[:, None]).contiguous()
@@ -31,7 +31,7 @@ def linear_of(layer: Linear | parts.Depthwise, layer_scale: MaybeTensor = None) 
 
 
 def norm_of(norm: Norm | parts.Opaque) -> Norm:
-    """Of a LayerNorm, or of a batch norm in evaluation mode."""
+    """Returns a LayerNorm, or a batch norm in evaluation mode folded into one weight and one bias."""
     if isinstance(norm, Norm):
         return Norm(norm.weight.contiguous(), contiguous(norm.bias), norm.eps)
     assert isinstance(norm.layers, parts.FixedNorm)
@@ -45,27 +45,27 @@ def activation_of(activation: Activation) -> Activation:
 
 
 def ffn_of(half: parts.FFNHalf) -> FeedForward:
-    """Its `ffn` is not opaque."""
+    """Returns the half's FFN, which must not be opaque, with the layer scale multiplied into fc2."""
     assert isinstance(half.ffn, FeedForward)
     fc1, fc2 = linear_of(half.ffn.fc1), linear_of(half.ffn.fc2, half.layer_scale)
     return FeedForward(fc1, activation_of(half.ffn.activation), fc2)
 
 
 def mixers_with_groups(half: parts.MixerHalf) -> list[tuple[parts.Mixer, slice, MaybeTensor]]:
-    """Each of the half's mixers, with its groups and its part of the layer scale."""
+    """Returns each of the half's mixers, with its groups and its part of the layer scale."""
     local, scale = half.groups - half.global_groups, half.layer_scale
     slots = (half.local_mixer, slice(0, local)), (half.global_mixer, slice(local, half.groups))
     return [
-        (mixer, own, None if scale is None else scale.reshape(half.groups, -1)[own].flatten())
-        for mixer, own in slots
+        (mixer, span, None if scale is None else scale.reshape(half.groups, -1)[span].flatten())
+        for mixer, span in slots
         if mixer is not None
     ]
 
 
-def attention_of(mixer: parts.Mixer, own: slice, layer_scale: MaybeTensor) -> mixers.MixerInputs:
-    """It must be one for which `is_attention` holds."""
+def attention_of(mixer: parts.Mixer, span: slice, layer_scale: MaybeTensor) -> mixers.MixerInputs:
+    """Returns the kernels' form of a mixer for which `is_attention` holds."""
     assert not isinstance(mixer, parts.Opaque)
-    groups, projection = own.stop - own.start, linear_of(mixer.proj, layer_scale)
+    groups, projection = span.stop - span.start, linear_of(mixer.proj, layer_scale)
     if isinstance(mixer, parts.DenseMixer):
         form = mixers.Form(mixers.DENSE, groups, mixer.heads, mixer.grid or 0, 0)
         return mixers.MixerInputs(form, linear_of(mixer.q), linear_of(mixer.kv), projection)
@@ -77,12 +77,11 @@ def attention_of(mixer: parts.Mixer, own: slice, layer_scale: MaybeTensor) -> mi
 
 
 def mask_of(mask: MaybeTensor) -> MaybeTensor:
-    """One factor for each image."""
     return None if mask is None else mask.flatten()
 
 
 def gate_of(gate: parts.Gate | parts.Opaque | None, mean: Tensor) -> MaybeTensor:
-    """(images, groups, width) factors, from means of that shape."""
+    """Returns the gate's (images, groups, width) factors, from means of that shape."""
     if gate is None:
         return None
     assert isinstance(gate, parts.Gate)

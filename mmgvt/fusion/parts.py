@@ -17,7 +17,7 @@ Layer = Callable[[Tensor], Tensor]
 
 
 class Opaque(NamedTuple):
-    """A slot that is none of a plain transformer's. Only its module can compute it, unless its `layers` are known."""
+    """A slot that a plain transformer does not have. Only its module can compute it, unless its `layers` are known."""
 
     module: Layer
     reason: str
@@ -34,7 +34,7 @@ class NeighborhoodMixer(NamedTuple):
     kernel_size: int
     dilation: int
     module: Layer
-    pads_small_maps: bool  # which makes no difference to the map that was described
+    pads_small_maps: bool  # the map that was described is too large for it to matter
 
 
 class WindowMixer(NamedTuple):
@@ -47,7 +47,7 @@ class WindowMixer(NamedTuple):
     window: int
     shift: int
     module: Layer
-    pads_small_maps: bool  # which makes no difference to the map that was described
+    pads_small_maps: bool  # the map that was described is too large for it to matter
 
 
 class DenseMixer(NamedTuple):
@@ -83,7 +83,7 @@ class FixedNorm(NamedTuple):
 
 
 class SeparableMixer(NamedTuple):
-    """proj(conv(star_relu(expand(x))))."""
+    """CAFormer's mixer, which computes proj(conv(star_relu(expand(x))))."""
 
     expand: Linear
     star_relu: Activation
@@ -92,7 +92,7 @@ class SeparableMixer(NamedTuple):
 
 
 class ConvFeedForward(NamedTuple):
-    """h = GELU(fc1(x)); then fc2(h + conv(h))."""
+    """STViT's FFN, which computes h = GELU(fc1(x)), and then fc2(h + conv(h))."""
 
     fc1: Linear
     conv: Depthwise
@@ -100,7 +100,7 @@ class ConvFeedForward(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """x * sigmoid(weight @ mean(x) + bias + GATE_OFFSET)."""
+    """The gate, which computes x * sigmoid(weight @ mean(x) + bias + GATE_OFFSET)."""
 
     weight: Tensor
     bias: Tensor
@@ -108,7 +108,7 @@ class Gate(NamedTuple):
 
 
 class MixerHalf(NamedTuple):
-    """x += position(x); then shortcut_scale * x + layer_scale * mask * mixers(norm(x))."""
+    """A block's first half: x += position(x), and then shortcut_scale * x + layer_scale * mask * mixers(norm(x))."""
 
     groups: int
     global_groups: int  # the last ones
@@ -122,7 +122,7 @@ class MixerHalf(NamedTuple):
 
 
 class FFNHalf(NamedTuple):
-    """shortcut_scale * x + layer_scale * mask * ffn(norm(x))."""
+    """A block's second half: shortcut_scale * x + layer_scale * mask * ffn(norm(x))."""
 
     groups: int
     norm: Norm | Opaque
@@ -131,13 +131,12 @@ class FFNHalf(NamedTuple):
     shortcut_scale: Tensor | None
     norm_module: Layer
     ffn_module: Layer
-    # How many rows up and down the branch looks, if it is wholly made of layers known to look no further.
-    reach: int | None
+    reach: int | None  # how many rows up and down an output depends on, or None if that is not known
     hidden_channels: int  # of all groups; 0 if `reach` is None
 
 
 class Block(NamedTuple):
-    """The two halves, then the gate."""
+    """A `GroupedBlock`: the two halves, and then the gate."""
 
     mixer: MixerHalf
     ffn: FFNHalf
@@ -165,7 +164,7 @@ class Resampler(NamedTuple):
 
 
 def opaque_reason(*parts: object) -> str | None:
-    """The reason of the first of `parts` that is opaque, if any is."""
+    """Returns the reason of the first of `parts` that is opaque, or None."""
     for part in parts:
         if isinstance(part, Opaque):
             return part.reason
@@ -178,15 +177,15 @@ def _slots(block: Block) -> tuple[object, ...]:
 
 
 def first_opaque_reason(block: Block) -> str | None:
-    """`opaque_reason` of all the slots of a block."""
+    """Returns the reason of the block's first opaque slot, or None."""
     return opaque_reason(*_slots(block))
 
 
 def unknown_reason(*parts: object) -> str | None:
-    """As `opaque_reason`, but a slot whose layers are known does not count."""
+    """Returns the reason of the first of `parts` that is opaque and whose layers are not known, or None."""
     return opaque_reason(*[part for part in parts if isinstance(part, Opaque) and part.layers is None])
 
 
 def runs_unknown_code(block: Block) -> bool:
-    """Whether computing the block may have any effect at all."""
+    """Returns whether the block has a slot whose module could have any side effect."""
     return unknown_reason(*_slots(block)) is not None

@@ -1,4 +1,4 @@
-"""Asks the fusions in turn, and runs the first that does not refuse, or else the modules themselves."""
+"""Runs each block by the first fusion that supports it, or else by its modules."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops import backends, choices
 from ..ops.mode import Mode
 from .banded_ffn import BandedFFN
-from .base import MODULES, REFERENCE, Fusion, PreparedBlocks, autocast_if_it_pays
+from .base import EAGER_ONLY, MODULES, Fusion, PreparedBlocks, disable_slow_autocast
 from .cpu_blocks import CpuBlocks
 from .cpu_ffn import CpuFFN
 from .cpu_halves import CpuHalves
@@ -22,29 +22,29 @@ from .triton_halves import TritonHalves
 FUSIONS: tuple[Fusion, ...] = (CpuBlocks(), CpuHalves(), CpuFFN(), TritonBlocks(), TritonHalves(), BandedFFN())
 
 
-class _Answer(NamedTuple):
-    """The fusion that takes a block, or None; and why each one before it refused."""
+class _Selection(NamedTuple):
+    """The fusion that takes a block, or None, and why each fusion before it could not."""
 
     fusion: Fusion | None
     block: Block | None
-    refusals: dict[str, str]
+    reasons: dict[str, str]
 
 
 class _Plan(NamedTuple):
     """How to compute some consecutive blocks that take one path."""
 
     path: str
-    refusals: list[dict[str, str]]  # for each block
-    compute: PreparedBlocks | None  # None for one block that its own module computes
+    reasons: list[dict[str, str]]  # for each block
+    compute: PreparedBlocks | None  # None for one block that its module computes
 
 
-class _KeptPlan(NamedTuple):
+class _CachedPlan(NamedTuple):
     plan: _Plan
-    circumstances: tuple[object, ...]
+    conditions: tuple[object, ...]
     snapshot: Snapshot
 
 
-class PlanCache(Dict[int, _KeptPlan]):
+class PlanCache(Dict[int, _CachedPlan]):
     """A stage's latest plans, by the index of their first block. It holds no copy of a weight.
 
     Describing the blocks in every call would take longer than a GPU needs to compute them. A plan is used again only if
@@ -55,56 +55,56 @@ class PlanCache(Dict[int, _KeptPlan]):
         return PlanCache, ()
 
 
-def _ask(module: nn.Module, x: Tensor, mode: Mode, mode_refusals: Sequence[str | None]) -> _Answer:
-    refusals: dict[str, str] = {}
+def _select_fusion(module: nn.Module, x: Tensor, mode: Mode, mode_reasons: Sequence[str | None]) -> _Selection:
+    reasons: dict[str, str] = {}
     block = None
-    for fusion, refusal in zip(FUSIONS, mode_refusals):
-        if refusal is None:
+    for fusion, reason in zip(FUSIONS, mode_reasons):
+        if reason is None:
             block = describe_block(module, x) if block is None else block
-            refusal = block.reason if isinstance(block, Opaque) else fusion.block_refusal(block, mode)
-        if refusal is None and isinstance(block, Block):
-            return _Answer(fusion, block, refusals)
-        refusals[fusion.name] = str(refusal)
-    return _Answer(None, None, refusals)
+            reason = block.reason if isinstance(block, Opaque) else fusion.block_unsupported_reason(block, mode)
+        if reason is None and isinstance(block, Block):
+            return _Selection(fusion, block, reasons)
+        reasons[fusion.name] = str(reason)
+    return _Selection(None, None, reasons)
 
 
-def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_refusals: Sequence[str | None]) -> _Plan:
+def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_reasons: Sequence[str | None]) -> _Plan:
     """Plans the first of `modules`, and as many of the next as take the same fusion."""
-    first = _ask(modules[0], x, mode, mode_refusals)
+    first = _select_fusion(modules[0], x, mode, mode_reasons)
     if first.fusion is None or first.block is None:
-        return _Plan(MODULES, [first.refusals], None)
-    blocks, refusals = [first.block], [first.refusals]
+        return _Plan(MODULES, [first.reasons], None)
+    blocks, reasons = [first.block], [first.reasons]
     for module in modules[1:]:
         if runs_unknown_code(blocks[-1]):
             break
-        answer = _ask(module, x, mode, mode_refusals)
-        if answer.fusion is not first.fusion or answer.block is None:
+        selection = _select_fusion(module, x, mode, mode_reasons)
+        if selection.fusion is not first.fusion or selection.block is None:
             break
-        blocks.append(answer.block)
-        refusals.append(answer.refusals)
-    return _Plan(first.fusion.name, refusals, first.fusion.prepare(blocks, mode))
+        blocks.append(selection.block)
+        reasons.append(selection.reasons)
+    return _Plan(first.fusion.name, reasons, first.fusion.prepare(blocks, mode))
 
 
 def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cache: PlanCache | None) -> _Plan:
     mode = backends.checked_mode(backend, x)
-    mode_refusals = [REFERENCE if backend == 'torch' else fusion.mode_refusal(mode) for fusion in FUSIONS]
+    mode_reasons = [EAGER_ONLY if backend == 'torch' else fusion.mode_unsupported_reason(mode) for fusion in FUSIONS]
     if cache is None:
-        return _new_plan(modules, x, mode, mode_refusals)
-    kept, circumstances = cache.get(index), (mode, *mode_refusals)
+        return _new_plan(modules, x, mode, mode_reasons)
+    cached, conditions = cache.get(index), (mode, *mode_reasons)
     # The block after a plan's last counts too, since an edit may let it join them.
     if (
-        kept
-        and kept.circumstances == circumstances
-        and kept.snapshot.matches(modules[: len(kept.plan.refusals) + 1], x)
+        cached
+        and cached.conditions == conditions
+        and cached.snapshot.matches(modules[: len(cached.plan.reasons) + 1], x)
     ):
-        return kept.plan
-    plan = _new_plan(modules, x, mode, mode_refusals)
-    for outdated in range(index, index + len(plan.refusals)):
+        return cached.plan
+    plan = _new_plan(modules, x, mode, mode_reasons)
+    for outdated in range(index, index + len(plan.reasons)):
         cache.pop(outdated, None)
     if plan.compute is not None:
-        snapshot = Snapshot(modules[: len(plan.refusals) + 1], x)
-        if snapshot.may_be_kept():
-            cache[index] = _KeptPlan(plan, circumstances, snapshot)
+        snapshot = Snapshot(modules[: len(plan.reasons) + 1], x)
+        if snapshot.is_cacheable():
+            cache[index] = _CachedPlan(plan, conditions, snapshot)
     return plan
 
 
@@ -113,14 +113,14 @@ def run_blocks(
 ) -> Tensor:
     """Computes consecutive blocks of a stage. `first_index` is the index of the first of them in that stage.
 
-    Code that we do not know may change anything, so after it has run the mode and the blocks are looked at afresh.
+    An unknown module may change anything, so the mode and the remaining blocks are examined again after it has run.
     """
-    with autocast_if_it_pays(backend, x):
+    with disable_slow_autocast(backend, x):
         start = 0
         while start < len(modules):
             plan = _plan(modules[start:], x, backend, first_index + start, cache)
-            for index, refusals in enumerate(plan.refusals, first_index + start):
-                choices.note(f'block {index}', plan.path, refusals)
+            for index, reasons in enumerate(plan.reasons, first_index + start):
+                choices.note(f'block {index}', plan.path, reasons)
             x = modules[start](x) if plan.compute is None else plan.compute(x)
-            start += len(plan.refusals)
+            start += len(plan.reasons)
     return x

@@ -17,7 +17,7 @@ from ..ops.triton.operators import Settings
 from ..ops.triton.packing import fused_blocks
 from ..ops.triton.probes import BLOCKS, Probe, probes_for
 from ..ops.triton.shapes import WIDEST_GROUP, Attention, Geometry
-from .base import Fusion, PreparedBlocks, alike_runs
+from .base import Fusion, PreparedBlocks, equal_runs
 from .parts import (
     Block,
     DenseMixer,
@@ -33,7 +33,7 @@ from .triton_packing import Pieces
 
 
 class _Form(NamedTuple):
-    """Blocks of one form can share a call."""
+    """The settings that consecutive blocks must share in order to run in one call."""
 
     geometry: Geometry
     mixer_eps: float
@@ -44,7 +44,7 @@ class _Form(NamedTuple):
 
 
 def local_attention_of(mixer: NeighborhoodMixer | WindowMixer, groups: int) -> tuple[Attention, int]:
-    """The mixer as the kernels take it, with its dilation or shift."""
+    """Returns the mixer's sizes as the kernels take them, and its dilation or shift."""
     head_size = mixer.proj.weight.shape[1] // mixer.heads
     if isinstance(mixer, WindowMixer):
         return Attention(groups, 0, mixer.heads, head_size, mixer.window, windows=1, grid=0), mixer.shift
@@ -62,7 +62,7 @@ def _attention_of(half: MixerHalf) -> tuple[Attention, int]:
     return attention, step
 
 
-def _mixer_refusal(half: MixerHalf) -> str | None:
+def _mixer_unsupported_reason(half: MixerHalf) -> str | None:
     local, global_ = half.local_mixer, half.global_mixer
     if isinstance(local, DenseMixer):
         return 'the local mixer is ViT attention'
@@ -71,11 +71,13 @@ def _mixer_refusal(half: MixerHalf) -> str | None:
             return "the global mixer is not ViT attention at the groups' width"
         if isinstance(local, (NeighborhoodMixer, WindowMixer)) and local.heads != global_.heads:
             return 'the two mixers differ in heads'
-    return 'the mixer scales its shortcut' if half.shortcut_scale is not None else _attention_of(half)[0].refusal()
+    if half.shortcut_scale is not None:
+        return 'the mixer scales its shortcut'
+    return _attention_of(half)[0].unsupported_reason()
 
 
-def ffn_refusal(half: FFNHalf) -> str | None:
-    """Why the kernels cannot take this half."""
+def ffn_unsupported_reason(half: FFNHalf) -> str | None:
+    """Returns why the Triton kernels cannot take this FFN half, or None."""
     if not (isinstance(half.norm, Norm) and isinstance(half.ffn, FeedForward)):
         return opaque_reason(half.norm, half.ffn)
     return f'its groups are wider than {WIDEST_GROUP}' if half.ffn.fc1.weight.shape[1] > WIDEST_GROUP else None
@@ -100,20 +102,20 @@ def _step(block: Block, with_mixer: bool) -> int:
 
 
 def block_probes(block: Block, mode: Mode, with_mixer: bool) -> list[Probe]:
-    """The probes that cover every kernel variant which `FusedRun` may launch for this block."""
+    """Returns the probes that cover every kernel variant which `FusedRun` may launch for this block."""
     form, step = _form(block, mode, with_mixer), _step(block, with_mixer)
     sizes = form.geometry.to_ints()
     return probes_for(BLOCKS, sizes, mode.compute_dtype, mode.dtype, form.training, step, form.scaled, form.gated)
 
 
-def structure_refusal(block: Block) -> str | None:
-    """Why the kernels cannot take the whole block: they need NAT or Swin, no opaque slot, and narrow enough groups."""
-    reason = first_opaque_reason(block) or ffn_refusal(block.ffn) or _mixer_refusal(block.mixer)
+def structure_unsupported_reason(block: Block) -> str | None:
+    """Returns why the kernels cannot take the whole block. They need NAT or Swin, no opaque slot, and narrow groups."""
+    reason = first_opaque_reason(block) or ffn_unsupported_reason(block.ffn) or _mixer_unsupported_reason(block.mixer)
     return reason or ('the two halves differ in groups' if block.mixer.groups != block.ffn.groups else None)
 
 
 def _stacked(masks: Sequence[Tensor | None]) -> Tensor | None:
-    """A row for each mask, with ones for those that are None. None if all are."""
+    """Stacks the masks as rows, with ones for those that are None. Returns None if all are."""
     present = [mask for mask in masks if mask is not None]
     if not present:
         return None
@@ -138,7 +140,7 @@ class FusedRun:
     def run(self, masks: Sequence[DropPathMasks], x: Tensor) -> Tensor:
         """Computes the blocks with the given drop-path masks."""
         stacked = _stacked([each for mask in masks for each in (mask.mixer if self._with_mixer else None, mask.ffn)])
-        return fused_blocks(x, *self._pieces.now(), stacked, self._settings)
+        return fused_blocks(x, *self._pieces.tensors(), stacked, self._settings)
 
     def draw_and_run(self, x: Tensor) -> Tensor:
         """Computes the blocks with the masks that their `draw_masks` would give, in fewer launches."""
@@ -151,11 +153,11 @@ class FusedRun:
                 if keep_rate < 1:
                     pair.bernoulli_(keep_rate)
             masks = masks.div_(self._keep_rates_on_device).flatten(0, 1)
-        return fused_blocks(x, *self._pieces.now(), masks, self._settings)
+        return fused_blocks(x, *self._pieces.tensors(), masks, self._settings)
 
 
 def _runs(blocks: Sequence[Block], mode: Mode) -> list[tuple[slice, FusedRun]]:
-    spans = [slice(*span) for span in alike_runs([_form(block, mode, with_mixer=True) for block in blocks])]
+    spans = [slice(*span) for span in equal_runs([_form(block, mode, with_mixer=True) for block in blocks])]
     return [(span, FusedRun(blocks[span], mode, with_mixer=True)) for span in spans]
 
 
@@ -164,16 +166,14 @@ class TritonBlocks(Fusion):
 
     name = 'triton fused blocks'
 
-    def mode_refusal(self, mode: Mode) -> str | None:
-        """It needs the Triton kernels and half precision."""
-        return backends.triton_layer_refusal(mode)
+    def mode_unsupported_reason(self, mode: Mode) -> str | None:
+        return backends.triton_layer_unsupported_reason(mode)
 
-    def block_refusal(self, block: Block, mode: Mode) -> str | None:
-        """It needs a structure that the kernels have, and their self-test for that structure."""
-        return structure_refusal(block) or backends.self_test_refusal(mode, block_probes(block, mode, with_mixer=True))
+    def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
+        reason = structure_unsupported_reason(block)
+        return reason or backends.self_test_failure(mode, block_probes(block, mode, with_mixer=True))
 
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        """Calls one operator for each run of blocks of one form."""
         for span, run in _runs(blocks, mode):
             x = run.run(masks[span], x)
         return x

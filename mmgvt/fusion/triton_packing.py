@@ -16,12 +16,12 @@ Piece = Union[Tensor, Callable[[], Tensor]]  # a parameter, or a function that d
 
 
 def bias_of(layer: Linear | Norm) -> Tensor:
-    """The layer's bias, or zeros if it has none."""
+    """Returns the layer's bias, or zeros if it has none."""
     return layer.weight.new_zeros(layer.weight.shape[0]) if layer.bias is None else layer.bias
 
 
 def table_of(mixer: NeighborhoodMixer | WindowMixer) -> Tensor:
-    """The mixer's position bias, as (groups * heads, entries)."""
+    """Returns the mixer's position bias as (groups * heads, entries)."""
     return mixer.table.t() if isinstance(mixer, WindowMixer) else mixer.table.flatten(1)
 
 
@@ -38,7 +38,7 @@ def _interleave(q: Piece, kv: Piece, groups: int) -> Tensor:
 
 
 def _interleaved(q: Piece, kv: Piece, groups: int) -> list[Piece]:
-    """Each global group's q and kv side by side, as a local group's qkv is."""
+    """Returns pieces that put each global group's q and kv side by side, as in a local group's qkv."""
     return [q, kv] if groups == 1 else [partial(_interleave, q, kv, groups)]
 
 
@@ -47,7 +47,7 @@ def _for_each_unit(scalars: Tensor, hidden: int) -> Tensor:
 
 
 def _mixer_pieces(half: MixerHalf) -> tuple[list[Piece], list[Piece]]:
-    """The mixer's part of a block's `linears` and `vectors`."""
+    """Returns the mixer's part of a block's `linears` and `vectors`."""
     local, global_, norm = half.local_mixer, half.global_mixer, half.norm
     assert isinstance(norm, Norm)
     qkv_weights: list[Piece] = []
@@ -63,7 +63,7 @@ def _mixer_pieces(half: MixerHalf) -> tuple[list[Piece], list[Piece]]:
 
 
 def _ffn_pieces(half: FFNHalf) -> tuple[list[Piece], list[Piece]]:
-    """The FFN's part of a block's `linears` and `vectors`."""
+    """Returns the FFN's part of a block's `linears` and `vectors`."""
     norm, ffn = half.norm, half.ffn
     assert isinstance(norm, Norm) and isinstance(ffn, FeedForward)
     star = [partial(_for_each_unit, x, ffn.fc2.weight.shape[1]) for x in ffn.activation[:2] if x is not None]
@@ -73,7 +73,7 @@ def _ffn_pieces(half: FFNHalf) -> tuple[list[Piece], list[Piece]]:
 
 
 def _layer_scales(block: Block, with_mixer: bool) -> list[Piece]:
-    """Both of them or neither, with ones for one that the block lacks."""
+    """Returns both of the block's layer scales, with ones for one that it lacks, or nothing if it has neither."""
     scales = block.mixer.layer_scale if with_mixer else None, block.ffn.layer_scale
     present = [scale for scale in scales if scale is not None]
     return [partial(torch.ones_like, present[0]) if scale is None else scale for scale in scales] if present else []
@@ -104,12 +104,12 @@ class Pieces:
         self._counts = [len(group) for group in groups]
         self._layout: Layout | None = None
 
-    def now(self) -> tuple[list[Tensor], Layout]:
-        """The tensors as they are in this call, and their layout."""
+    def tensors(self) -> tuple[list[Tensor], Layout]:
+        """Returns the tensors as they are in this call, and their layout."""
         tensors: list[Any] = list(self._pieces)
         for index in self._derived:
             tensors[index] = tensors[index]()
         if self._layout is None:
-            ends = [sum(self._counts[: place + 1]) for place in range(len(self._counts))]
+            ends = [sum(self._counts[: index + 1]) for index in range(len(self._counts))]
             self._layout = Layout(*[tensors[end - count : end] for count, end in zip(self._counts, ends)])
         return tensors, self._layout

@@ -14,21 +14,22 @@ from ..ops.triton.probes import ATTENTION, Probe, probes_for
 from ..ops.triton.shapes import Attention
 from .describe import describe_block
 from .parts import Opaque
-from .triton_blocks import block_probes, structure_refusal
+from .triton_blocks import block_probes, structure_unsupported_reason
 from .triton_halves import half_probes
 
 _LARGE_SIDE = 1 << 16  # of a map that no mixer pads
 
 
 def _neighborhood_probes(block: GroupedBlock, mode: Mode) -> list[Probe]:
-    """Those of a NAT mixer that its own module computes, and whose attention finds its kernel by itself."""
+    """Returns the probes of a NAT mixer that runs as a module, where attention chooses its kernel by itself."""
     mixer = block.local_mixer
     if not isinstance(mixer, NeighborhoodMixer):
         return []
     head_size = block.spec.channels // block.mixer_groups // mixer.heads
     attention = Attention(block.local_groups, 0, mixer.heads, head_size, mixer.kernel_size, windows=0, grid=0)
-    dtype = mode.compute_dtype
-    return [] if attention.refusal() else probes_for(ATTENTION, attention, dtype, dtype, mode.gradients, mixer.dilation)
+    if attention.unsupported_reason():
+        return []
+    return probes_for(ATTENTION, attention, mode.compute_dtype, mode.compute_dtype, mode.gradients, mixer.dilation)
 
 
 def _probes_of_block(block: GroupedBlock, dtype: torch.dtype, training: bool) -> list[Probe]:
@@ -39,12 +40,12 @@ def _probes_of_block(block: GroupedBlock, dtype: torch.dtype, training: bool) ->
     if isinstance(described, Opaque):
         return _neighborhood_probes(block, mode)
     described = described._replace(drop_path=0.0)  # the block may not be in the mode in which it will run
-    if structure_refusal(described) is None:
+    if structure_unsupported_reason(described) is None:
         return block_probes(described, mode, with_mixer=True)
     return [*half_probes(described, mode), *_neighborhood_probes(block, mode)]
 
 
 def probes_of(modules: Iterable[nn.Module], dtype: torch.dtype, training: bool) -> list[Probe]:
-    """The probes for every block within `modules`, under autocast to `dtype`. They may be on the meta device."""
+    """Returns the probes of every block within `modules`, under autocast to `dtype`. The meta device will do."""
     blocks = [block for module in modules for block in module.modules() if isinstance(block, GroupedBlock)]
     return list(dict.fromkeys(probe for block in blocks for probe in _probes_of_block(block, dtype, training)))

@@ -4,7 +4,7 @@ from .attention import GlobalAttention
 from .backend import HasBackend, set_backend
 from .ffn import FFN
 from .gate import Gate
-from .grouped import DepthwiseConv, GroupedLinear, GroupedNorm, draw_at_unit_gain, normal_parameter, split_groups
+from .grouped import DepthwiseConv, GroupedLinear, GroupedNorm, init_unit_gain, normal_parameter, split_groups
 from .residual import add_branch, drop_path_masks
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     'GroupedNorm',
     'HasBackend',
     'add_branch',
-    'draw_at_unit_gain',
+    'init_unit_gain',
     'drop_path_masks',
     'normal_parameter',
     'set_backend',

@@ -10,7 +10,7 @@ from .grouped import GroupedLinear
 
 
 class GlobalAttention(HasBackend, nn.Module):
-    """Every token is a query. Keys and values come from the map averaged down to `grid` x `grid`, unless None."""
+    """ViT attention whose keys and values come from the map averaged down to `grid` x `grid`, unless that is None."""
 
     def __init__(
         self,
@@ -30,7 +30,7 @@ class GlobalAttention(HasBackend, nn.Module):
         self.proj = GroupedLinear(groups, inner, width, proj_bias)
 
     def attend(self, x: Tensor) -> Tensor:
-        """The attention, before the output projection."""
+        """Returns the attention's output, before the output projection."""
         k, v = self.kv(ops.pool_to_grid(x, self.grid)).split(self.heads * self.head_size, 4)
         q, k, v = (
             part.reshape(x.shape[0], part.shape[1] * part.shape[2], self.groups, self.heads, self.head_size)
@@ -40,10 +40,9 @@ class GlobalAttention(HasBackend, nn.Module):
         return mixed.reshape(*x.shape[:4], self.heads * self.head_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, groups, width) to the same."""
         return self.proj(self.attend(x))
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
+        """Returns the multiply-accumulates of a call on `x`, without those of this module's children."""
         keys = min(x.shape[1], self.grid or x.shape[1]) * min(x.shape[2], self.grid or x.shape[2])
         return 2 * x.shape[:4].numel() * keys * self.heads * self.head_size

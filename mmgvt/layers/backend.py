@@ -6,13 +6,13 @@ from torch import nn
 
 
 class HasBackend:
-    """A module that passes `self.backend` on. One that is added to a built model runs in plain torch until told."""
+    """A mixin for modules that pass `self.backend` on. One added to a built model is eager until `set_backend`."""
 
     backend = 'torch'
 
 
 def set_backend(model: nn.Module, backend: str) -> None:
-    """Tells every module in `model` that passes a backend on."""
+    """Sets the backend of every module in `model` that has one."""
     for module in model.modules():
         if isinstance(module, HasBackend):
             module.backend = backend

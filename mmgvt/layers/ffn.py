@@ -10,7 +10,7 @@ from .grouped import GroupedLinear
 
 
 class FFN(nn.Module):
-    """fc2(act(fc1(x))) per group. `output_act` adds the second activation of the paper's Eq. 8."""
+    """Computes fc2(act(fc1(x))) in each group. `output_act` adds the second activation of the paper's Eq. 8."""
 
     def __init__(
         self,
@@ -28,5 +28,4 @@ class FFN(nn.Module):
         self.output_act = act() if output_act else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., groups, width) to the same."""
         return self.output_act(self.fc2(self.act(self.fc1(x))))

@@ -20,13 +20,11 @@ class Gate(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
 
     def scale(self, mean: Tensor) -> Tensor:
-        """(B, C) means to (B, C) factors. The float32 bias keeps the sigmoid in float32 under autocast."""
+        """Returns (B, C) factors for (B, C) means. The float32 bias keeps the sigmoid in float32 under autocast."""
         return torch.sigmoid(F.linear(mean, self.weight) + (self.bias + GATE_OFFSET))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, C) to the same."""
         return x * self.scale(x.mean((1, 2)))[:, None, None]
 
     def extra_macs(self, x: Tensor) -> int:
-        """The multiply-accumulates of a call on `x`, beside those of this module's children."""
         return len(x) * self.weight.numel()

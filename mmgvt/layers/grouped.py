@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from .. import ops
 from .backend import HasBackend
 
-INITIAL_DEVIATION = 0.02
+INIT_STD = 0.02
 
 
 def split_groups(x: Tensor, groups: int) -> Tensor:
-    """(B, H, W, C) to (B, H, W, groups, C / groups)."""
+    """Reshapes (B, H, W, C) to (B, H, W, groups, C / groups)."""
     return x.reshape(*x.shape[:3], groups, x.shape[3] // groups)
 
 
 def normal_parameter(*size: int) -> nn.Parameter:
-    """Initial weights. The base blocks cut this distribution at 100 standard deviations, which is no cut at all."""
-    return nn.Parameter(torch.empty(size).normal_(std=INITIAL_DEVIATION))
+    """Returns a normally distributed parameter. The originals truncate at 100 deviations, which changes nothing."""
+    return nn.Parameter(torch.empty(size).normal_(std=INIT_STD))
 
 
 class GroupedLinear(HasBackend, nn.Module):
@@ -32,15 +32,14 @@ class GroupedLinear(HasBackend, nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups * out_features)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., groups, in_features) to (..., groups, out_features)."""
+        """Maps (..., groups, in_features) to (..., groups, out_features)."""
         return ops.grouped_linear(x, self.weight, self.bias, self.groups, self.backend)
 
     def extra_repr(self) -> str:
-        """The sizes that printing shows."""
         return f'{self.groups} x ({self.in_features} -> {self.out_features}), bias={self.bias is not None}'
 
 
-def draw_at_unit_gain(module: nn.Module) -> None:
+def init_unit_gain(module: nn.Module) -> None:
     """Redraws each grouped linear layer to keep its input's variance. A deviation of 0.02 silences a narrow group."""
     for layer in module.modules():
         if isinstance(layer, GroupedLinear):
@@ -48,7 +47,7 @@ def draw_at_unit_gain(module: nn.Module) -> None:
 
 
 class GroupedNorm(nn.Module):
-    """A LayerNorm over each group's own channels."""
+    """A LayerNorm over each group's channels of (..., groups, width)."""
 
     def __init__(self, groups: int, width: int, eps: float = 1e-5, bias: bool = True) -> None:
         super().__init__()
@@ -57,24 +56,21 @@ class GroupedNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups * width)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., groups, width) to the same."""
         if self.groups == 1:
             return F.layer_norm(x, (self.width,), self.weight, self.bias, self.eps)
         x, weight = F.layer_norm(x, (self.width,), eps=self.eps), self.weight.view(self.groups, -1)
         return x * weight if self.bias is None else torch.addcmul(self.bias.view(self.groups, -1), x, weight)
 
     def extra_repr(self) -> str:
-        """The settings that printing shows."""
         return f'{self.groups} x {self.width}, eps={self.eps}'
 
 
 class DepthwiseConv(nn.Conv2d):
-    """On (B, H, W, C) or (B, H, W, groups, c). It mixes no channels, so it is grouped as it stands."""
+    """A depthwise convolution of (B, H, W, C) or (B, H, W, groups, c). It mixes no channels, and so no groups."""
 
     def __init__(self, channels: int, kernel_size: int, bias: bool = True) -> None:
         super().__init__(channels, channels, kernel_size, padding=kernel_size // 2, groups=channels, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The output has the input's shape."""
         planes = x.reshape(*x.shape[:3], self.in_channels).contiguous().permute(0, 3, 1, 2)
         return super().forward(planes).permute(0, 2, 3, 1).reshape(x.shape)

@@ -1,4 +1,4 @@
-"""Adding a branch to its shortcut."""
+"""Drop path, and the sum of a branch and its shortcut."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 def drop_path_masks(x: Tensor, rate: float, count: int) -> tuple[Tensor, ...]:
-    """(B, 1, 1, 1) factors, each of which drops a branch for whole images and keeps its mean."""
+    """Draws `count` (B, 1, 1, 1) masks, each of which drops a branch for whole images and keeps its mean."""
     return x.new_empty(count, x.shape[0], 1, 1, 1).bernoulli_(1 - rate).div_(1 - rate).unbind()
 
 
 def add_branch(
     x: Tensor, branch: Tensor, shortcut_scale: Tensor | None, layer_scale: Tensor | None, mask: Tensor | None
 ) -> Tensor:
-    """shortcut_scale * x + layer_scale * mask * branch. A factor that is None counts as 1."""
+    """Returns shortcut_scale * x + layer_scale * mask * branch. A factor that is None counts as 1."""
     if shortcut_scale is not None:
         x = x * shortcut_scale
     factor = layer_scale if mask is None else mask if layer_scale is None else layer_scale * mask

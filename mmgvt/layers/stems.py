@@ -6,22 +6,20 @@ from torch import Tensor, nn
 
 from .. import ops
 from .backend import HasBackend
-from .grouped import INITIAL_DEVIATION
+from .grouped import INIT_STD
 
 
 class TokenNorm(nn.LayerNorm):
-    """Returns the parameters' precision, so that the shortcut stays in float32 under autocast."""
+    """A LayerNorm that returns its parameters' precision, so that the shortcut stays in float32 under autocast."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., C) to the same."""
         return super().forward(x.to(self.weight.dtype))
 
 
 class OutputNorm(HasBackend, nn.LayerNorm):
-    """NHWC to NCHW. The result is contiguous, because some of mmcv's operators read any tensor as if it were."""
+    """A LayerNorm from NHWC to NCHW. The result is contiguous, as some of mmcv's operators assume without checking."""
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, C) to (B, C, H, W)."""
         return ops.layer_norm_to_nchw(x, self.normalized_shape[0], self.weight, self.bias, self.eps, self.backend)
 
 
@@ -35,7 +33,7 @@ class ConvTokenizer(nn.Module):
         self.norm = TokenNorm(channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        """(B, in_channels, H, W) to (B, H / 4, W / 4, channels), rounded up."""
+        """Maps (B, in_channels, H, W) to (B, H / 4, W / 4, channels), rounded up."""
         channels_last = images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # vmap lacks `memory_format`
         x = self.conv2(self.conv1(channels_last))
         return self.norm(x.permute(0, 2, 3, 1))
@@ -50,7 +48,7 @@ class ConvDownsampler(nn.Module):
         self.norm = TokenNorm(2 * channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, C) to (B, H / 2, W / 2, 2 C), rounded up."""
+        """Maps (B, H, W, C) to (B, H / 2, W / 2, 2 C), rounded up."""
         return self.norm(self.reduction(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
 
@@ -63,7 +61,7 @@ class PatchEmbedding(nn.Module):
         self.norm = TokenNorm(channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        """(B, in_channels, H, W) to (B, H / 4, W / 4, channels), rounded up."""
+        """Maps (B, in_channels, H, W) to (B, H / 4, W / 4, channels), rounded up."""
         padded = ops.pad_to_multiple(images.permute(0, 2, 3, 1), 4).contiguous()
         return self.norm(self.conv1(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
@@ -75,10 +73,10 @@ class PatchMerging(nn.Module):
         super().__init__()
         self.norm = TokenNorm(4 * channels)
         self.reduction = nn.Linear(4 * channels, 2 * channels, bias=False)
-        nn.init.normal_(self.reduction.weight, std=INITIAL_DEVIATION)
+        nn.init.normal_(self.reduction.weight, std=INIT_STD)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, H, W, C) to (B, H / 2, W / 2, 2 C), rounded up."""
+        """Maps (B, H, W, C) to (B, H / 2, W / 2, 2 C), rounded up."""
         x = ops.pad_to_multiple(x, 2)
         batch, height, width, channels = x.shape
         cells = x.reshape(batch, height // 2, 2, width // 2, 2, channels).permute(0, 1, 3, 4, 2, 5)

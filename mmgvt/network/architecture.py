@@ -40,7 +40,7 @@ class Architecture:
         if block is not None:
             arguments.one_of('block', block, BLOCKS)
         structure = _structure(arch, block or DEFAULT_BLOCK)
-        given = _with_the_presets_own(arch, structure, {'block': block, **settings})
+        given = _merge_preset_settings(arch, structure, {'block': block, **settings})
         block = given.pop('block', DEFAULT_BLOCK)
         grouping, layer_scale = _take_grouping(given), given.pop('layer_scale', structure.get('layer_scale'))
         width = arguments.integer('embed_dims', structure['embed_dims'], 2, MAX_WIDTH)
@@ -68,7 +68,7 @@ class Architecture:
         return architecture
 
     def rough_parameters(self) -> int:
-        """Those of the blocks' matrices."""
+        """Counts the parameters in the blocks' matrices, which are nearly all of the network's."""
         grouping = self.grouping
         attention = 4 / (grouping.groups if grouping.group_attention else 1)
         ffn = 2 * self.mlp_ratio / (grouping.groups if grouping.group_ffn else 1)
@@ -76,11 +76,11 @@ class Architecture:
         return int((attention + ffn + grouping.rescale) * squares)
 
     def channels(self, stage: int) -> int:
-        """The width of a stage, counting from 0."""
+        """Returns the width of a stage, counting stages from 0."""
         return self.embed_dims * 2**stage
 
     def block_specs(self, stage: int, drop_path_rate: float) -> list[BlockSpec]:
-        """What each block of a stage is told. Drop path rises evenly over the whole network."""
+        """Returns the settings of each block of a stage. Drop path rises evenly over the whole network."""
         before, last = sum(self.depths[:stage]), sum(self.depths) - 1
         return [
             BlockSpec(
@@ -97,7 +97,7 @@ class Architecture:
         ]
 
     def to_dict(self) -> dict[str, object]:
-        """Every setting under its argument's name."""
+        """Returns every setting under its argument's name."""
         settings = asdict(self)
         nested = {**settings.pop('grouping'), **settings.pop('options')}
         return {**settings, **nested}
@@ -113,8 +113,8 @@ def _structure(arch: Arch, block: str) -> Mapping[str, object]:
     return known[arguments.one_of(f'arch (for block={block!r})', name, known)]
 
 
-def _with_the_presets_own(arch: Arch, structure: Mapping[str, object], given: Mapping[str, object]) -> dict[str, Any]:
-    """The given settings, and those that the preset fixes. The two must agree."""
+def _merge_preset_settings(arch: Arch, structure: Mapping[str, object], given: Mapping[str, object]) -> dict[str, Any]:
+    """Returns the given settings with those that the preset fixes, and raises if they disagree."""
     settings = {name: value for name, value in given.items() if value is not None or name not in _NONE_IS_THE_DEFAULT}
     for name in _NONE_IS_THE_DEFAULT:
         if name in structure and settings.setdefault(name, structure[name]) != structure[name]:
@@ -123,10 +123,10 @@ def _with_the_presets_own(arch: Arch, structure: Mapping[str, object], given: Ma
 
 
 def _take_grouping(settings: dict[str, Any]) -> Grouping:
-    own = {field.name: settings.pop(field.name) for field in fields(Grouping) if field.name in settings}
-    if own.get('groups') == 1:
-        own.setdefault('global_groups', 0)
-    return Grouping(**own)
+    grouping = {field.name: settings.pop(field.name) for field in fields(Grouping) if field.name in settings}
+    if grouping.get('groups') == 1:
+        grouping.setdefault('global_groups', 0)
+    return Grouping(**grouping)
 
 
 def _check_division(width: int, heads: tuple[int, ...], groups: int) -> None:

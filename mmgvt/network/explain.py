@@ -1,4 +1,4 @@
-"""Which path each part of a network takes, and why each faster one refused."""
+"""Reports which path each part of a network takes, and why each faster path could not serve it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .gvt import GVT
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it, or read `parts`: from 'stem', 'stage 1', ... to the choices that were made there, in order."""
+    """The result of `explain`. Print it, or read `parts`, which maps 'stem', 'stage 1', ... to their choices."""
 
     mode: Mode
     parts: dict[str, list[Choice]]
 
     def block_paths(self) -> list[list[str]]:
-        """For each stage, the path of each of its blocks."""
+        """Returns, for each stage, the path of each of its blocks."""
         stages = [found for name, found in self.parts.items() if name.rpartition(' ')[2].isdigit()]
         return [[choice.path for choice in found if _block_number(choice) is not None] for found in stages]
 
@@ -42,21 +42,21 @@ def _block_number(choice: Choice) -> int | None:
 
 
 def _lines(found: Sequence[Choice]) -> Iterator[str]:
-    """Blocks that chose alike share a line, and so do the calls of one operator."""
+    """Formats the choices. Blocks that chose alike share a line, and so do the calls of one operator."""
     alike: dict[tuple, list[int]] = {}
     for choice in found:
         number = _block_number(choice)
         key = (choice.subject if number is None else 'block', choice.path, tuple(choice.refusals.items()))
         alike.setdefault(key, []).extend([] if number is None else [number])
-    for (subject, path, refusals), numbers in alike.items():
+    for (subject, path, reasons), numbers in alike.items():
         if len(numbers) > 1:
             unbroken = numbers == list(range(numbers[0], numbers[-1] + 1))
             subject = f'blocks {numbers[0]}-{numbers[-1]}' if unbroken else f'blocks {", ".join(map(str, numbers))}'
         elif numbers:
             subject = f'block {numbers[0]}'
         yield f'{subject}: {path}'
-        for reason in dict.fromkeys(reason for _, reason in refusals):
-            yield f'  not {", ".join(name for name, own in refusals if own == reason)}: {reason}'
+        for reason in dict.fromkeys(reason for _, reason in reasons):
+            yield f'  not {", ".join(name for name, other in reasons if other == reason)}: {reason}'
 
 
 def _run_and_record(network: GVT, images: Tensor, prefix: str) -> dict[str, list[Choice]]:

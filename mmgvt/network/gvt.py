@@ -17,7 +17,7 @@ from ..blocks.swin import WindowMixer
 from ..layers.stems import STEMS, OutputNorm
 from ..ops import backends
 from ..utils import arguments
-from . import phases, presets, stamp
+from . import dilation, presets, stamp
 from .architecture import STAGES, Arch, Architecture
 from .stage import Stage
 
@@ -47,7 +47,7 @@ class GVT(layers.HasBackend, nn.Module):
             The default is 'unit-gain', but the ungrouped originals keep their authors' 'small'.
         small_maps: For a map that is smaller than a neighbourhood or a window: 'fit' these to it, or 'pad' it as the
             detectors and segmentors of NAT's and Swin's authors do. By default as in the checkpoint, or else 'fit'.
-        settings: The fields of `mmgvt.blocks.Grouping`, such as `groups`; the base block's own `Options`, such as
+        settings: The fields of `mmgvt.blocks.Grouping`, such as `groups`; the base block's `Options`, such as
             `kernel_size`; and `layer_scale`, in place of the preset's.
 
     Example:
@@ -98,7 +98,7 @@ class GVT(layers.HasBackend, nn.Module):
         for index, channels in zip(self.out_indices, self.out_channels):
             self.add_module(f'norm{index}', OutputNorm(channels))
         if init == 'unit-gain':
-            layers.draw_at_unit_gain(self.stages)
+            layers.init_unit_gain(self.stages)
         self._chosen_small_maps = small_maps and arguments.one_of('small_maps', small_maps, SMALL_MAPS)
         self.adopt_small_maps('fit')
         self._register_state_dict_hook(_write_stamp)
@@ -106,24 +106,24 @@ class GVT(layers.HasBackend, nn.Module):
         self.train()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        """One contiguous map for each of `out_indices`."""
+        """Returns one contiguous NCHW map for each of `out_indices`."""
         if not torch.jit.is_tracing() and (images.dim() != 4 or images.shape[1] != self.in_channels):
             raise ValueError(f'Expected (B, in_channels={self.in_channels}, H, W) images, got {tuple(images.shape)}')
         maps = enumerate(self.stage_outputs(images))
         return tuple(getattr(self, f'norm{index}')(x) for index, x in maps if index in self.out_indices)
 
     def stage_outputs(self, images: Tensor) -> Iterator[Tensor]:
-        """Each stage's NHWC map in turn, before its output norm."""
+        """Yields each stage's NHWC map in turn, before its output norm."""
         x, dilated_sizes = self.tokenize(images), []
         for index, stage in enumerate(self.stages):
             if index >= _FIRST_DILATED_STAGE[self.output_stride]:
                 dilated_sizes.append(x.shape[1:3])
-                x = phases.shifted_copies(x)
+                x = dilation.shifted_copies(x)
             x = stage(x)
-            yield phases.interleaved(x, dilated_sizes)
+            yield dilation.interleaved(x, dilated_sizes)
 
     def tokenize(self, images: Tensor) -> Tensor:
-        """The stem: from NCHW images to NHWC tokens at stride 4."""
+        """Runs the stem, from NCHW images to NHWC tokens at stride 4."""
         return fusion.run_stem(self.stem, images, self.backend)
 
     def set_backend(self, name: str) -> GVT:
@@ -140,10 +140,10 @@ class GVT(layers.HasBackend, nn.Module):
         arguments.one_of(f'backend (for block={self.architecture.block!r})', name, allowed)
         if name == 'natten' and isinstance(options, NATBlock.Options) and options.position == 'bias':
             backends.require(name, backends.NATTEN_HAS_NO_BIAS)
-        backends.require(name, backends.missing(name))
+        backends.require(name, backends.missing_reason(name))
 
     def train(self, mode: bool = True) -> GVT:
-        """As in any module, but frozen stages and, with `norm_eval`, batch norms stay in evaluation mode."""
+        """Sets the mode, but leaves frozen stages and, with `norm_eval`, batch norms in evaluation mode."""
         super().train(mode)
         if self.frozen_stages >= 0:
             norms = [getattr(self, f'norm{index}') for index in self.out_indices if index < self.frozen_stages]
@@ -156,7 +156,7 @@ class GVT(layers.HasBackend, nn.Module):
         return self
 
     def adopt_small_maps(self, rule: str) -> None:
-        """Takes the `small_maps` that some weights were trained with, unless the constructor was given its own."""
+        """Takes the `small_maps` that some weights were trained with, unless the constructor was given a value."""
         self.small_maps = self._chosen_small_maps or rule
         for module in self.modules():
             if isinstance(module, (NeighborhoodMixer, WindowMixer)):
@@ -168,13 +168,13 @@ class GVT(layers.HasBackend, nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def no_weight_decay(self) -> set[str]:
-        """The names of the norms, bias tables, gates' biases, shortcuts' scales and StarReLU's scalars."""
+        """Returns the names of the norms, bias tables, gates' biases, shortcuts' scales and StarReLU's scalars."""
         activations = tuple(f'{name}.' for name, module in self.named_modules() if isinstance(module, StarReLU))
         names = (name for name, _ in self.named_parameters())
         return {name for name in names if _NEVER_DECAYED.search(name) or name.startswith(activations)}
 
     def get_layer_depth(self, param_name: str, prefix: str = '') -> tuple[int, int]:
-        """(depth, number of depths) for layer-wise lr decay: the stem is 0, and output norms and heads come last."""
+        """Returns (depth, number of depths) for layer-wise lr decay. The stem is 0; output norms and heads are last."""
         depths = self.architecture.depths
         total = sum(depths) + 2
         if param_name.startswith(f'{prefix}stem.'):
@@ -196,7 +196,7 @@ def _output_stride(given: int | None, dilations: object) -> int:
         if dilations in (resnets, list(resnets)):
             raise ValueError(
                 f"dilations={resnets} is how a ResNet gets a stride of {stride}, but here it would only dilate NAT's "
-                f'neighbourhoods. Give output_stride={stride} in its place, or keep them and add output_stride=32.'
+                f'neighbourhoods. Give output_stride={stride} instead, or keep them and add output_stride=32.'
             )
     return 32
 

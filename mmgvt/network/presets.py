@@ -102,10 +102,10 @@ PAPER_COSTS = {
 
 
 def for_block(block: str) -> dict[str, Preset]:
-    """Every preset that a base block can be built with, by name."""
+    """Returns every preset that a base block can be built with, by name."""
     return {**STATED, **MATCHED.get(block, {}), **ORIGINALS}
 
 
 def is_preset(name: str) -> bool:
-    """Whether any base block has a preset of this name."""
+    """Returns whether any base block has a preset of this name."""
     return any(name.lower() in for_block(block) for block in MATCHED)

@@ -17,8 +17,8 @@ from ..ops.torch_state import is_compiling, is_transformed
 
 
 @contextmanager
-def _statistics_kept(norms: Sequence[_BatchNorm]) -> Iterator[None]:
-    """Recomputing a block must not count its batch a second time."""
+def _frozen_statistics(norms: Sequence[_BatchNorm]) -> Iterator[None]:
+    """Keeps batch norms from counting a batch a second time while their block is recomputed."""
     momenta = [norm.momentum for norm in norms]
     counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
     counts = [counter.clone() for counter in counters]
@@ -37,11 +37,11 @@ def _checkpointed(block: nn.Module, run: Callable[[Tensor], Tensor], x: Tensor) 
     norms = [module for module in block.modules() if isinstance(module, _BatchNorm)]
     if not norms:
         return checkpoint(run, x, use_reentrant=False)
-    return checkpoint(run, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(norms)))
+    return checkpoint(run, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _frozen_statistics(norms)))
 
 
 class Stage(HasBackend, nn.Module):
-    """Maps (B, H, W, C) maps. With `with_cp`, training stores only each block's input."""
+    """A downsampler and then blocks, on (B, H, W, C) maps. With `with_cp`, training stores only each block's input."""
 
     def __init__(self, downsample: nn.Module, blocks: Sequence[nn.Module], with_cp: bool) -> None:
         super().__init__()
@@ -49,7 +49,6 @@ class Stage(HasBackend, nn.Module):
         self._plans = fusion.PlanCache()
 
     def forward(self, x: Tensor) -> Tensor:
-        """The blocks run through the first fusion that accepts them, or else as modules."""
         x = fusion.run_downsampler(self.downsample, x, self.backend)
         run = partial(fusion.run_blocks, backend=self.backend, cache=None if is_compiling() else self._plans)
         # torch.func cannot differentiate through a checkpoint.

@@ -23,7 +23,7 @@ def _settings(architecture: Architecture) -> dict[str, object]:
 
 
 def write(architecture: Architecture, donor: str | None, small_maps: str, metadata: dict[str, object]) -> None:
-    """Stamps a GVT's own entry in a state dict's `_metadata`."""
+    """Writes the stamp into a GVT's entry in a state dict's `_metadata`."""
     metadata['mmgvt'] = {
         'format': FORMAT,
         'architecture': _settings(architecture),
@@ -33,22 +33,22 @@ def write(architecture: Architecture, donor: str | None, small_maps: str, metada
 
 
 def donor_of(metadata: Metadata) -> str | None:
-    """The pretrained model that the weights were made from, if they were."""
+    """Returns the name of the pretrained model that the weights were made from, or None."""
     return metadata.get('mmgvt', {}).get('donor')
 
 
 def small_maps_of(metadata: Metadata) -> str | None:
-    """How the weights were trained to treat small maps. None if they carry no stamp."""
+    """Returns the `small_maps` that the weights were trained with, or None if they carry no stamp."""
     return metadata['mmgvt'].get('small_maps', 'fit') if 'mmgvt' in metadata else None
 
 
 def lacks_layer_scale(metadata: Metadata, stage: int) -> bool:
-    """Whether the weights are known to have had none in that stage."""
+    """Returns whether the weights are known to have had no layer scale in that stage."""
     return 'mmgvt' in metadata and metadata['mmgvt']['architecture']['layer_scale'][stage] is None
 
 
 def compare(architecture: Architecture, metadata: Metadata, source: str) -> list[str]:
-    """Refuses another architecture by name, and returns the tunable settings that differ."""
+    """Returns the tunable settings that differ from the stamp's. Any other difference raises CheckpointError."""
     stamp = metadata.get('mmgvt')
     if stamp is None:
         return []

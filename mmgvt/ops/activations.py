@@ -10,7 +10,7 @@ from .torch_state import is_transformed
 
 
 def star_relu(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    """scale * relu(x) ** 2 + bias, computed in the precision of `scale`."""
+    """Returns scale * relu(x) ** 2 + bias, computed in the precision of `scale`."""
     positive = F.relu(x).to(scale.dtype)
     if torch.is_grad_enabled() or is_transformed():
         out = torch.addcmul(bias, positive * positive, scale)

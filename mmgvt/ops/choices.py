@@ -1,4 +1,4 @@
-"""Taking the first path that does not refuse, and keeping a record of it for `mmgvt.explain`."""
+"""Takes the first path that supports a call, and keeps a record of it for `mmgvt.explain`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .torch_state import is_compiling
 
 
 class Choice(NamedTuple):
-    """The path that `subject` took, and each faster path with its reason for refusing."""
+    """The path that `subject` took. `refusals` maps each faster path to the reason why it could not serve."""
 
     subject: str
     path: str
@@ -33,20 +33,20 @@ def recording() -> Iterator[list[Choice]]:
             outer += choices
 
 
-def note(subject: str, path: str, refusals: Mapping[str, str]) -> None:
+def note(subject: str, path: str, reasons: Mapping[str, str]) -> None:
     """Adds a choice to the record, if one is being kept."""
     choices = None if is_compiling() else _record.get()
     if choices is not None:
-        choices.append(Choice(subject, path, refusals))
+        choices.append(Choice(subject, path, reasons))
 
 
 def choose(subject: str, candidates: Mapping[str, str | None], fallback: str = 'torch') -> str:
-    """The first of `candidates` whose refusal is None, or else `fallback`."""
-    refusals: dict[str, str] = {}
-    for path, refusal in candidates.items():
-        if refusal is None:
-            note(subject, path, refusals)
+    """Records and returns the first of `candidates` whose unsupported reason is None, or else `fallback`."""
+    reasons: dict[str, str] = {}
+    for path, reason in candidates.items():
+        if reason is None:
+            note(subject, path, reasons)
             return path
-        refusals[path] = refusal
-    note(subject, fallback, refusals)
+        reasons[path] = reason
+    note(subject, fallback, reasons)
     return fallback

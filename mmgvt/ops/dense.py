@@ -11,13 +11,13 @@ from .eager.attention import attention
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, routes: Tensor | None = None, backend: str = 'auto') -> Tensor:
-    """On (items, tokens, groups, heads, d) tensors. Scores are scaled by d ** -0.5.
+    """Computes attention on (items, tokens, groups, heads, d) tensors. Scores are scaled by d ** -0.5.
 
     Item i attends to its own keys or, given (items, count) `routes`, to those of the items `routes[i]`.
     """
     mode = backends.checked_mode(backend, q)
-    refusal = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
-    if choose('dense attention', {'cpu': refusal}) == 'cpu':
+    reason = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
+    if choose('dense attention', {'cpu': reason}) == 'cpu':
         return cpu.dense_attention(q, k, v, routes)  # it follows the routes itself, which saves gathering the keys
     if routes is not None:
         gathered = (q.shape[0], routes.shape[1] * k.shape[1], *k.shape[2:])

@@ -26,7 +26,7 @@ class Mode(NamedTuple):
 
     @staticmethod
     def of(backend: str, x: Tensor) -> Mode:
-        """The mode of a call on `x`, now."""
+        """Returns the mode of a call on `x` that is made now."""
         exporting = torch_state.is_exporting()
         lowered = None if x.dtype == torch.float64 else torch_state.autocast_dtype(x.device.type)
         return Mode(
@@ -43,7 +43,7 @@ class Mode(NamedTuple):
         )
 
     def formula_reason(self) -> str | None:
-        """Why only a formula of torch's standard operators can serve this call, or None."""
+        """Returns why only a formula of torch's standard operators can serve this call, or None."""
         if self.exporting:
             return 'the model is being exported'
         if self.transformed:
@@ -51,5 +51,5 @@ class Mode(NamedTuple):
         return 'the input holds no values' if self.empty else None
 
     def inference_refusal(self) -> str | None:
-        """Why a path with no backward pass cannot serve this call, or None."""
+        """Returns why a path with no backward pass cannot serve this call, or None."""
         return self.formula_reason() or ('gradients are being recorded' if self.gradients else None)

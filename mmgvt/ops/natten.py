@@ -16,14 +16,14 @@ MISSING = None if installed_version('natten') >= (0, 20) else 'natten 0.20 or la
 
 
 def has_kernels() -> bool:
-    """Whether NATTEN has its compiled kernels. Without them it needs memory quadratic in the tokens."""
+    """Returns whether NATTEN has its compiled kernels. Without them it needs memory quadratic in the tokens."""
     import natten
 
     return natten.HAS_LIBNATTEN
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, kernel: int, dilation: int) -> Tensor:
-    """On (B, H, W, heads, d) tensors."""
+    """Computes neighbourhood attention on (B, H, W, heads, d) tensors."""
     if kernel == 1:
         return v + 0 * (q + k)  # NATTEN refuses it; the zeros keep q and k in the graph
     if min(q.shape[1:3]) >= kernel * dilation:

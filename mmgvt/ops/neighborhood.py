@@ -22,7 +22,7 @@ _SETTINGS = 'Tensor? bias, int kernel, int dilation, str path'
 
 
 def _kernels(path: str, q: Tensor) -> ModuleType:
-    """Each has `forward` and `backward`, on (B, H, W, groups, heads, d) tensors."""
+    """Returns the module whose `forward` and `backward` compute `path`, on (B, H, W, groups, heads, d) tensors."""
     if path == 'cpu':
         return cpu
     return neighborhood_cpu if q.is_cpu else neighborhood_gpu
@@ -83,24 +83,24 @@ _packed = define(
 
 
 def choose_path(mode: Mode, has_bias: bool, attention: Attention | None = None, dilation: int = 1) -> str:
-    """'cpu', 'natten' or 'triton'; or in plain torch, 'torch' in tiles or the slower 'formula'."""
+    """Returns 'cpu', 'natten' or 'triton'; or for eager torch, 'torch' (in tiles) or the slower 'formula'."""
     if has_bias and mode.backend == 'natten':
         backends.require('natten', backends.NATTEN_HAS_NO_BIAS)
-    triton_limit = None if attention is None or mode.exporting else attention.refusal()
+    triton_limit = None if attention is None or mode.exporting else attention.unsupported_reason()
     if mode.backend == 'triton' and not mode.formula_reason():
         backends.require('triton', triton_limit)
-    natten_refusal = backends.NATTEN_HAS_NO_BIAS if has_bias else backends.refusal('natten', mode)
-    triton_refusal = triton_limit or backends.refusal('triton', mode._replace(compute_dtype=mode.dtype))
-    if natten_refusal and attention is not None and not triton_refusal:
+    natten_reason = backends.NATTEN_HAS_NO_BIAS if has_bias else backends.refusal('natten', mode)
+    triton_reason = triton_limit or backends.refusal('triton', mode._replace(compute_dtype=mode.dtype))
+    if natten_reason and attention is not None and not triton_reason:
         probes = probes_for(ATTENTION, attention, mode.dtype, mode.dtype, mode.gradients, dilation)
-        triton_refusal = backends.self_test_refusal(mode, probes)
-    refusals = {
+        triton_reason = backends.self_test_failure(mode, probes)
+    reasons = {
         'cpu': backends.refusal('cpu', mode),
-        'natten': natten_refusal,
-        'triton': triton_refusal,
+        'natten': natten_reason,
+        'triton': triton_reason,
         'torch': None if mode.device == 'meta' else mode.formula_reason(),  # on meta it only gives the shape
     }
-    return choose('neighbourhood attention', refusals, fallback='formula')
+    return choose('neighbourhood attention', reasons, fallback='formula')
 
 
 def _check_settings(heads: int, kernel_size: int, dilation: int, bias: Tensor | None) -> None:
@@ -113,13 +113,13 @@ def _check_settings(heads: int, kernel_size: int, dilation: int, bias: Tensor | 
         raise ValueError(f'bias must have shape {table}, got {tuple(bias.shape)}')
 
 
-def _as_triton_takes_it(qkv: Tensor, kernel_size: int) -> Attention:
+def _triton_attention(qkv: Tensor, kernel_size: int) -> Attention:
     groups, _, heads, d = qkv.shape[3:]
     return Attention(groups, 0, heads, d, kernel_size, windows=0, grid=0)
 
 
 def _by_triton(qkv: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
-    attention = _as_triton_takes_it(qkv, kernel)
+    attention = _triton_attention(qkv, kernel)
     entries = (attention.local_groups * attention.heads, (2 * kernel - 1) ** 2)
     table = qkv.new_zeros(entries) if bias is None else bias.reshape(entries)
     out = triton.local_attention(qkv.flatten(3).flatten(0, 2), table, qkv.shape[:3], attention, dilation)
@@ -139,7 +139,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 def packed_neighborhood_attention(
     qkv: Tensor, kernel_size: int, dilation: int = 1, bias: Tensor | None = None, backend: str = 'auto'
 ) -> Tensor:
-    """`neighborhood_attention` from (B, H, W, groups, 3, heads, d) to (B, H, W, groups, heads, d).
+    """Computes `neighborhood_attention` from (B, H, W, groups, 3, heads, d) to (B, H, W, groups, heads, d).
 
     A block passes its qkv in this form, and takes its gradient back, without a copy.
     """
@@ -147,7 +147,7 @@ def packed_neighborhood_attention(
     if bias is not None and bias.device != qkv.device:
         raise ValueError(f'bias is on {bias.device}, and qkv on {qkv.device}')
     mode = backends.checked_mode(backend, qkv)
-    path = choose_path(mode, bias is not None, _as_triton_takes_it(qkv, kernel_size), dilation)
+    path = choose_path(mode, bias is not None, _triton_attention(qkv, kernel_size), dilation)
     if path == 'triton':
         return _by_triton(qkv, bias, kernel_size, dilation)
     if path in ('cpu', 'torch'):

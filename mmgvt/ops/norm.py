@@ -13,11 +13,11 @@ from .cpu.output_norm import output_norm
 def layer_norm_to_nchw(
     x: Tensor, channels: int, weight: Tensor | None, bias: Tensor | None, eps: float, backend: str = 'auto'
 ) -> Tensor:
-    """LayerNorm over the last axis of (B, H, W, channels), returned as a contiguous (B, channels, H, W)."""
+    """Applies LayerNorm to the last axis of (B, H, W, channels), and returns a contiguous (B, channels, H, W)."""
     mode = backends.checked_mode(backend, x)
-    refusal = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
-    if refusal is None and not all(backends.is_plain_weight(vector, x.shape[3:], x) for vector in (weight, bias)):
-        refusal = 'its weights are not plain'
-    if choose('output norm', {'cpu': refusal}) == 'cpu':
+    reason = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
+    if reason is None and not all(backends.is_plain_weight(vector, x.shape[3:], x) for vector in (weight, bias)):
+        reason = 'its weights are not plain'
+    if choose('output norm', {'cpu': reason}) == 'cpu':
         return output_norm(x, weight, bias, eps)
     return F.layer_norm(x, (channels,), weight, bias, eps).permute(0, 3, 1, 2).contiguous()

@@ -1,4 +1,4 @@
-"""Padding a map to whole windows, and cutting it back, without tying a recorded graph to one size."""
+"""Pads a map to whole windows, and crops it again, without tying a recorded graph to one size."""
 
 from __future__ import annotations
 

@@ -18,15 +18,15 @@ def _bins(length: int, cells: int, dtype: torch.dtype, device: torch.device) -> 
 
 
 @lru_cache(maxsize=16)  # a step's stages and axes
-def _kept_bins(length: int, cells: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _cached_bins(length: int, cells: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # or a later call could not save it for its backward pass
         return _bins(length, cells, dtype, device)
 
 
 def averaging_matrix(length: int, cells: int, like: Tensor) -> Tensor:
-    """(cells, length), with the bins of adaptive average pooling. Do not write to it."""
+    """Returns the (cells, length) matrix of adaptive average pooling. It may be cached, so do not write to it."""
     keep = not (is_recording() or is_transformed()) and type(like) in PLAIN_TENSORS
-    return (_kept_bins if keep else _bins)(length, cells, like.dtype, like.device)
+    return (_cached_bins if keep else _bins)(length, cells, like.dtype, like.device)
 
 
 def pool_to_grid(x: Tensor, grid: int | None) -> Tensor:
@@ -45,7 +45,7 @@ def pool_to_grid(x: Tensor, grid: int | None) -> Tensor:
 
 
 def spread_from_grid(cells: Tensor, height: int, width: int) -> Tensor:
-    """The transpose of `pool_to_grid`, which takes its gradient back to a map of this size."""
+    """Takes a gradient on the grid back to a map of this size. This is the transpose of `pool_to_grid`."""
     batch, rows, columns, groups, channels = cells.shape
     if (rows, columns) == (height, width):
         return cells

@@ -22,17 +22,17 @@ class Derivative(NamedTuple):
     formula: Callable[..., Tensor]  # the operator in standard operators, for derivatives of higher order
 
 
-class KeepingDerivative(NamedTuple):
-    """As `Derivative`, for an operator that returns a list: its outputs, then what its backward pass needs."""
+class SavingDerivative(NamedTuple):
+    """How to differentiate an operator that returns a list: its outputs, then what it saves for its backward pass."""
 
     backward: Callable[..., Gradients]  # from each output's gradient or None, that list, and the needed arguments
-    unneeded: int = 0  # how many of the first arguments are not, and so are not kept
+    unneeded: int = 0  # how many of the first arguments `backward` does not need, which are not saved
     outputs: int = 1
     formula: Callable[..., Sequence[Tensor]] | None = None  # without one, it has no derivatives of higher order
 
 
 def _fresh_view(x: Tensor) -> Tensor:
-    """Its gradient is contiguous, as an operator's own is. torch 2.1's GELU turns another layout into garbage."""
+    """Returns a view whose gradient is contiguous. torch 2.1's GELU turns any other layout into garbage."""
     view = x.view_as(x)
     if view.requires_grad:
         view.register_hook(lambda grad: None if grad is None else grad.contiguous())
@@ -40,19 +40,19 @@ def _fresh_view(x: Tensor) -> Tensor:
 
 
 def formula_gradients(formula: Operator, arguments: Sequence[object], *grads: Tensor | None) -> Gradients:
-    """Each argument's gradient through `formula`, from each output's, in a form that can itself be differentiated."""
+    """Returns each argument's gradient through `formula`, in a form that can itself be differentiated."""
     # Fresh views, or an argument that derives from another would be counted in both.
     views = [_fresh_view(x) if isinstance(x, Tensor) else x for x in arguments]
-    wanted = {place: x for place, x in enumerate(views) if isinstance(x, Tensor) and x.requires_grad}
+    wanted = {index: x for index, x in enumerate(views) if isinstance(x, Tensor) and x.requires_grad}
     results = formula(*views)
     pairs = zip([results] if isinstance(results, Tensor) else results, grads)
     outputs, weights = zip(*((out, _fresh_view(grad).to(out.dtype)) for out, grad in pairs if grad is not None))
     found = dict(zip(wanted, torch.autograd.grad(outputs, list(wanted.values()), weights, create_graph=True)))
-    return [found.get(place) for place in range(len(arguments))]
+    return [found.get(index) for index in range(len(arguments))]
 
 
 class _Differentiated(torch.autograd.Function):
-    """What torch.library.register_autograd does from torch 2.4 on, with higher orders too."""
+    """Does what torch.library.register_autograd does from torch 2.4 on, and supports higher orders too."""
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, derivative: Derivative, *arguments: object) -> Tensor:
@@ -70,9 +70,9 @@ class _Differentiated(torch.autograd.Function):
         return (None, None, *ctx.derivative.backward(grad, *arguments), *(None for _ in ctx.settings))
 
 
-class _Keeping(torch.autograd.Function):
+class _Saving(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operator: Operator, derivative: KeepingDerivative, *arguments: object) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, operator: Operator, derivative: SavingDerivative, *arguments: object) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
             results = operator(*arguments)
         count = sum(x is None or isinstance(x, Tensor) for x in arguments)
@@ -103,7 +103,7 @@ def _needs_gradient(argument: object) -> bool:
 
 
 def define(
-    schema: str, run: Operator, allocate: Operator, derivative: Derivative | KeepingDerivative | None = None
+    schema: str, run: Operator, allocate: Operator, derivative: Derivative | SavingDerivative | None = None
 ) -> Operator:
     """Registers an operator and returns it. One with no `derivative` raises if it is asked for gradients.
 
@@ -113,8 +113,8 @@ def define(
     operator = getattr(torch.ops.mmgvt, name).default
 
     def with_autograd(*arguments: object) -> object:
-        if isinstance(derivative, KeepingDerivative):
-            return list(_Keeping.apply(operator, derivative, *arguments))
+        if isinstance(derivative, SavingDerivative):
+            return list(_Saving.apply(operator, derivative, *arguments))
         if derivative is not None:
             return _Differentiated.apply(operator, derivative, *arguments)
         if torch.is_grad_enabled() and _needs_gradient(arguments):

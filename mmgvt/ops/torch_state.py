@@ -21,25 +21,25 @@ def assume_constant_result(function: Function) -> Function:
 
 
 def is_exporting() -> bool:
-    """Whether a graph is being recorded that must run without mmgvt, by torch.export or the ONNX tracer."""
+    """Returns whether torch.export or the ONNX tracer is recording a graph, which must run without mmgvt."""
     # The flag exists since torch 2.7. Its public reader, is_exporting, says True under torch.compile too in 2.10.
     return torch.jit.is_tracing() or getattr(torch.compiler, '_is_exporting_flag', False)
 
 
 def is_recording() -> bool:
-    """Whether a graph is being recorded, which a Python branch on the input's size would tie to that size."""
+    """Returns whether a graph is being recorded, which a Python branch on the input's size would tie to that size."""
     return torch.jit.is_tracing() or is_compiling()
 
 
 def is_transformed() -> bool:
-    """Whether a torch.func transform or forward-mode differentiation is active."""
+    """Returns whether a torch.func transform or forward-mode differentiation is active."""
     if is_compiling() and not _AUTOCAST_TAKES_A_DEVICE:  # so old a compiler can trace neither them nor the question
         return False
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
-    """The type that autocast gives to matrix products on 'cpu' or 'cuda', or None if it is off."""
+    """Returns the type that autocast gives to matrix products on 'cpu' or 'cuda', or None if it is off."""
     if device not in ('cpu', 'cuda'):
         return None
     if _AUTOCAST_TAKES_A_DEVICE:

@@ -68,19 +68,21 @@ def test_stvit(stage, size):
 @pytest.mark.parametrize('stage', range(4))
 def test_caformer_equals_timms(stage):
     model = pytest.importorskip('timm').create_model('caformer_s18')
-    theirs, width = shaken(model.stages[stage].blocks[0]), (64, 128, 320, 512)[stage]
-    ours, state = build('caformer', channels=width, heads=1, stage=stage, **ALONE), {}
+    original, width = shaken(model.stages[stage].blocks[0]), (64, 128, 320, 512)[stage]
+    converted, state = build('caformer', channels=width, heads=1, stage=stage, **ALONE), {}
     names = dict(token_mixer='local_mixer', mlp='ffn', pwconv1='expand', act1='act', dwconv='conv', pwconv2='proj')
-    for key, tensor in theirs.state_dict().items():
+    for key, tensor in original.state_dict().items():
         key = re.sub(r'res_scale(\d).scale', r'shortcut_scale\1', '.'.join(names.get(p, p) for p in key.split('.')))
         if 'qkv' in key:
             state['local_mixer.q.weight'], state['local_mixer.kv.weight'] = tensor.tensor_split([len(tensor) // 3])
         else:
-            state[key] = tensor.reshape(ours.state_dict()[key].shape)
-    ours.load_state_dict(state)
+            state[key] = tensor.reshape(converted.state_dict()[key].shape)
+    converted.load_state_dict(state)
     x = torch.randn(2, 9, 11, width)
-    wanted = theirs(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) if stage < 2 else theirs(x.flatten(1, 2)).view(x.shape)
-    assert_close(ours(x), wanted)
+    wanted = (
+        original(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) if stage < 2 else original(x.flatten(1, 2)).view(x.shape)
+    )
+    assert_close(converted(x), wanted)
 
 
 @pytest.mark.parametrize('stage', [0, 1, 3])
@@ -92,12 +94,12 @@ def test_groups_equal_separate_layers(name, stage):
     for group in range(5):
         single, state = build(name, channels=16, groups=1, global_groups=int(group >= 3), **shared), {}
         for key in single.state_dict():
-            place, count = {'local_mixer': (group, 3), 'global_mixer': (group - 3, 2)}.get(
+            index, count = {'local_mixer': (group, 3), 'global_mixer': (group - 3, 2)}.get(
                 key.split('.')[0], (group, 5)
             )
             tensor = whole.state_dict()[key]
             axis = int(name == 'swin' and key.endswith('table'))
-            state[key] = tensor.chunk(count, axis)[place] if tensor.dim() else tensor
+            state[key] = tensor.chunk(count, axis)[index] if tensor.dim() else tensor
         single.load_state_dict(state)
         parts.append(single(x.chunk(5, 3)[group]))
     assert_close(whole(x), torch.cat(parts, 3))

@@ -89,7 +89,7 @@ def hook(network, name, module, pick, undo):
 
 
 def hook_every_module(network, name, module, pick, undo):
-    handle = torch_module.register_module_forward_hook(lambda own, x, out: disturb(out) if own is module else None)
+    handle = torch_module.register_module_forward_hook(lambda each, x, out: disturb(out) if each is module else None)
     undo.callback(handle.remove)
 
 
@@ -110,11 +110,11 @@ def patch_the_class(network, name, module, pick, undo):
 
 
 def reparametrise(network, name, module, pick, undo):
-    own = [key for key, _ in module.named_parameters(recurse=False) if not key.endswith('_orig')]
-    if own and pick % 2:
-        parametrize.register_parametrization(module, own[pick // 2 % len(own)], Tripled())
-    elif own:
-        prune.l1_unstructured(module, own[pick // 2 % len(own)], 0.5)
+    keys = [key for key, _ in module.named_parameters(recurse=False) if not key.endswith('_orig')]
+    if keys and pick % 2:
+        parametrize.register_parametrization(module, keys[pick // 2 % len(keys)], Tripled())
+    elif keys:
+        prune.l1_unstructured(module, keys[pick // 2 % len(keys)], 0.5)
 
 
 def change_a_weight(network, name, module, pick, undo):
@@ -165,7 +165,7 @@ def results(network, images, gradients):
     return [*maps, *(grad for grad in grads if grad is not None)], paths
 
 
-def compare_with_the_reference(network, images):
+def compare_with_eager(network, images):
     """Returns the paths that `auto` took."""
     paths, buffers = set(), [(buffer, buffer.clone()) for buffer in network.buffers()]
     for gradients in False, True:
@@ -194,10 +194,10 @@ def test_random_edits(block, training, edits):
     torch.manual_seed(0)
     network = small(arch=ARCH, block=block, groups=2, out_indices=(0, 1), drop_path_rate=0.2).train(training)
     with ExitStack() as undo:
-        for edit, place, pick in edits:
+        for edit, index, pick in edits:
             modules = editable(network)
-            edit(network, *modules[place * 7919 % len(modules)], pick, undo)
-        event(f'paths: {sorted(compare_with_the_reference(network, torch.randn(2, 3, 44, 21)))}')
+            edit(network, *modules[index * 7919 % len(modules)], pick, undo)
+        event(f'paths: {sorted(compare_with_eager(network, torch.randn(2, 3, 44, 21)))}')
 
 
 @pytest.mark.parametrize('edit', EDITS, ids=lambda edit: edit.__name__)
@@ -211,7 +211,7 @@ def test_each_edit_of_each_module_of_a_block_and_the_stem(edit):
         network = copy.deepcopy(original)
         with ExitStack() as undo:
             edit(network, name, network.get_submodule(name), pick, undo)
-            paths = compare_with_the_reference(network, images)
+            paths = compare_with_eager(network, images)
         assert 'cpu fused blocks' in paths or edit in (hook_every_module, patch_the_class), name
 
 

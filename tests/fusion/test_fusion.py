@@ -30,10 +30,10 @@ class FromTheDescription(Fusion):
     def __init__(self):
         self.kinds, self.modes = set(), []
 
-    def mode_refusal(self, mode):
+    def mode_unsupported_reason(self, mode):
         return None
 
-    def block_refusal(self, block, mode):
+    def block_unsupported_reason(self, block, mode):
         return None
 
     def slot(self, part, x, groups):
@@ -42,37 +42,37 @@ class FromTheDescription(Fusion):
         if isinstance(part, parts.Opaque):
             return part.module(x.unflatten(3, (groups, -1))).flatten(3)
         compute = getattr(self, type(part).__name__)
-        return torch.cat([compute(part, own, (group, groups)) for group, own in enumerate(x.chunk(groups, 3))], 3)
+        return torch.cat([compute(part, chunk, (group, groups)) for group, chunk in enumerate(x.chunk(groups, 3))], 3)
 
-    def Norm(self, norm, x, place):
-        weight, bias = (None if p is None else p.chunk(place[1])[place[0]] for p in (norm.weight, norm.bias))
+    def Norm(self, norm, x, group):
+        weight, bias = (None if p is None else p.chunk(group[1])[group[0]] for p in (norm.weight, norm.bias))
         return F.layer_norm(x, x.shape[3:], weight, bias, norm.eps)
 
-    def FeedForward(self, ffn, x, place):
-        hidden = reference.linear(ffn.fc1, x, *place)
+    def FeedForward(self, ffn, x, group):
+        hidden = reference.linear(ffn.fc1, x, *group)
         if ffn.activation.is_gelu:
-            return reference.linear(ffn.fc2, F.gelu(hidden), *place)
-        scale, bias = (values[place[0]] for values in ffn.activation[:2])
-        return reference.linear(ffn.fc2, scale * hidden.relu() ** 2 + bias, *place)
+            return reference.linear(ffn.fc2, F.gelu(hidden), *group)
+        scale, bias = (values[group[0]] for values in ffn.activation[:2])
+        return reference.linear(ffn.fc2, scale * hidden.relu() ** 2 + bias, *group)
 
-    def NeighborhoodMixer(self, mixer, x, place):
-        q, k, v = reference.linear(mixer.qkv, x, *place).unflatten(3, (3, mixer.heads, -1)).unbind(3)
-        table = mixer.table.chunk(place[1])[place[0]]
+    def NeighborhoodMixer(self, mixer, x, group):
+        q, k, v = reference.linear(mixer.qkv, x, *group).unflatten(3, (3, mixer.heads, -1)).unbind(3)
+        table = mixer.table.chunk(group[1])[group[0]]
         mixed = reference.neighborhood_attention(q, k, v, mixer.kernel_size, mixer.dilation, table)
-        return reference.linear(mixer.proj, mixed.flatten(3), *place)
+        return reference.linear(mixer.proj, mixed.flatten(3), *group)
 
-    def WindowMixer(self, mixer, x, place):
-        q, k, v = reference.linear(mixer.qkv, reference.padded(x, mixer.window), *place).chunk(3, 3)
-        table = mixer.table.chunk(place[1], 1)[place[0]]
+    def WindowMixer(self, mixer, x, group):
+        q, k, v = reference.linear(mixer.qkv, reference.padded(x, mixer.window), *group).chunk(3, 3)
+        table = mixer.table.chunk(group[1], 1)[group[0]]
         mixed = reference.window_attention(q, k, v, mixer.heads, mixer.window, mixer.shift, table)
-        return reference.linear(mixer.proj, mixed, *place)[:, : x.shape[1], : x.shape[2]]
+        return reference.linear(mixer.proj, mixed, *group)[:, : x.shape[1], : x.shape[2]]
 
-    def DenseMixer(self, mixer, x, place):
+    def DenseMixer(self, mixer, x, group):
         cells = [min(length, mixer.grid or length) for length in x.shape[1:3]]
         pooled = F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), cells).flatten(2).mT
-        k, v = reference.linear(mixer.kv, pooled, *place).chunk(2, -1)
-        mixed = reference.attention(reference.linear(mixer.q, x.flatten(1, 2), *place), k, v, mixer.heads)
-        return reference.linear(mixer.proj, mixed, *place).reshape(x.shape)
+        k, v = reference.linear(mixer.kv, pooled, *group).chunk(2, -1)
+        mixed = reference.attention(reference.linear(mixer.q, x.flatten(1, 2), *group), k, v, mixer.heads)
+        return reference.linear(mixer.proj, mixed, *group).reshape(x.shape)
 
     def add(self, half, x, branch, mask):
         shortcut, layer, mask = (

@@ -59,10 +59,10 @@ def test_random_edits_between_two_calls(block, training, gradients, edits):
     torch.manual_seed(0)
     network, images = one_stage(block=block, drop_path_rate=0.2).train(training), torch.randn(2, 3, 24, 21)
     with ExitStack() as undo:
-        for edit, place, pick in edits:
+        for edit, index, pick in edits:
             results(network, images, gradients)
             modules = [(name, module) for name, module in editable(network) if '.blocks.' in name]
-            edit(network, *modules[place * 7919 % len(modules)], pick, undo)
+            edit(network, *modules[index * 7919 % len(modules)], pick, undo)
             assert_as_the_modules_say(network, images, gradients)
 
 

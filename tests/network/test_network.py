@@ -130,9 +130,9 @@ def test_a_dilated_network_holds_the_plain_ones_maps(stride):
     plain, dilated, images = small(), small(output_stride=stride), torch.randn(2, 3, 90, 75)
     dilated.load_state_dict(plain.state_dict())
     for index, (dense, wanted) in enumerate(zip(dilated(images), plain(images))):
-        own = min(4 << index, stride)
-        assert dense.shape[2:] == (-(-90 // own), -(-75 // own))
-        assert_close(dense[..., :: (4 << index) // own, :: (4 << index) // own], wanted)
+        reduction = min(4 << index, stride)
+        assert dense.shape[2:] == (-(-90 // reduction), -(-75 // reduction))
+        assert_close(dense[..., :: (4 << index) // reduction, :: (4 << index) // reduction], wanted)
     shifted = plain.stages[3](list(plain.stage_outputs(images))[2][:, :, [1, 2, 3, 4, 4]])
     assert_close(dilated(images)[3][..., :: 32 // stride, 16 // stride :: 32 // stride], plain.norm3(shifted)[..., :2])
 

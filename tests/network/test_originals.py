@@ -23,8 +23,11 @@ def loaded(tmp_path, checkpoint, **settings):
 @torch.no_grad()
 def test_swin_tiny_equals_timms(tmp_path, layout):
     timm = pytest.importorskip('timm')
-    theirs, images = shaken(timm.create_model('swin_tiny_patch4_window7_224'), 0.05).eval(), torch.randn(1, 3, 224, 224)
-    state = theirs.state_dict()
+    original, images = (
+        shaken(timm.create_model('swin_tiny_patch4_window7_224'), 0.05).eval(),
+        torch.randn(1, 3, 224, 224),
+    )
+    state = original.state_dict()
     if layout == 'microsoft':
         earlier = lambda match: f'layers.{int(match[1]) - 1}.downsample'  # noqa: E731
         state = {
@@ -32,8 +35,8 @@ def test_swin_tiny_equals_timms(tmp_path, layout):
         }
         caches = ('layers.0.blocks.1.attn_mask', 'layers.0.blocks.0.attn.relative_position_index')
         state = {'model': {**state, **dict.fromkeys(caches, torch.zeros(49, 49))}}
-    ours = loaded(tmp_path, state, arch='swin-tiny')
-    assert_close(ours(images)[3], theirs.forward_features(images).permute(0, 3, 1, 2))
+    converted = loaded(tmp_path, state, arch='swin-tiny')
+    assert_close(converted(images)[3], original.forward_features(images).permute(0, 3, 1, 2))
 
 
 @pytest.mark.integration
@@ -41,12 +44,12 @@ def test_swin_tiny_equals_timms(tmp_path, layout):
 def test_swin_equals_mmdets_at_any_size(tmp_path):
     from mmdet.models.backbones import SwinTransformer
 
-    theirs = shaken(SwinTransformer(embed_dims=16, depths=SWIN['depths'], num_heads=SWIN['num_heads']))
-    theirs.eval()
-    ours = loaded(tmp_path, theirs.state_dict(), arch=SWIN, block='swin', **UNGROUPED)
+    original = shaken(SwinTransformer(embed_dims=16, depths=SWIN['depths'], num_heads=SWIN['num_heads']))
+    original.eval()
+    converted = loaded(tmp_path, original.state_dict(), arch=SWIN, block='swin', **UNGROUPED)
     for size in (263, 301), (224, 224), (40, 224):
         images = torch.randn(2, 3, *size)
-        assert_close(ours(images), theirs(images))
+        assert_close(converted(images), original(images))
 
 
 def test_nats_published_names(tmp_path):

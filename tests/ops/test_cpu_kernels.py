@@ -1,4 +1,4 @@
-"""The fused CPU paths against plain torch."""
+"""The fused CPU paths against eager torch."""
 
 import os
 import subprocess
@@ -127,8 +127,10 @@ def test_a_network_in_bfloat16_is_as_near_as_torchs_autocast(monkeypatch, block)
 
     wanted = results(plain)
     with in_bfloat16(monkeypatch), counting_kernels() as calls:
-        ours, theirs = ([(a - b).norm() / b.norm() for a, b in zip(results(own), wanted)] for own in (native, plain))
-    assert calls['projection_ffn'] and min(ours) > 1e-4 and sum(ours) < 1.2 * sum(theirs)
+        errors, torch_errors = (
+            [(a - b).norm() / b.norm() for a, b in zip(results(network), wanted)] for network in (native, plain)
+        )
+    assert calls['projection_ffn'] and min(errors) > 1e-4 and sum(errors) < 1.2 * sum(torch_errors)
 
 
 @pytest.mark.parametrize('block', ['nat', 'stvit'])

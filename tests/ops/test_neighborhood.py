@@ -72,7 +72,7 @@ def test_any_shape(backend, size, kernel, dilation, biased):
     kernel=st.sampled_from([1, 3, 7, 13, 21]),
     dilation=st.integers(1, 5),
     biased=st.booleans(),
-    limits=st.sampled_from([dict(_SCORES=1 << 27), dict(_SCORES=1, _MOST_TILES=3)]),
+    limits=st.sampled_from([dict(_SCORES=1 << 27), dict(_SCORES=1, _MAX_TILES=3)]),
 )
 def test_the_plain_form_for_gpus(size, kernel, dilation, biased, limits):
     tensors = inputs(*size, kernel, biased=biased)
@@ -170,11 +170,11 @@ def test_auto_takes_the_kernels_where_they_are_built(monkeypatch):
 
 def test_natten_serves_a_rope_network_and_never_drops_a_bias(monkeypatch):
     require_natten(monkeypatch)
-    ours, theirs = small(position='rope', backend='torch'), small(position='rope', backend='natten')
-    theirs.load_state_dict(ours.state_dict())
+    eager, natten = small(position='rope', backend='torch'), small(position='rope', backend='natten')
+    natten.load_state_dict(eager.state_dict())
     images = torch.randn(1, 3, 40, 52)
     with taking('natten'):
-        assert_close(*(with_gradients(lambda m=m: m(images), m.parameters()) for m in (theirs, ours)))
+        assert_close(*(with_gradients(lambda m=m: m(images), m.parameters()) for m in (natten, eager)))
     with pytest.raises(BackendError, match="position='rope'"):
         small(backend='natten')
 
@@ -184,4 +184,4 @@ def test_rope_scores_depend_on_offsets_alone():
 
     q, k = (rotate(torch.randn(8).expand(1, 6, 6, 1, 1, 8))[0, :, :, 0, 0] for _ in range(2))
     assert_close(q[0, 1] @ k[2, 0], q[3, 5] @ k[5, 4])
-    assert len({round(float(q[0, 0] @ k[place]), 3) for place in [(0, 0), (0, 1), (1, 0)]}) == 3
+    assert len({round(float(q[0, 0] @ k[token]), 3) for token in [(0, 0), (0, 1), (1, 0)]}) == 3

@@ -24,7 +24,7 @@ DIFFERENTIABLE = (
     'convolution',
     'strips_to_map',
 )
-KEEPING = ('cpu_block', 'fused_blocks', 'local_attention', 'grouped_norm')  # differentiable if they were told to keep
+SAVING = ('cpu_block', 'fused_blocks', 'local_attention', 'grouped_norm')  # differentiable if they were told to keep
 
 
 class Calls(TorchDispatchMode):
@@ -73,7 +73,7 @@ def calls():
 def test_opcheck_on_the_arguments_that_real_models_pass(calls, name):
     for operator, arguments in calls[name].values():
         short = name.partition('::')[2]
-        if short in DIFFERENTIABLE or (short in KEEPING and arguments[-1] is not False):
+        if short in DIFFERENTIABLE or (short in SAVING and arguments[-1] is not False):
             arguments = tree_map_only(torch.Tensor, torch.Tensor.requires_grad_, arguments)
         torch.library.opcheck(operator, arguments)
 

@@ -25,7 +25,7 @@ from mmgvt.ops.mode import Mode
 from mmgvt.ops.triton import self_test, self_test_process
 from mmgvt.ops.triton.probes import ATTENTION, BLOCKS, NORM, Probe
 from mmgvt.ops.triton.self_test_process import FAILED, INCOMPLETE, PASSED
-from mmgvt.utils import device as cards
+from mmgvt.utils import device
 
 pytest.importorskip('triton')
 ON_A_GPU = Mode.of('auto', torch.empty(1))._replace(device='cuda', compute_dtype=torch.float16, gradients=True)
@@ -39,7 +39,7 @@ def gpu(tmp_path, monkeypatch):
     """`plant` names the next process's fault, and `restart` forgets what this process knows."""
 
     def restart():
-        for name, empty in dict(_results={}, _obstacles={}, _reported=set()).items():
+        for name, empty in dict(_results={}, _fatal_errors={}, _reported=set()).items():
             monkeypatch.setattr(self_test, name, empty)
 
     def processes():
@@ -51,7 +51,7 @@ def gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda _: (8, 0))
     monkeypatch.setattr(torch.cuda, 'get_device_name', lambda _: 'a GPU')
     monkeypatch.setattr(self_test_process, 'MODULE', 'planted_check')
-    monkeypatch.setattr(self_test, '_MOST_PROCESSES', 1)
+    monkeypatch.setattr(self_test, '_MAX_PROCESSES', 1)
     monkeypatch.setenv('TORCH_HOME', str(tmp_path))
     monkeypatch.setenv('TRITON_INTERPRET', '1')
     restart()
@@ -151,12 +151,12 @@ def test_ranks_that_wait_for_a_probe_do_not_all_repeat_its_crash(gpu, monkeypatc
         attempts.append(probe)
         return self_test_process.Result(INCOMPLETE, 'it crashed')
 
-    def work_together(*arguments, work_through=self_test._work_through):
+    def work_together(*arguments, run_unclaimed=self_test._run_unclaimed):
         all_began.wait()
-        work_through(*arguments)
+        run_unclaimed(*arguments)
 
     monkeypatch.setattr(self_test_process.SelfTestProcess, 'run', crash)
-    monkeypatch.setattr(self_test, '_work_through', work_together)
+    monkeypatch.setattr(self_test, '_run_unclaimed', work_together)
     for launch in 1, 2:
         gpu.restart()
         ranks = [threading.Thread(target=self_test.run, args=([ATTENDS], index)) for index in range(5)]
@@ -197,13 +197,16 @@ def test_each_fusion_asks_for_its_own_probes_and_a_named_backend_for_none(gpu, m
         module = small(block=block).stages[0].blocks[0]
         asked.clear()
         assert (
-            fusion.block_refusal(describe_block(module, x), ON_A_GPU._replace(backend='triton')) is None and not asked
+            fusion.block_unsupported_reason(describe_block(module, x), ON_A_GPU._replace(backend='triton')) is None
+            and not asked
         )
-        assert fusion.block_refusal(describe_block(module, x), ON_A_GPU) is None
+        assert fusion.block_unsupported_reason(describe_block(module, x), ON_A_GPU) is None
         assert asked == probes_of([module], torch.float16, training=True)
     monkeypatch.setattr(self_test, '_failure', lambda index, *fields: 'no' if Probe(*fields).training else None)
-    assert TritonHalves().block_refusal(describe_block(module, x), ON_A_GPU) == 'no'
-    assert TritonHalves().block_refusal(describe_block(module, x), ON_A_GPU._replace(gradients=False)) is None
+    assert TritonHalves().block_unsupported_reason(describe_block(module, x), ON_A_GPU) == 'no'
+    assert (
+        TritonHalves().block_unsupported_reason(describe_block(module, x), ON_A_GPU._replace(gradients=False)) is None
+    )
 
 
 def test_torch_compile_asks_for_the_probes_while_it_traces(gpu, monkeypatch):
@@ -213,11 +216,11 @@ def test_torch_compile_asks_for_the_probes_while_it_traces(gpu, monkeypatch):
         asked.extend(probes)
         return dict.fromkeys(probes, self_test_process.Result(PASSED, ''))
 
-    def refusal_under_auto(mode, probes, refusal=backends.self_test_refusal):
-        return refusal(mode._replace(backend='auto'), probes)
+    def failure_under_auto(mode, probes, reason=backends.self_test_failure):
+        return reason(mode._replace(backend='auto'), probes)
 
     monkeypatch.setattr(self_test, '_test', passing)
-    monkeypatch.setattr(backends, 'self_test_refusal', refusal_under_auto)
+    monkeypatch.setattr(backends, 'self_test_failure', failure_under_auto)
     network = small(arch=dict(SMALL, depths=(1, 1, 1, 1)), groups=2, out_indices=0, backend='triton')
     with torch.no_grad(), torch.autocast('cpu', torch.float16):
         torch.compile(network, fullgraph=True, backend='eager')(torch.randn(1, 3, 8, 8))
@@ -252,28 +255,28 @@ def test_the_modules_of_any_probe_have_that_probe(block, width, groups, global_g
 )
 def test_only_versions_of_triton_that_we_have_compiled_with_are_accepted(monkeypatch, version, accepted):
     monkeypatch.setattr(self_test, 'installed_version', lambda name: version)
-    assert (self_test.triton_fault.__wrapped__() is None) == accepted
+    assert (self_test.triton_version_problem.__wrapped__() is None) == accepted
 
 
 def test_float32_and_an_old_gpu_are_not_even_tried_and_are_warned_of_once(gpu, monkeypatch):
     for _ in range(2):
-        assert '--amp' in backends.triton_layer_refusal(ON_A_GPU._replace(compute_dtype=torch.float32))
+        assert '--amp' in backends.triton_layer_unsupported_reason(ON_A_GPU._replace(compute_dtype=torch.float32))
     monkeypatch.setattr(torch.cuda, 'get_device_capability', lambda _: (7, 5))
-    assert 'capability 8.0' in backends.triton_layer_refusal(ON_A_GPU)
+    assert 'capability 8.0' in backends.triton_layer_unsupported_reason(ON_A_GPU)
     assert self_test.run_supported([NORMALISES], 0) == {} and len(gpu.warnings) == 2
 
 
 def test_gpus_that_torch_cannot_use_stop_a_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(cards, 'DEVICE_FILES', tmp_path)
+    monkeypatch.setattr(device, 'DEVICE_FILES', tmp_path)
     monkeypatch.setattr(torch.cuda, 'is_available', lambda: False)
     monkeypatch.delenv('CUDA_VISIBLE_DEVICES', raising=False)
     (tmp_path / 'nvidiactl').touch()
-    assert cards.unusable_gpu_reason() is None
+    assert device.unusable_gpu_reason() is None
     (tmp_path / 'nvidia0').touch()
     assert mmgvt('train', SHIPPED['detector'], '--work-dir', tmp_path / 'run') != 0
     assert '1 NVIDIA GPU' in capsys.readouterr().err and not (tmp_path / 'run').exists()
     monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '-1')
-    assert cards.unusable_gpu_reason() is None
+    assert device.unusable_gpu_reason() is None
 
 
 def test_the_doctor_tries_mmcv_s_operators():

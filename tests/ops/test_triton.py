@@ -1,4 +1,4 @@
-"""The Triton kernels against plain torch: on a GPU if there is one, and else in Triton's interpreter.
+"""The Triton kernels against eager torch: on a GPU if there is one, and else in Triton's interpreter.
 
 test_neighborhood.py holds the attention alone to brute force.
 """
@@ -89,15 +89,15 @@ def test_the_halves_around_every_other_base_block(block):
     def scale_the_shortcut(stage):  # as CAFormer's later stages do
         stage.blocks[1].shortcut_scale2 = torch.nn.Parameter(torch.rand(32, device=KERNEL_DEVICE) + 0.5)
 
-    own = dict(regions=1) if block == 'biformer' else {}  # half precision may choose other regions
-    settings = dict(arch=arch(32, layer_scale=0.7), block=block, drop_path_rate=0.9, **own)
+    options = dict(regions=1) if block == 'biformer' else {}  # half precision may choose other regions
+    settings = dict(arch=arch(32, layer_scale=0.7), block=block, drop_path_rate=0.9, **options)
     compare((2, 7, 9), HALVES, edit=scale_the_shortcut, **settings)
 
 
 @pytest.mark.parametrize('block', ['nat', 'swin'])
 def test_groups_too_wide_to_fuse_keep_the_attention_kernel(block):
-    own = dict(window_size=3) if block == 'swin' else {}
-    compare((1, 4, 2), HALVES, arch=arch(320, heads=5, mlp_ratio=0.25), block=block, groups=1, **own)
+    options = dict(window_size=3) if block == 'swin' else {}
+    compare((1, 4, 2), HALVES, arch=arch(320, heads=5, mlp_ratio=0.25), block=block, groups=1, **options)
 
 
 def test_edits_freezing_and_with_cp():

@@ -1,6 +1,7 @@
-"""From modules to the typed parts of `parts.py`. Whatever is not wholly recognised is opaque, with the reason.
+"""Turns modules into the typed parts of `parts.py`. Whatever is not wholly recognised is opaque, with the reason.
 
-Each function takes a slot's name, for that reason, and the input `x`, whose type and device every weight must share.
+The functions take a slot's name, which goes into that reason, and the input `x`, whose type and device every weight
+must share.
 """
 
 from .blocks import describe_block

@@ -1,4 +1,4 @@
-"""A whole block."""
+"""Describes a whole block."""
 
 from __future__ import annotations
 
@@ -11,21 +11,14 @@ from ..parts import Opaque
 from .edits import edit_of, global_hook
 from .feed_forward import describe_ffn_half
 from .mixers import describe_mixer
-from .single_layers import (
-    Slot,
-    counts,
-    describe_depthwise,
-    describe_norm,
-    misfit,
-    optional,
-)
+from .single_layers import Slot, describe_depthwise, describe_norm, invalid_setting, optional, weight_mismatch
 
 
 def _gate(module: Slot, x: Tensor) -> parts.Gate | Opaque | None:
     if module is None:
         return None
     channels = x.shape[3]
-    reason = edit_of(module, layers.Gate, 'gate') or misfit(
+    reason = edit_of(module, layers.Gate, 'gate') or weight_mismatch(
         'gate', x, (module.weight, (channels, channels)), (module.bias, (channels,))
     )
     return Opaque(module, reason) if reason else parts.Gate(module.weight, module.bias, module)
@@ -49,10 +42,10 @@ def _mixer_half(block: GroupedBlock, x: Tensor) -> parts.MixerHalf:
     )
 
 
-def _layout_fault(block: GroupedBlock, x: Tensor) -> str | None:
-    """Why the block's own groups and scales do not fit `x` and its slots."""
-    if x.dim() != 4 or counts('', block.mixer_groups, block.ffn_groups):
-        return 'the input is no (B, H, W, C) map of its groups'
+def _layout_mismatch(block: GroupedBlock, x: Tensor) -> str | None:
+    """Returns why the block's groups and scales do not fit `x` and its slots, or None."""
+    if x.dim() != 4 or invalid_setting('', block.mixer_groups, block.ffn_groups):
+        return 'the input is not a (B, H, W, C) map of its groups'
     channels, global_groups = x.shape[3], block.mixer_groups - block.local_groups
     slots = (block.local_mixer is not None, block.global_mixer is not None)
     if channels % block.mixer_groups or channels % block.ffn_groups:
@@ -60,12 +53,13 @@ def _layout_fault(block: GroupedBlock, x: Tensor) -> str | None:
     if min(block.local_groups, global_groups) < 0 or slots != (block.local_groups > 0, global_groups > 0):
         return 'its mixers do not match its groups'
     scales = (block.gamma1, block.gamma2, block.shortcut_scale1, block.shortcut_scale2)
-    return misfit('the block', x, *(weight for scale in scales for weight in optional(scale, channels)))
+    return weight_mismatch('the block', x, *(weight for scale in scales for weight in optional(scale, channels)))
 
 
 def describe_block(block: Slot, x: Tensor) -> parts.Block | Opaque:
-    """What `block` would compute on maps like `x`. A base block that only fills the slots is recognised."""
-    reason = global_hook() or edit_of(block, GroupedBlock, 'the block', allow_subclass=True) or _layout_fault(block, x)
+    """Describes what `block` would compute on maps like `x`. A base block that only fills the slots is recognised."""
+    reason = global_hook() or edit_of(block, GroupedBlock, 'the block', allow_subclass=True)
+    reason = reason or _layout_mismatch(block, x)
     if reason:
         return Opaque(block, reason)
     drop_path = block.spec.drop_path if block.training else 0.0

@@ -1,4 +1,4 @@
-"""The FFN's half of a block."""
+"""Describes the FFN's half of a block."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from ..parts import Opaque, opaque_reason
 from .edits import edit_of
 from .single_layers import (
     Slot,
-    activation_fault,
+    activation_mismatch,
     describe_depthwise,
     describe_linear,
     describe_norm,
-    misfit,
-    slides_plainly,
+    has_same_padding,
+    weight_mismatch,
 )
 
 _TOKENWISE = (layers.GroupedLinear, layers.GroupedNorm, caformer.StarReLU, nn.GELU, nn.Identity)
@@ -28,7 +28,7 @@ _CONTAINERS = {layers.FFN: _FFN_SLOTS, stvit.ConvFFN: (*_FFN_SLOTS, 'conv'), stv
 def _feed_forward(module: Slot, kind: type, x: Tensor, groups: int, width: int) -> FeedForward | Opaque:
     reason = (
         edit_of(module, kind, 'ffn')
-        or activation_fault(module.act, 'ffn.act', x, groups)
+        or activation_mismatch(module.act, 'ffn.act', x, groups)
         or edit_of(module.output_act, nn.Identity, 'ffn.output_act')
         or edit_of(module.fc1, layers.GroupedLinear, 'ffn.fc1')
     )
@@ -57,13 +57,13 @@ def _fixed_norm(module: Slot, x: Tensor) -> parts.FixedNorm | None:
     vectors = module.bn.weight, module.bn.bias, module.bn.running_mean, module.bn.running_var
     return (
         None
-        if misfit('', x, *[(vector, (x.shape[3],)) for vector in vectors])
+        if weight_mismatch('', x, *[(vector, (x.shape[3],)) for vector in vectors])
         else parts.FixedNorm(*vectors, module.bn.eps)
     )
 
 
 def _reach(module: Slot) -> int | None:
-    """How many rows up and down a module's output depends on, at most. None if that is not known."""
+    """Returns how many rows up and down a module's output depends on at most, or None if that is not known."""
     kind = type(module)
     if kind not in (*_TOKENWISE, *_CONTAINERS, layers.DepthwiseConv, nn.BatchNorm2d) or edit_of(module, kind, ''):
         return None
@@ -71,7 +71,7 @@ def _reach(module: Slot) -> int | None:
         return None if module.training or module.running_mean is None else 0
     if kind is layers.DepthwiseConv:
         half = module.weight.shape[2] // 2
-        return half if slides_plainly(module, 2 * half + 1, stride=1) else None
+        return half if has_same_padding(module, 2 * half + 1, stride=1) else None
     total = 0
     for slot in _CONTAINERS.get(kind, ()):
         reach = _reach(getattr(module, slot))
@@ -82,7 +82,7 @@ def _reach(module: Slot) -> int | None:
 
 
 def describe_ffn_half(block: GroupedBlock, x: Tensor) -> parts.FFNHalf:
-    """The norm, the FFN and their scales."""
+    """Describes the block's second norm, its FFN and their scales."""
     groups, width = block.ffn_groups, x.shape[3] // block.ffn_groups
     norm, ffn = (
         describe_norm(block.norm2, 'norm2', x, groups, width),

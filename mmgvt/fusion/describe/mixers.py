@@ -1,4 +1,4 @@
-"""The token mixers."""
+"""Describes the token mixers."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from ..parts import Opaque, opaque_reason
 from .edits import edit_of
 from .single_layers import (
     Slot,
-    activation_fault,
-    counts,
+    activation_mismatch,
     describe_depthwise,
     describe_linear,
-    misfit,
+    invalid_setting,
+    weight_mismatch,
 )
 
 
 def pads_map(module: Slot, x: Tensor) -> bool:
-    """Whether `module` is a local mixer that pads a map as small as `x`, which the kernels would not."""
+    """Returns whether `module` is a local mixer that pads a map as small as `x`, which the kernels would not."""
     if isinstance(module, nat.NeighborhoodMixer):
         return module.pads_small_maps and min(x.shape[1:3]) < module.kernel_size * module.dilation
     is_shifted = isinstance(module, swin.WindowMixer) and module.shift != 0
@@ -29,7 +29,7 @@ def pads_map(module: Slot, x: Tensor) -> bool:
 
 
 def _projections(module: Slot, name: str, x: Tensor, groups: int, width: int) -> tuple[Linear, Linear] | Opaque:
-    """The `qkv` and `proj` of a mixer whose heads share its width."""
+    """Describes the `qkv` and `proj` of a mixer whose heads share its width."""
     qkv = describe_linear(module.qkv, f'{name}.qkv', x, groups, width, 3 * width)
     proj = describe_linear(module.proj, f'{name}.proj', x, groups, width, width)
     if isinstance(qkv, Opaque) or isinstance(proj, Opaque):
@@ -38,7 +38,7 @@ def _projections(module: Slot, name: str, x: Tensor, groups: int, width: int) ->
 
 
 def _neighborhood_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer:
-    reason = edit_of(module, nat.NeighborhoodMixer, name) or counts(
+    reason = edit_of(module, nat.NeighborhoodMixer, name) or invalid_setting(
         name, module.heads, module.kernel_size, module.dilation
     )
     if reason or module.kernel_size % 2 == 0:
@@ -47,8 +47,8 @@ def _neighborhood_mixer(module: Slot, name: str, x: Tensor, groups: int, width: 
     if table is None:
         return Opaque(module, f'{name} has rotary positions')
     if pads_map(module, x):
-        return Opaque(module, f'{name} pads so small a map')
-    reason = misfit(name, x, (table, (groups * module.heads, side, side)))
+        return Opaque(module, f'{name} pads a map this small')
+    reason = weight_mismatch(name, x, (table, (groups * module.heads, side, side)))
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
     if isinstance(found, Opaque):
         return found
@@ -59,23 +59,26 @@ def _neighborhood_mixer(module: Slot, name: str, x: Tensor, groups: int, width: 
 def _window_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer:
     reason = (
         edit_of(module, swin.WindowMixer, name)
-        or counts(name, module.heads, module.window)
-        or counts(name, module.shift, module.window - 1 - module.shift, low=0)
-        or misfit(name, x, (module.relative_position_bias_table, ((2 * module.window - 1) ** 2, groups * module.heads)))
+        or invalid_setting(name, module.heads, module.window)
+        or invalid_setting(name, module.shift, module.window - 1 - module.shift, low=0)
     )
+    if reason:
+        return Opaque(module, reason)
+    table, side = module.relative_position_bias_table, 2 * module.window - 1
+    reason = weight_mismatch(name, x, (table, (side**2, groups * module.heads)))
     found = Opaque(module, reason) if reason else _projections(module, name, x, groups, width)
     if isinstance(found, Opaque):
         return found
     if pads_map(module, x):
-        return Opaque(module, f'{name} shifts so small a map')
-    table, settings = module.relative_position_bias_table, (module.heads, module.window, module.shift)
+        return Opaque(module, f'{name} shifts a map this small')
+    settings = module.heads, module.window, module.shift
     return parts.WindowMixer(found[0], table, found[1], *settings, module, module.pads_small_maps)
 
 
 def _dense_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer:
     reason = (
         edit_of(module, layers.GlobalAttention, name)
-        or counts(name, module.heads, module.head_size, 1 if module.grid is None else module.grid)
+        or invalid_setting(name, module.heads, module.head_size, 1 if module.grid is None else module.grid)
         or (f'{name} has other groups' if module.groups != groups else None)
     )
     if reason:
@@ -99,14 +102,14 @@ def _separable_mixer(module: Slot, x: Tensor, groups: int, width: int) -> parts.
         isinstance(expand, Opaque)
         or isinstance(proj, Opaque)
         or conv is None
-        or activation_fault(module.act, '', x, groups)
+        or activation_mismatch(module.act, '', x, groups)
     ):
         return None
     return parts.SeparableMixer(expand, Activation(module.act.scale, module.act.bias), conv, proj)
 
 
 def describe_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) -> parts.Mixer | None:
-    """The mixer of `groups` groups, if the slot has one."""
+    """Describes the mixer of `groups` groups, or returns None for an empty slot."""
     if module is None:
         return None
     if isinstance(module, nat.NeighborhoodMixer):

@@ -1,4 +1,4 @@
-"""Tokenizers and downsamplers."""
+"""Describes tokenizers and downsamplers."""
 
 from __future__ import annotations
 
@@ -9,11 +9,7 @@ from ...ops.parameters import Norm
 from .. import parts
 from ..parts import Opaque
 from .edits import edit_of, global_hook
-from .single_layers import (
-    Slot,
-    misfit,
-    optional,
-)
+from .single_layers import Slot, optional, weight_mismatch
 
 # For each class: the slots of its convolutions; their side, stride and padding; and the multiple that it pads to.
 _KINDS = {
@@ -31,9 +27,9 @@ def _convolution(
         return Opaque(module, reason)
     found = module.groups, module.stride, module.padding, module.dilation, module.padding_mode
     if found != (1, (stride, stride), (padding, padding), (1, 1), 'zeros'):
-        return Opaque(module, f'{name} is no dense convolution of stride {stride}')
+        return Opaque(module, f'{name} is not a dense convolution of stride {stride}')
     outputs = module.weight.shape[0]
-    reason = misfit(name, x, (module.weight, (outputs, inputs, side, side)), *optional(module.bias, outputs))
+    reason = weight_mismatch(name, x, (module.weight, (outputs, inputs, side, side)), *optional(module.bias, outputs))
     return Opaque(module, reason) if reason else parts.Convolution(module.weight, module.bias, stride, padding)
 
 
@@ -41,7 +37,7 @@ def _token_norm(module: Slot, x: Tensor, channels: int) -> Norm | Opaque:
     reason = (
         edit_of(module, stems.TokenNorm, 'norm')
         or (None if tuple(module.normalized_shape) == (channels,) else 'norm has another shape')
-        or misfit('norm', x, (module.weight, (channels,)), *optional(module.bias, channels))
+        or weight_mismatch('norm', x, (module.weight, (channels,)), *optional(module.bias, channels))
     )
     return Opaque(module, reason) if reason else Norm(module.weight, module.bias, module.eps)
 
@@ -49,7 +45,7 @@ def _token_norm(module: Slot, x: Tensor, channels: int) -> Norm | Opaque:
 def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resampler | Opaque:
     (slots, form, multiple), reason = _KINDS[kind], global_hook() or edit_of(module, kind, 'it')
     if x.dim() != 4:
-        reason = 'the input is no map'
+        reason = 'the input does not have 4 axes'
     if reason:
         return Opaque(module, reason)
     convolutions = []
@@ -63,11 +59,11 @@ def _resampler(module: Slot, kind: type, x: Tensor, channels: int) -> parts.Resa
 
 
 def describe_tokenizer(module: Slot, images: Tensor) -> parts.Resampler | Opaque:
-    """What `module` would compute on (B, C, H, W) `images`."""
+    """Describes what `module` would compute on (B, C, H, W) `images`."""
     kind = stems.PatchEmbedding if isinstance(module, stems.PatchEmbedding) else stems.ConvTokenizer
     return _resampler(module, kind, images, images.shape[1])
 
 
 def describe_downsampler(module: Slot, x: Tensor) -> parts.Resampler | Opaque:
-    """What `module` would compute on the (B, H, W, C) map `x`."""
+    """Describes what `module` would compute on the (B, H, W, C) map `x`."""
     return _resampler(module, stems.ConvDownsampler, x, x.shape[-1])

@@ -1,4 +1,4 @@
-"""The layers that slots are made of."""
+"""Describes the single layers that slots are made of."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from .edits import edit_of
 Slot = Any  # a user may have put anything in a slot: it is known only once `edit_of` has passed it
 
 
-def misfit(name: str, x: Tensor, *weights: tuple[object, tuple[int, ...]]) -> str | None:
-    """Why one of these weights, each given with its shape, cannot be read by a kernel."""
+def weight_mismatch(name: str, x: Tensor, *weights: tuple[object, tuple[int, ...]]) -> str | None:
+    """Returns why a kernel cannot read one of these weights, each given with its expected shape, or None."""
     for weight, shape in weights:
         if not is_plain_weight(weight, shape, x):
             return f'{name} has a weight of another shape, type or kind'
@@ -26,60 +26,60 @@ def misfit(name: str, x: Tensor, *weights: tuple[object, tuple[int, ...]]) -> st
 
 
 def optional(weight: object, size: int) -> list[tuple[object, tuple[int, ...]]]:
-    """For `misfit`, a vector that may be absent."""
+    """Returns the arguments of `weight_mismatch` for a vector that may be absent."""
     return [] if weight is None else [(weight, (size,))]
 
 
-def counts(name: str, *settings: object, low: int = 1) -> str | None:
-    """Why one of these settings is no whole number from `low` on."""
+def invalid_setting(name: str, *settings: object, low: int = 1) -> str | None:
+    """Returns a reason not to fuse if one of these settings is not an integer of at least `low`, or else None."""
     for setting in settings:
         if not isinstance(setting, int) or setting < low:
-            return f'{name} has a setting that is no count'
+            return f'{name} has a setting that is not an integer in its range'
     return None
 
 
 def describe_linear(module: Slot, name: str, x: Tensor, groups: int, inputs: int, outputs: int) -> Linear | Opaque:
-    """A grouped linear layer of these sizes."""
+    """Describes a module that should be a grouped linear layer of these sizes."""
     rows = groups * outputs
     reason = (
         edit_of(module, layers.GroupedLinear, name)
         or (f'{name} has other groups' if module.groups != groups else None)
-        or misfit(name, x, (module.weight, (rows, inputs)), *optional(module.bias, rows))
+        or weight_mismatch(name, x, (module.weight, (rows, inputs)), *optional(module.bias, rows))
     )
     return Opaque(module, reason) if reason else Linear(module.weight, module.bias)
 
 
 def describe_norm(module: Slot, name: str, x: Tensor, groups: int, width: int) -> Norm | Opaque:
-    """A grouped norm of this width."""
+    """Describes a module that should be a grouped norm of this width."""
     reason = (
         edit_of(module, layers.GroupedNorm, name)
         or (f'{name} has other groups' if (module.groups, module.width) != (groups, width) else None)
-        or misfit(name, x, (module.weight, (groups * width,)), *optional(module.bias, groups * width))
+        or weight_mismatch(name, x, (module.weight, (groups * width,)), *optional(module.bias, groups * width))
     )
     return Opaque(module, reason) if reason else Norm(module.weight, module.bias, module.eps)
 
 
-def activation_fault(module: Slot, name: str, x: Tensor, groups: int) -> str | None:
-    """Why `module` is neither a StarReLU nor the exact GELU."""
+def activation_mismatch(module: Slot, name: str, x: Tensor, groups: int) -> str | None:
+    """Returns why `module` is neither a StarReLU nor the exact GELU, or None."""
     if isinstance(module, caformer.StarReLU):
         weights = (module.scale, (groups,)), (module.bias, (groups,))
-        return edit_of(module, caformer.StarReLU, name) or misfit(name, x, *weights)
+        return edit_of(module, caformer.StarReLU, name) or weight_mismatch(name, x, *weights)
     return edit_of(module, nn.GELU, name) or (
         f'{name} is an approximate GELU' if module.approximate != 'none' else None
     )
 
 
-def slides_plainly(conv: nn.Conv2d, side: int, stride: int) -> bool:
-    """Whether `conv` has a square kernel with no dilation, and pads by half of it with zeros."""
+def has_same_padding(conv: nn.Conv2d, side: int, stride: int) -> bool:
+    """Returns whether `conv` has this side and stride and no dilation, and pads by half its side with zeros."""
     found = tuple(conv.weight.shape[2:]), conv.stride, conv.padding, conv.dilation, conv.padding_mode
     return found == ((side, side), (stride, stride), (side // 2, side // 2), (1, 1), 'zeros')
 
 
 def describe_depthwise(module: Slot, x: Tensor, channels: int) -> parts.Depthwise | None:
-    """None unless it is a plain one."""
+    """Describes an unedited depthwise convolution, and returns None for any other module."""
     if edit_of(module, layers.DepthwiseConv, '') or not module.groups == module.in_channels == channels:
         return None
     side = module.weight.shape[2] // 2 * 2 + 1
     weights = (module.weight, (channels, 1, side, side)), *optional(module.bias, channels)
-    is_plain = slides_plainly(module, side, stride=1) and not misfit('', x, *weights)
+    is_plain = has_same_padding(module, side, stride=1) and not weight_mismatch('', x, *weights)
     return parts.Depthwise(module.weight, module.bias) if is_plain else None

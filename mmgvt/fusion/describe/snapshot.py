@@ -1,4 +1,4 @@
-"""Telling cheaply whether some blocks would still be described as they were."""
+"""Tells cheaply whether some blocks would still be described as they were."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ _MEMBERS = ('_modules', '_parameters', '_buffers')
 _BOOKKEEPING = set(vars(nn.Module())) - {'training'}  # half of a module's attributes, of which only a few count
 
 
-def _are_the_same(now: Sequence[object], before: Sequence[object]) -> bool:
-    """By identity, since `==` on two tensors would compare their values."""
+def _are_identical(now: Sequence[object], before: Sequence[object]) -> bool:
+    """Compares by identity, since `==` on two tensors would compare their values."""
     return len(now) == len(before) and all(map(is_, now, before))
 
 
-def _may_count(key: str, value: object, owner: Mapping[str, object]) -> bool:
-    """A description reads no docstring or such, and calls a class's other methods only through the module."""
+def _is_relevant(key: str, value: object, owner: Mapping[str, object]) -> bool:
+    """Returns whether a description could depend on an attribute. Dunder names and unknown methods do not count."""
     if isinstance(owner, dict):
         return key not in _BOOKKEEPING
     return key in KNOWN_METHODS or not (key.startswith('__') or isinstance(value, FunctionType))
 
 
 def _computes_attributes(kind: type) -> bool:
-    """Whether a class has a property or the like, whose value can change while nothing that it holds does."""
+    """Returns whether a class has a property or the like, whose value can change while its attributes do not."""
     if kind.__module__.startswith('torch.'):
         return False
     methods, members = (FunctionType, staticmethod, classmethod), vars(kind)
@@ -61,17 +61,17 @@ class Snapshot:
         self._blocks = list(blocks)
         self._modules = [module for block in blocks for module in block.modules()]
         self._classes = list(map(type, self._modules))
-        self._own = list(map(vars, self._modules))
+        self._vars = list(map(vars, self._modules))
         # A dict that is empty, as most of a module's are, need only stay so.
-        containers = [(own, name) for own in self._own for name in (*_MEMBERS, *HOOKS)]
-        self._empty = _Entries([(own, name) for own, name in containers if not own[name]])
-        filled = [(own, name) for own, name in containers if own[name]]
+        containers = [(attributes, name) for attributes in self._vars for name in (*_MEMBERS, *HOOKS)]
+        self._empty = _Entries([(attributes, name) for attributes, name in containers if not attributes[name]])
+        filled = [(attributes, name) for attributes, name in containers if attributes[name]]
         specs = [vars(value) for block in blocks for value in vars(block).values() if is_dataclass(value)]
         self._bases = {base for kind in set(self._classes) for base in kind.__mro__[:-1]}
         classes = [vars(base) for base in self._bases]
-        self._dicts = [*self._own, *(own[name] for own, name in filled), *specs, *classes]
+        self._dicts = [*self._vars, *(attributes[name] for attributes, name in filled), *specs, *classes]
         self._lengths = list(map(len, self._dicts))
-        entries = [(each, key) for each in self._dicts for key in each if _may_count(key, each[key], each)]
+        entries = [(each, key) for each in self._dicts for key in each if _is_relevant(key, each[key], each)]
         self._entries = _Entries([*filled, *entries])
         self._values = list(self._entries.values())
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
@@ -82,24 +82,24 @@ class Snapshot:
     def _read_input(self, x: Tensor) -> tuple[object, ...]:
         return x.shape[3:], x.dtype, x.device, [pads_map(mixer, x) for mixer in self._padding_mixers]
 
-    def _has_the_same_attributes(self) -> bool:
-        if list(map(len, self._dicts)) != self._lengths or not all(map(is_, map(vars, self._modules), self._own)):
+    def _has_same_attributes(self) -> bool:
+        if list(map(len, self._dicts)) != self._lengths or not all(map(is_, map(vars, self._modules), self._vars)):
             return False
         try:
             return not any(self._empty.values()) and all(map(is_, self._entries.values(), self._values))
         except KeyError:  # one was deleted, and another added
             return False
 
-    def may_be_kept(self) -> bool:
-        """False if it could miss a change, or would keep alive the graph of weights that were computed for one call."""
+    def is_cacheable(self) -> bool:
+        """Returns False if the snapshot could miss a change, or would keep alive the graph of computed weights."""
         return all(tensor.is_leaf for tensor in self._tensors) and not any(map(_computes_attributes, self._bases))
 
     def matches(self, blocks: Sequence[nn.Module], x: Tensor) -> bool:
-        """Whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
+        """Returns whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
         return (
-            _are_the_same(blocks, self._blocks)
+            _are_identical(blocks, self._blocks)
             and list(map(type, self._modules)) == self._classes
-            and self._has_the_same_attributes()
+            and self._has_same_attributes()
             and list(map(_TENSOR_FORM, self._tensors)) == self._tensor_forms
             and self._read_input(x) == self._input_form
             and not global_hook()

@@ -16,12 +16,12 @@ from ..parameters import FeedForward, Linear, MaybeTensor, Norm
 from . import kernels, mixers
 from .interface import NormedFFN
 from .kernels import Call
-from .maps import Scratch, empty, empty_strips, from_group, groups_of, some_groups
+from .maps import Scratch, empty, empty_strips, from_group, groups_of, slice_groups
 from .mixers import MixerInputs
 
 
 class BlockInputs(NamedTuple):
-    """A call's arguments, or their gradients. Any layer scale is already in the layer before it."""
+    """The arguments of one call, or their gradients. Any layer scale is already in the layer before it."""
 
     x: Tensor  # in either layout
     gate: MaybeTensor  # the previous block's, (images, groups, width)
@@ -33,20 +33,20 @@ class BlockInputs(NamedTuple):
 
 
 def each_mixer(block: BlockInputs) -> Iterator[tuple[MixerInputs, slice]]:
-    """With its groups."""
+    """Yields each of the block's mixers with the slice of its groups."""
     for mixer, end in zip(block.mixers, accumulate(mixer.form.groups for mixer in block.mixers)):
         yield mixer, slice(end - mixer.form.groups, end)
 
 
-def forward(call: Call, block: BlockInputs, keeps: bool) -> list[Tensor]:
-    """The output in strips and each image's mean of it; then, if it `keeps`, what `backward` needs."""
+def forward(call: Call, block: BlockInputs, saves: bool) -> list[Tensor]:
+    """Returns the output in strips and each image's mean of it; then, if it `saves`, what `backward` needs."""
     groups, width = groups_of(block.x), block.x.shape[2]
     out, mean = empty_strips(call.extent, groups, width), empty(call.extent.images, groups, width)
-    y = empty_strips(call.extent, groups, width) if keeps else None
-    kept, scratch = ([], Scratch(call.extent)) if y is None else ([y], None)
-    for mixer, own in each_mixer(block):
-        x, gate = some_groups(block.x, own), some_groups(block.gate, own)
-        results = mixers.forward(call, x, gate, from_group(block.norm1, own.start, groups), mixer, scratch)
+    y = empty_strips(call.extent, groups, width) if saves else None
+    saved, scratch = ([], Scratch(call.extent)) if y is None else ([y], None)
+    for mixer, span in each_mixer(block):
+        x, gate = slice_groups(block.x, span), slice_groups(block.gate, span)
+        results = mixers.forward(call, x, gate, from_group(block.norm1, span.start, groups), mixer, scratch)
         kernels.projection_ffn(
             call,
             x=x,
@@ -54,20 +54,20 @@ def forward(call: Call, block: BlockInputs, keeps: bool) -> list[Tensor]:
             mixed=results[0],
             projection=mixer.projection,
             mask1=block.masks[0],
-            y=some_groups(y, own),
-            norm=from_group(block.norm2, own.start, groups),
-            ffn=from_group(block.ffn, own.start, groups),
+            y=slice_groups(y, span),
+            norm=from_group(block.norm2, span.start, groups),
+            ffn=from_group(block.ffn, span.start, groups),
             mask2=block.masks[1],
-            out=out[own],
-            mean=mean[:, own],
+            out=out[span],
+            mean=mean[:, span],
         )
-        kept += results if keeps else []
-    return [out, mean, *kept]
+        saved += results if saves else []
+    return [out, mean, *saved]
 
 
-def backward(call: Call, block: BlockInputs, dout: Tensor, dmean: MaybeTensor, kept: Sequence[Tensor]) -> BlockInputs:
-    """`kept` is what `forward` returned after the mean."""
-    extent, groups, remaining = call.extent, groups_of(block.x), iter(kept)
+def backward(call: Call, block: BlockInputs, dout: Tensor, dmean: MaybeTensor, saved: Sequence[Tensor]) -> BlockInputs:
+    """Returns the gradients of the block's inputs. `saved` is what `forward` returned after the mean."""
+    extent, groups, remaining = call.extent, groups_of(block.x), iter(saved)
     y = next(remaining)
     dy, layers = empty_strips(extent, groups, y.shape[2]), NormedFFN(block.norm2, block.ffn)
     shift = None if dmean is None else dmean / (extent.height * extent.width)
@@ -75,24 +75,24 @@ def backward(call: Call, block: BlockInputs, dout: Tensor, dmean: MaybeTensor, k
     dx = dy if block.x.dim() == 4 else empty(*block.x.shape)
     dgate = None if block.gate is None else empty(*block.gate.shape)
     dnorms, dmixers = [], []
-    for mixer, own in each_mixer(block):
-        results = list(islice(remaining, len(mixers.kept_shapes(extent, mixer, y.shape[2]))))
+    for mixer, span in each_mixer(block):
+        results = list(islice(remaining, len(mixers.saved_shapes(extent, mixer, y.shape[2]))))
         dmixed = empty(*results[0].shape)
         _, dprojection = kernels.norm_linear_backward(
-            call, dout=dy[own], x=results[0], linear=mixer.projection, mask=block.masks[0], dx=dmixed
+            call, dout=dy[span], x=results[0], linear=mixer.projection, mask=block.masks[0], dx=dmixed
         )
         inner = mixers.backward(call, dmixed, results, mixer)
         dnorm, dfirst = kernels.norm_linear_backward(
             call,
-            dshortcut=dy[own],
+            dshortcut=dy[span],
             dnormed=inner.dnormed,
             dout=inner.dout,
-            x=some_groups(block.x, own),
-            gate=some_groups(block.gate, own),
-            norm=from_group(block.norm1, own.start, groups),
+            x=slice_groups(block.x, span),
+            gate=slice_groups(block.gate, span),
+            norm=from_group(block.norm1, span.start, groups),
             linear=mixer.first,
-            dx=some_groups(dx, own),
-            dgate=some_groups(dgate, own),
+            dx=slice_groups(dx, span),
+            dgate=slice_groups(dgate, span),
         )
         if inner.dpadding is not None and dfirst.bias is not None:
             dfirst = Linear(dfirst.weight, dfirst.bias + inner.dpadding)

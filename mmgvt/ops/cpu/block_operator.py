@@ -8,23 +8,23 @@ from typing import Any, Iterator, Sequence
 from torch import Tensor
 
 from ..parameters import GELU, FeedForward, Linear, MaybeTensor, Norm
-from ..registry import Derivative, Gradients, KeepingDerivative, define
+from ..registry import Derivative, Gradients, SavingDerivative, define
 from . import block as by_kernels
 from . import formulas, kernels, mixers
 from .block import BlockInputs
 from .interface import STRIP_TOKENS, Extent
 from .kernels import Call
-from .maps import as_rows, contiguous, empty, empty_strips, groups_of, rows_by_formula
+from .maps import as_rows, contiguous, empty, empty_strips, groups_of, to_rows
 from .mixers import Form, MixerInputs
 
-_MOST_MIXERS, _TENSORS_OF_A_MIXER, _OTHER_TENSORS = 2, 6, 12
-_TENSORS = _OTHER_TENSORS + _MOST_MIXERS * _TENSORS_OF_A_MIXER
+_MAX_MIXERS, _TENSORS_PER_MIXER, _OTHER_TENSORS = 2, 6, 12
+_TENSORS = _OTHER_TENSORS + _MAX_MIXERS * _TENSORS_PER_MIXER
 _ARGUMENTS = ', '.join(['Tensor x', *(f'Tensor? tensor{index}' for index in range(1, _TENSORS))])
 _ARGUMENTS += ', int[] forms, float mixer_eps, float ffn_eps, SymInt[] extent, int precision'
 
 
 def _tensors_of(block: BlockInputs) -> list[MaybeTensor]:
-    """An operator's derivative sees only the tensors that are arguments of their own."""
+    """Flattens the inputs into a list, since an operator's derivative sees only tensors that are separate arguments."""
     tensors = [block.x, block.gate, *block.masks, *block.norm1[:2], *block.norm2[:2], *block.ffn.fc1, *block.ffn.fc2]
     for mixer in block.mixers:
         tensors += [*mixer.first, *mixer.second, *mixer.projection]
@@ -44,35 +44,35 @@ def _unpacked(arguments: Sequence[Any]) -> tuple[Call, BlockInputs]:
 
 
 def _run(*arguments: Any) -> list[Tensor]:
-    return by_kernels.forward(*_unpacked(arguments), keeps=arguments[-1])
+    return by_kernels.forward(*_unpacked(arguments), saves=arguments[-1])
 
 
 def _allocate(*arguments: Any) -> list[Tensor]:
     (extent, _), block = _unpacked(arguments)
     groups, width = groups_of(block.x), block.x.shape[2]
     out = groups, extent.strips, width, STRIP_TOKENS
-    kept = [out, *(shape for mixer in block.mixers for shape in mixers.kept_shapes(extent, mixer, width))]
-    return [block.x.new_empty(shape) for shape in (out, (extent.images, groups, width), *kept * arguments[-1])]
+    saved = [out, *(shape for mixer in block.mixers for shape in mixers.saved_shapes(extent, mixer, width))]
+    return [block.x.new_empty(shape) for shape in (out, (extent.images, groups, width), *saved * arguments[-1])]
 
 
 def _differentiable(arguments: Sequence[Any]) -> list[int]:
-    """The places of the tensors that are present, but for the masks."""
-    return [place for place in (0, 1, *range(4, _TENSORS)) if arguments[place] is not None]
+    """Returns the indices of the tensors that are present, but for the masks."""
+    return [index for index in (0, 1, *range(4, _TENSORS)) if arguments[index] is not None]
 
 
-def _run_backward(dout: Tensor, dmean: MaybeTensor, kept: list[Tensor], *arguments: Any) -> list[MaybeTensor]:
-    grads = _tensors_of(by_kernels.backward(*_unpacked(arguments), dout.contiguous(), contiguous(dmean), kept))
-    return [grads[place] for place in _differentiable(arguments)]
+def _run_backward(dout: Tensor, dmean: MaybeTensor, saved: list[Tensor], *arguments: Any) -> list[MaybeTensor]:
+    grads = _tensors_of(by_kernels.backward(*_unpacked(arguments), dout.contiguous(), contiguous(dmean), saved))
+    return [grads[index] for index in _differentiable(arguments)]
 
 
-def _allocate_backward(dout: Tensor, dmean: MaybeTensor, kept: list[Tensor], *arguments: Any) -> list[Tensor]:
-    return [dout.new_empty(arguments[place].shape) for place in _differentiable(arguments)]
+def _allocate_backward(dout: Tensor, dmean: MaybeTensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
+    return [dout.new_empty(arguments[index].shape) for index in _differentiable(arguments)]
 
 
 def _gradients(dout: MaybeTensor, dmean: MaybeTensor, results: Sequence[Tensor], *arguments: Any) -> Gradients:
     dout = results[0].new_zeros(results[0].shape) if dout is None else dout
     found = dict(zip(_differentiable(arguments), _backward(dout, dmean, list(results[2:]), *arguments[:-1])))
-    return [found.get(place) for place in range(_TENSORS)]
+    return [found.get(index) for index in range(_TENSORS)]
 
 
 def _formula(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -81,24 +81,24 @@ def _formula(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 _backward = define(
-    f'cpu_block_backward(Tensor dout, Tensor? dmean, Tensor[] kept, {_ARGUMENTS}) -> Tensor[]',
+    f'cpu_block_backward(Tensor dout, Tensor? dmean, Tensor[] saved, {_ARGUMENTS}) -> Tensor[]',
     _run_backward,
     _allocate_backward,
 )
 _operator = define(
-    f'cpu_block({_ARGUMENTS}, bool keeps) -> Tensor[]',
+    f'cpu_block({_ARGUMENTS}, bool saves) -> Tensor[]',
     _run,
     _allocate,
-    KeepingDerivative(_gradients, outputs=2, formula=_formula),
+    SavingDerivative(_gradients, outputs=2, formula=_formula),
 )
 
 
 def fused_block(call: Call, block: BlockInputs, gradients: bool) -> tuple[Tensor, Tensor]:
-    """The output in strips, and each image's mean of it."""
+    """Computes a block but for its gate. Returns the output in strips, and each image's mean of it."""
     tensors = _tensors_of(block)
-    keeps = gradients and any([tensor is not None and tensor.requires_grad for tensor in tensors])
+    saves = gradients and any([tensor is not None and tensor.requires_grad for tensor in tensors])
     forms = [number for mixer in block.mixers for number in mixer.form]
-    results = _operator(*tensors, forms, block.norm1.eps, block.norm2.eps, list(call.extent), call.precision, keeps)
+    results = _operator(*tensors, forms, block.norm1.eps, block.norm2.eps, list(call.extent), call.precision, saves)
     return results[0], results[1]
 
 
@@ -118,7 +118,7 @@ def _run_to_map_backward(grad: Tensor, x: Tensor, gate: MaybeTensor) -> list[Ten
 
 
 def _to_map_formula(x: Tensor, gate: MaybeTensor, extent: list[int]) -> Tensor:
-    return formulas.scaled(rows_by_formula(x, Extent(*extent)), gate).reshape(*extent, -1)
+    return formulas.scaled(to_rows(x, Extent(*extent)), gate).reshape(*extent, -1)
 
 
 _to_map_backward = define(

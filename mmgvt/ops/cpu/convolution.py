@@ -38,7 +38,7 @@ def _run_weight_grad(grad: Tensor, x: Tensor, side: int, stride: int, padding: i
 def _gradients(
     grad: Tensor, x: Tensor, weight: Tensor, bias: MaybeTensor, stride: int, padding: int, precision: int
 ) -> Gradients:
-    """torch's own gradient of the input is as fast as can be, and that of the weight three times slower."""
+    """Returns the gradients. torch computes the input's as fast as can be, but the weight's three times more slowly."""
     dx = None
     if x.requires_grad:
         planes, settings = (
@@ -52,7 +52,7 @@ def _gradients(
 
 
 def formula(x: Tensor, weight: Tensor, bias: MaybeTensor, stride: int, padding: int, *_: int) -> Tensor:
-    """`convolution` by torch."""
+    """Computes `convolution` with torch's operator."""
     return F.conv2d(x.permute(0, 3, 1, 2), weight, bias, stride, padding).permute(0, 2, 3, 1)
 
 

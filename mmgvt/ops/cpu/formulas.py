@@ -13,7 +13,7 @@ from ..parameters import FeedForward, Linear, MaybeTensor, Norm
 from ..pooling import pool_to_grid
 from .block import BlockInputs, each_mixer
 from .interface import Extent
-from .maps import rows_by_formula, strips_by_formula
+from .maps import rows_to_strips, to_rows
 from .mixers import DENSE, WINDOW, Form, MixerInputs
 
 _MASK_PENALTY = 100  # kMaskPenalty
@@ -29,7 +29,7 @@ def _norm(x: Tensor, norm: Norm) -> Tensor:
 
 
 def scaled(x: Tensor, factors: MaybeTensor) -> Tensor:
-    """By one factor, or by (groups, width) factors, for each image."""
+    """Multiplies each image's rows by one factor, or by (groups, width) factors."""
     if factors is None:
         return x
     by_image = factors[:, None, None, None] if factors.dim() == 1 else factors[:, None]
@@ -37,7 +37,7 @@ def scaled(x: Tensor, factors: MaybeTensor) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, heads: int, bias: Tensor | float = 0.0) -> Tensor:
-    """On (..., tokens, groups, channels)."""
+    """Computes attention on (..., tokens, groups, channels) tensors."""
     by_head = (x.unflatten(-1, (heads, -1)).flatten(-3, -2).transpose(-3, -2) for x in (q, k, v))
     queries, keys, values = by_head
     weights = (queries @ keys.mT * queries.shape[-1] ** -0.5 + bias).softmax(-1)
@@ -59,7 +59,7 @@ def _in_windows(qkv: Tensor, table: Tensor, form: Form) -> Tensor:
 
 
 def _mixed(x: Tensor, mixer: MixerInputs) -> Tensor:
-    """On (B, H, W, groups, width)."""
+    """Computes a mixer on (B, H, W, groups, width), up to its output projection."""
     form, table = mixer.form, mixer.second.weight
     if form.kind == DENSE:
         k, v = _linear(pool_to_grid(x, form.size or None).flatten(1, 2), mixer.second).chunk(2, 3)
@@ -72,15 +72,15 @@ def _mixed(x: Tensor, mixer: MixerInputs) -> Tensor:
 
 
 def ffn_half(y: Tensor, mask: MaybeTensor, norm: Norm, ffn: FeedForward) -> Tensor:
-    """y + mask * ffn(y), with GELU."""
+    """Returns y + mask * ffn(norm(y)), where the activation is GELU."""
     return y + scaled(_linear(F.gelu(_linear(_norm(y, norm), ffn.fc1)), ffn.fc2), mask)
 
 
 def block(extent: Extent, given: BlockInputs) -> tuple[Tensor, Tensor]:
-    """As `block.forward`."""
-    x = scaled(rows_by_formula(given.x, extent), given.gate)
+    """Returns the output in strips and each image's mean of it, as `block.forward` does."""
+    x = scaled(to_rows(given.x, extent), given.gate)
     normed = _norm(x, given.norm1).unflatten(0, extent)
-    branches = [_linear(_mixed(normed[:, :, :, own], mixer), mixer.projection) for mixer, own in each_mixer(given)]
+    branches = [_linear(_mixed(normed[:, :, :, span], mixer), mixer.projection) for mixer, span in each_mixer(given)]
     y = x + scaled(torch.cat(branches, 3).flatten(0, 2), given.masks[0])
     out = ffn_half(y, given.masks[1], given.norm2, given.ffn)
-    return strips_by_formula(out), out.unflatten(0, (extent.images, -1)).mean(1)
+    return rows_to_strips(out), out.unflatten(0, (extent.images, -1)).mean(1)

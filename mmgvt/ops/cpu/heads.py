@@ -19,7 +19,7 @@ def _pixels(x: Tensor) -> Tensor:
     return pixels if pixels.stride(3) == 1 else pixels.contiguous()
 
 
-def _convolve(x: Tensor, weight: Tensor, scale: MaybeTensor, bias: MaybeTensor, rectifies: bool) -> Tensor:
+def _convolve(x: Tensor, weight: Tensor, scale: MaybeTensor, bias: MaybeTensor, relu: bool) -> Tensor:
     outputs, inputs = weight.shape[:2]
     if weight.shape != (outputs, x.shape[1], 3, 3) or any(
         v is not None and v.shape != (outputs,) for v in (scale, bias)
@@ -28,7 +28,7 @@ def _convolve(x: Tensor, weight: Tensor, scale: MaybeTensor, bias: MaybeTensor, 
     weights = empty(-(-outputs // WINOGRAD_PANEL), _POINTS, inputs, WINOGRAD_PANEL)
     kernels.winograd_weights(weight=weight.contiguous().flatten(2), scale=contiguous(scale), out=weights)
     out = empty(len(x), *x.shape[2:], outputs)
-    kernels.winograd(x=_pixels(x), weights=weights, bias=contiguous(bias), rectifies=rectifies, out=out)
+    kernels.winograd(x=_pixels(x), weights=weights, bias=contiguous(bias), relu=relu, out=out)
     return out.permute(0, 3, 1, 2)
 
 
@@ -41,9 +41,9 @@ def _align(x: Tensor, boxes: Tensor, height: int, width: int, samples: int) -> T
     return out.permute(0, 3, 1, 2)
 
 
-# scale * convolution(x) + bias, of stride 1 and padded by 1; and then ReLU if it `rectifies`.
+# scale * convolution(x) + bias, of stride 1 and padded by 1; and then ReLU if `relu` is set.
 convolve_3x3 = define(
-    'convolve_3x3(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, bool rectifies) -> Tensor',
+    'convolve_3x3(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, bool relu) -> Tensor',
     _convolve,
     lambda x, weight, *_: x.new_empty(x.shape[0], *x.shape[2:], weight.shape[0]).permute(0, 3, 1, 2),
 )

@@ -33,7 +33,7 @@ class CTensor(ctypes.Structure):
 
     @classmethod
     def of(cls, tensor: Tensor) -> CTensor:
-        """A view of `tensor`."""
+        """Returns a view of `tensor`, and raises if the kernels cannot read it."""
         if tensor.dtype not in _ELEMENT_TYPES or not tensor.is_cpu:
             raise TypeError(f'The CPU kernels cannot take {tensor.dtype} on {tensor.device}')
         size, stride = tuple(tensor.shape), tensor.stride()
@@ -51,12 +51,12 @@ class Extent(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        """Of all images."""
+        """The number of tokens in all images."""
         return self.images * self.height * self.width
 
     @property
     def strips(self) -> int:
-        """How many hold the tokens."""
+        """The number of strips that hold the tokens."""
         return (self.tokens + STRIP_TOKENS - 1) // STRIP_TOKENS
 
 
@@ -101,7 +101,7 @@ class Patches(NamedTuple):
     padding: int
 
 
-STRUCTS: dict[type, Any] = {}  # from each of the tuples above to its C type
+STRUCTS: dict[type, Any] = {}  # from each mirrored tuple to its C type
 
 
 def _mirror(kind: Any, *fields: type) -> Any:
@@ -124,7 +124,7 @@ _PATCHES = _mirror(Patches, _INT, _INT, _INT)
 
 
 def to_c(value: Any) -> object:
-    """A tensor, None for an absent one, one of the tuples above, or a number."""
+    """Converts a kernel's argument: a tensor, None for an absent one, a tuple in STRUCTS, or a number."""
     if value is None:
         return _ABSENT
     if isinstance(value, Tensor):

@@ -28,7 +28,7 @@ from .interface import (
 )
 from .maps import empty, groups_of
 
-_MOST_PARTIAL_SUMS = 32  # over all groups
+_MAX_PARTIAL_SUMS = 32  # over all groups
 _TOKENS_PER_CHANNEL = 8  # a share with fewer would spend more on its partial sum than on its tokens
 
 
@@ -44,8 +44,8 @@ def _run(kernel: str, *arguments: object) -> None:
 
 
 def _shares(extent: Extent, groups: int, width: int) -> int:
-    """Into how many partial sums a weight's gradient is split. Threads must not decide it: they would change sums."""
-    count = max(1, min(extent.tokens // (_TOKENS_PER_CHANNEL * width), _MOST_PARTIAL_SUMS // groups))
+    """Returns how many partial sums a weight's gradient has. It ignores the threads, so that results repeat."""
+    count = max(1, min(extent.tokens // (_TOKENS_PER_CHANNEL * width), _MAX_PARTIAL_SUMS // groups))
     return min(count + count * groups % 2, extent.strips)  # an odd number of work items would leave a thread idle
 
 
@@ -98,7 +98,7 @@ def norm_linear(
     activation: Activation = NO_ACTIVATION,
     out: MaybeTensor = None,
 ) -> None:
-    """normed = norm(gate * x); out = activation(linear(normed))."""
+    """Computes normed = norm(gate * x), and out = activation(linear(normed))."""
     _run('norm_linear', call.extent, x, gate, norm, normed, linear, activation, out, call.precision)
 
 
@@ -116,7 +116,10 @@ def norm_linear_backward(
     dx: Tensor,
     dgate: MaybeTensor = None,
 ) -> tuple[Norm, Linear]:
-    """Of shortcut = gate * x; normed = norm(shortcut); out = mask * linear(normed). Returns the layers' gradients."""
+    """Fills `dx` and `dgate`, and returns the layers' gradients.
+
+    The forward pass was: shortcut = gate * x; normed = norm(shortcut); out = mask * linear(normed).
+    """
     groups, width = groups_of(x), x.shape[2]
     shares = _shares(call.extent, groups, width)
     dnorm = _partial_norm(shares, groups, norm, width)
@@ -146,7 +149,10 @@ def projection_ffn(
     out: Tensor,
     mean: MaybeTensor = None,
 ) -> None:
-    """y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(y); and each image's mean."""
+    """Computes all of a block that follows its attention, and each image's mean of `out`.
+
+    y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(norm(y)).
+    """
     mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (NormedFFN(norm, ffn), scale2, mask2, out)
     _run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
 
@@ -168,30 +174,30 @@ def ffn_backward(
 
 
 def output_norm(extent: Extent, *, x: Tensor, norm: Norm, out: Tensor) -> None:
-    """From (tokens, 1, channels) to (images, channels, height * width)."""
+    """Normalises (tokens, 1, channels) into (images, channels, height * width)."""
     _run('output_norm', extent, x, norm, out)
 
 
 def pool(extent: Extent, *, x: Tensor, grid: Extent, out: Tensor) -> None:
-    """Adaptive average pooling, to rows."""
+    """Averages a map down to `grid` as adaptive average pooling does, and writes rows."""
     _run('pool', extent, x, grid, out)
 
 
 def depthwise(extent: Extent, *, x: Tensor, gate: MaybeTensor = None, layer: Linear, out: Tensor) -> None:
-    """out = convolution(gate * x), with a (groups * channels, side, side) weight."""
+    """Computes out = convolution(gate * x), with a (groups * channels, side, side) weight."""
     _run('depthwise', extent, x, gate, layer, out)
 
 
 def dense_attention(extent: Extent, *, maps: Attended, heads: int, keys: int, routes: MaybeTensor = None) -> None:
-    """Each image has `keys` keys. `maps.out` may be `maps.q`, as in each kind of attention."""
+    """Attends to each image's `keys` keys. `maps.out` may be `maps.q`, as in every kind of attention."""
     _run('dense_attention', extent, maps, heads, keys, None if routes is None else routes.to(torch.int32).contiguous())
 
 
 def dense_attention_backward(extent: Extent, *, maps: Attended, dout: Tensor, dq: Tensor, heads: int) -> Tensor:
-    """The keys and values are rows. Returns their gradients, side by side in each group."""
+    """Fills `dq`, and returns the gradients of the keys and values, which are rows, side by side in each group."""
     cells, groups, channels = maps.k.shape
     tokens, keys = extent.height * extent.width, cells // extent.images
-    shares = max(1, min(tokens // (_TOKENS_PER_CHANNEL * keys), _MOST_PARTIAL_SUMS // (extent.images * groups * heads)))
+    shares = max(1, min(tokens // (_TOKENS_PER_CHANNEL * keys), _MAX_PARTIAL_SUMS // (extent.images * groups * heads)))
     partial = empty(shares, cells, groups, 2 * channels)
     dk, dv = partial.flatten(0, 1).chunk(2, 2)
     _run('dense_attention_backward', extent, maps, Attended(dq, dk, dv, dout), heads, keys, shares)
@@ -199,7 +205,7 @@ def dense_attention_backward(extent: Extent, *, maps: Attended, dout: Tensor, dq
 
 
 def neighborhood_attention(extent: Extent, *, maps: Attended, heads: int, settings: Neighborhoods) -> None:
-    """`heads` counts those of one group."""
+    """Fills `maps.out` by attention in neighbourhoods. `heads` counts those of one group."""
     _run('neighborhood_attention', extent, maps, heads, settings)
 
 
@@ -216,7 +222,7 @@ def neighborhood_attention_backward(
 
 
 def window_attention(extent: Extent, *, maps: Attended, heads: int, settings: Windows) -> None:
-    """`heads` counts those of one group."""
+    """Fills `maps.out` by attention in windows. `heads` counts those of one group."""
     _run('window_attention', extent, maps, heads, settings)
 
 
@@ -232,7 +238,7 @@ def window_attention_backward(
 
 
 def convolution(call: Call, *, x: Tensor, patches: Patches, layer: Linear, norm: Norm, out: Tensor) -> None:
-    """out = norm(convolution(x)), from a contiguous (images, height, width, channels) map to rows."""
+    """Computes out = norm(convolution(x)), from a contiguous (images, height, width, channels) map to rows."""
     _run('convolution', call.extent, x, patches, layer, norm, out, call.precision)
 
 
@@ -245,15 +251,15 @@ def convolution_weight_grad(call: Call, *, grad: Tensor, x: Tensor, patches: Pat
 
 
 def winograd_weights(*, weight: Tensor, scale: MaybeTensor, out: Tensor) -> None:
-    """From (outputs, inputs, 9) to (panels, 36, inputs, 64)."""
+    """Transforms (outputs, inputs, 9) weights into the (panels, 36, inputs, 64) that `winograd` takes."""
     _run('winograd_weights', weight, scale, out)
 
 
-def winograd(*, x: Tensor, weights: Tensor, bias: MaybeTensor, rectifies: bool, out: Tensor) -> None:
-    """A 3x3 convolution of (images, height, width, channels) maps."""
-    _run('winograd', x, weights, bias, rectifies, out)
+def winograd(*, x: Tensor, weights: Tensor, bias: MaybeTensor, relu: bool, out: Tensor) -> None:
+    """Computes a 3x3 convolution of (images, height, width, channels) maps by Winograd's method."""
+    _run('winograd', x, weights, bias, relu, out)
 
 
 def roi_align(*, x: Tensor, boxes: Tensor, samples: int, out: Tensor) -> None:
-    """From an (images, height, width, channels) map to contiguous (boxes, height, width, channels)."""
+    """Samples an (images, height, width, channels) map into contiguous (boxes, height, width, channels)."""
     _run('roi_align', x, boxes, samples, out)

@@ -36,7 +36,7 @@ class Library:
         self._dll.use_thread_pool(getattr(ctypes.CDLL(torch._C.__file__), 'GOMP_parallel', None))
 
     def instruction_level(self) -> int:
-        """The widest of INSTRUCTION_SETS that this processor has. Only the portable build is safe to ask."""
+        """Returns the index of this processor's widest instruction set. Only the portable build is safe to ask."""
         return self._dll.instruction_level()
 
     def call(self, kernel: str, *arguments: object) -> None:
@@ -48,14 +48,14 @@ class Library:
             raise TypeError(f'The CPU kernel {kernel} was given a tensor of the wrong type')
 
     def empty(self, *size: int) -> Tensor:
-        """An uninitialised float32 tensor, on huge pages if it is large."""
+        """Returns an uninitialised float32 tensor, on huge pages if it is large."""
         tensor = torch.empty(size, dtype=torch.float32, device='cpu')
         self._dll.prefer_huge_pages(tensor.data_ptr(), tensor.numel() * tensor.element_size())
         return tensor
 
 
 def usable_builds() -> list[Path]:
-    """The installed builds that this processor can run, slowest first."""
+    """Returns the installed builds that this processor can run, slowest first."""
     paths = [Path(__file__).with_name(f'libkernels_{name}.so') for name in INSTRUCTION_SETS]
     if not paths[0].exists():
         return []
@@ -77,12 +77,12 @@ _current, MISSING = _load()  # one of the two is None
 
 
 def current() -> Library:
-    """The fastest usable build."""
+    """Returns the fastest usable build."""
     if _current is None:
         raise UnusableBuildError(MISSING)
     return _current
 
 
 def bfloat16_level() -> int:
-    """NO_BFLOAT16, SLOW_BFLOAT16 or FAST_BFLOAT16."""
+    """Returns how well this processor multiplies bfloat16: NO_BFLOAT16, SLOW_BFLOAT16 or FAST_BFLOAT16."""
     return NO_BFLOAT16 if _current is None else _current.bfloat16_level

@@ -15,12 +15,12 @@ Parameters = TypeVar('Parameters')  # a tensor that stacks its groups, None, or 
 
 
 def empty(*size: int) -> Tensor:
-    """An uninitialised float32 tensor for a kernel to fill."""
+    """Returns an uninitialised float32 tensor for a kernel to fill."""
     return library.current().empty(*size)
 
 
 def empty_strips(extent: Extent, groups: int, channels: int) -> Tensor:
-    """Only the places after the last token are set, to zero, since no kernel fills them."""
+    """Returns uninitialised strips. The lanes after the last token are zero, since no kernel fills them."""
     strips = empty(groups, extent.strips, channels, STRIP_TOKENS)
     if extent.tokens % STRIP_TOKENS:
         strips[:, -1].zero_()
@@ -34,7 +34,7 @@ class Scratch:
         self._extent, self._memory = extent, empty(0)
 
     def strips(self, groups: int, *channels: int) -> list[Tensor]:
-        """A map for each number of channels. They overwrite those of the call before."""
+        """Returns a map for each number of channels. The maps overwrite those of the call before."""
         sizes = [groups * self._extent.strips * count * STRIP_TOKENS for count in channels]
         if sum(sizes) > len(self._memory):
             del self._memory
@@ -44,42 +44,41 @@ class Scratch:
 
 
 def as_rows(x: Tensor, groups: int, channels: int) -> Tensor:
-    """`x` in float32, whose last axes hold `groups` times `channels` values. It is copied only if it must be."""
+    """Returns `x` as float32 (tokens, groups, channels) rows, and copies it only if it must."""
     rows = x.reshape(-1, groups, channels)
     return (rows if rows.stride(2) == 1 else rows.contiguous()).float()
 
 
 def contiguous(x: MaybeTensor) -> MaybeTensor:
-    """`x.contiguous()`, for a parameter that may be absent."""
     return None if x is None else x.contiguous()
 
 
 def groups_of(x: Tensor) -> int:
-    """In either layout."""
+    """Returns the number of groups of a map in either layout."""
     return x.shape[0 if x.dim() == 4 else 1]
 
 
-def some_groups(x: Any, own: slice) -> Any:
-    """Of a map in either layout, or of an (images, groups, channels) factor. None stays None."""
-    return x if x is None else x[own] if x.dim() == 4 else x[:, own]
+def slice_groups(x: Any, span: slice) -> Any:
+    """Selects groups from a map in either layout, or from (images, groups, channels) factors. None stays None."""
+    return x if x is None else x[span] if x.dim() == 4 else x[:, span]
 
 
 def from_group(parameters: Parameters, first: int, groups: int) -> Parameters:
-    """The parameters from group `first` on, out of `groups`. A kernel needs only where they start."""
-    own: Any = parameters
-    if first and isinstance(own, Tensor):
-        own = own[len(own) // groups * first :]
-    elif first and isinstance(own, tuple):
-        own = type(own)(*(from_group(each, first, groups) for each in own))
-    return own
+    """Returns the parameters from group `first` on, out of `groups`. A kernel needs only where they start."""
+    rest: Any = parameters
+    if first and isinstance(rest, Tensor):
+        rest = rest[len(rest) // groups * first :]
+    elif first and isinstance(rest, tuple):
+        rest = type(rest)(*(from_group(each, first, groups) for each in rest))
+    return rest
 
 
-def rows_by_formula(x: Tensor, extent: Extent) -> Tensor:
-    """From either layout, in torch's standard operators."""
+def to_rows(x: Tensor, extent: Extent) -> Tensor:
+    """Converts a map in either layout to rows, with torch's standard operators."""
     return x.permute(1, 3, 0, 2).flatten(0, 1)[: extent.tokens] if x.dim() == 4 else x
 
 
-def strips_by_formula(rows: Tensor) -> Tensor:
-    """Its inverse."""
+def rows_to_strips(rows: Tensor) -> Tensor:
+    """Converts rows to strips padded with zeros, with torch's standard operators."""
     padded = F.pad(rows, (0, 0, 0, 0, 0, -len(rows) % STRIP_TOKENS))
     return padded.unflatten(0, (-1, STRIP_TOKENS)).permute(2, 0, 3, 1)

@@ -28,7 +28,7 @@ class Form(NamedTuple):
 
 
 class MixerInputs(NamedTuple):
-    """The attention of some groups."""
+    """The settings and the layers of one mixer."""
 
     form: Form
     first: Linear  # qkv; or for dense attention, q
@@ -37,7 +37,7 @@ class MixerInputs(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Of all the heads of one group."""
+        """The channels of all the heads of one group."""
         return self.projection.weight.shape[1]
 
 
@@ -56,8 +56,8 @@ def _grid(extent: Extent, form: Form) -> Extent:
     return Extent(extent.images, torch.sym_min(extent.height, form.size), torch.sym_min(extent.width, form.size))
 
 
-def kept_shapes(extent: Extent, mixer: MixerInputs, width: int) -> list[tuple[int, ...]]:
-    """Those of the tensors that `forward` returns."""
+def saved_shapes(extent: Extent, mixer: MixerInputs, width: int) -> list[tuple[int, ...]]:
+    """Returns the shapes of the tensors that `forward` returns."""
     groups, channels, cells = mixer.form.groups, mixer.channels, _grid(extent, mixer.form).tokens
     mixed, qkv = ((groups, extent.strips, parts * channels, STRIP_TOKENS) for parts in (1, 3))
     if mixer.form.kind != DENSE:
@@ -83,7 +83,7 @@ def _windows(mixer: MixerInputs) -> Windows:
 def forward(
     call: Call, x: Tensor, gate: MaybeTensor, norm: Norm, mixer: MixerInputs, scratch: Scratch | None
 ) -> list[Tensor]:
-    """The mixed map, and then what `backward` needs. With `scratch`, only the first holds, until its next use."""
+    """Returns the mixed map, then what `backward` needs. With `scratch`, only the map is valid, until its next use."""
     extent, form, channels, width = call.extent, mixer.form, mixer.channels, x.shape[2]
     sizes = (channels, width) if form.kind == DENSE else (3 * channels,)
     if scratch is None:
@@ -110,8 +110,8 @@ def forward(
     return [mixed, projected]
 
 
-def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
-    (_, q, cells, kv), grid, dcells = kept, _grid(call.extent, mixer.form), empty(*kept[2].shape)
+def _dense_backward(call: Call, dmixed: Tensor, saved: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
+    (_, q, cells, kv), grid, dcells = saved, _grid(call.extent, mixer.form), empty(*saved[2].shape)
     maps = Attended(q, *kv.chunk(2, 2))
     dkv = kernels.dense_attention_backward(call.extent, maps=maps, dout=dmixed, dq=dmixed, heads=mixer.form.heads)
     on_the_grid = call._replace(extent=grid)
@@ -121,13 +121,13 @@ def _dense_backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: M
     return Gradients(dmixed, dnormed.flatten(0, 2), dsecond)
 
 
-def backward(call: Call, dmixed: Tensor, kept: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
-    """`kept` is what `forward` returned. It spoils `dmixed`."""
+def backward(call: Call, dmixed: Tensor, saved: Sequence[Tensor], mixer: MixerInputs) -> Gradients:
+    """Returns the mixer's gradients, and overwrites `dmixed`. `saved` is what `forward` returned."""
     extent, form = call.extent, mixer.form
     if form.kind == DENSE:
-        return _dense_backward(call, dmixed, kept, mixer)
-    dqkv = empty(*kept[1].shape)
-    maps, grads = _attended(kept[1]), _attended(dqkv, dmixed)
+        return _dense_backward(call, dmixed, saved, mixer)
+    dqkv = empty(*saved[1].shape)
+    maps, grads = _attended(saved[1]), _attended(dqkv, dmixed)
     if form.kind == WINDOW:
         dtable, dpadding = kernels.window_attention_backward(
             extent, maps=maps, grads=grads, heads=form.heads, settings=_windows(mixer)

@@ -19,7 +19,7 @@ def _settings(bias: Tensor | None, kernel: int, dilation: int) -> Neighborhoods:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
-    """On (B, H, W, groups, heads, d) tensors."""
+    """Computes neighbourhood attention on (B, H, W, groups, heads, d) tensors."""
     out, settings = empty(*q.shape), _settings(bias, kernel, dilation)
     kernels.neighborhood_attention(
         Extent(*q.shape[:3]), maps=_attended(q, k, v, out), heads=q.shape[4], settings=settings
@@ -30,7 +30,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of q, k and v, packed, and that of the bias."""
+    """Returns the packed gradient of q, k and v, and that of the bias."""
     dqkv = empty(*q.shape[:4], 3, *q.shape[4:])
     dbias = kernels.neighborhood_attention_backward(
         Extent(*q.shape[:3]),

@@ -1,1 +1,1 @@
-"""The operators in plain torch, for every device. `backend='torch'` takes these, and the others are held to them."""
+"""The operators in eager torch, for every device. `backend='torch'` takes these, and the kernels must match them."""

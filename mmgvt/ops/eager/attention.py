@@ -20,7 +20,7 @@ def _formula(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """By any of torch's kernels but cuDNN's, which plans each new shape for up to half a second."""
+    """Computes attention by any of torch's kernels but cuDNN's, which plans each new shape for up to half a second."""
     if not (q.is_cuda and _HAS_CUDNN_ATTENTION and torch.backends.cuda.cudnn_sdp_enabled()):
         return F.scaled_dot_product_attention(q, k, v, mask)
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -46,7 +46,7 @@ class _HigherOrder(torch.autograd.Function):
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """softmax(q k / sqrt(d) + mask) v, on (B, heads, tokens, d) tensors."""
+    """Returns softmax(q k / sqrt(d) + mask) v, for (B, heads, tokens, d) tensors."""
     if is_recording():
         return F.scaled_dot_product_attention(q, k, v, mask)
     if is_transformed() or q.numel() == 0:

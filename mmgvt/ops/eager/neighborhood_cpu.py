@@ -1,4 +1,4 @@
-"""Neighbourhood attention in plain torch, in the small pieces that suit a CPU.
+"""Neighbourhood attention in eager torch, in the small pieces that suit a CPU.
 
 The map is cut into tiles of queries, and each tile attends densely to the keys around it under a mask.
 Tiles that lie alike within their keys (corners, edges, the interior) share one small mask and one call.
@@ -73,7 +73,7 @@ def _regions(
 
 
 def _take(x: Tensor, tokens: Tensor) -> Tensor:
-    """(B, H, W, groups, heads, d) to (tiles, groups * heads, tokens, d)."""
+    """Gathers tokens from (B, H, W, groups, heads, d) into (tiles, groups * heads, tokens, d)."""
     return x.flatten(0, 2).index_select(0, tokens.flatten()).view(*tokens.shape, -1, x.shape[-1]).transpose(1, 2)
 
 
@@ -82,7 +82,7 @@ def _by_token(tiles: Tensor, like: Tensor) -> Tensor:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
-    """On (B, H, W, groups, heads, d) tensors."""
+    """Computes neighbourhood attention on (B, H, W, groups, heads, d) tensors."""
     out, k, v = q.new_empty(q.shape), k.contiguous(), v.contiguous()  # each row is gathered about four times
     for mask, _, batches in _regions(q, bias, kernel, dilation, q.dtype):
         for queries, keys in batches:
@@ -94,7 +94,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    """Computes the attention weights again, so that training stores none."""
+    """Returns the packed gradient of q, k and v, and the bias's. It recomputes the attention weights."""
     dtype = torch.promote_types(q.dtype, torch.float32)
     dqkv = q.new_zeros(*q.shape[:4], 3, *q.shape[4:], dtype=dtype)
     dq, dk, dv = dqkv.unbind(4)

@@ -13,7 +13,7 @@ TILE = 4
 
 
 def _axis(length: int, kernel: int, dilation: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Each tile's query positions, key positions and bias indices, and each position's place among the queries."""
+    """Returns each tile's query positions, key positions and bias indices, and each position's index as a query."""
     span = TILE * dilation
     tile = torch.arange((length + span - 1) // span * dilation, device=device)[:, None]
     first = tile % dilation
@@ -25,20 +25,20 @@ def _axis(length: int, kernel: int, dilation: int, device: torch.device) -> tupl
     seen = (ahead >= 0) & (ahead < kernel) & (key < count)[:, None]
     offset = key[:, None] - query[..., None] + kernel - 1
     position = torch.arange(length, device=device)
-    place = (position // span * dilation + position % dilation) * TILE + position // dilation % TILE
+    query_index = (position // span * dilation + position % dilation) * TILE + position // dilation % TILE
     return (
         (first + query * dilation).clamp(max=length - 1).flatten(),
         (first + key * dilation).clamp(max=length - 1).flatten(),
         torch.where(seen, offset, torch.full_like(offset, 2 * kernel - 1)),
-        place,
+        query_index,
     )
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
-    """On (B, H, W, heads, d) tensors."""
+    """Computes neighbourhood attention on (B, H, W, heads, d) tensors."""
     batch, height, width, heads, d = q.shape
-    query_y, key_y, offset_y, place_y = _axis(height, kernel, dilation, q.device)
-    query_x, key_x, offset_x, place_x = _axis(width, kernel, dilation, q.device)
+    query_y, key_y, offset_y, index_y = _axis(height, kernel, dilation, q.device)
+    query_x, key_x, offset_x, index_x = _axis(width, kernel, dilation, q.device)
     down, across = offset_y.shape[0], offset_x.shape[0]
 
     def tiles(x: Tensor, ys: Tensor, xs: Tensor, side: int) -> Tensor:
@@ -53,4 +53,4 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, di
     scores = tiles(q * d**-0.5, query_y, query_x, TILE) @ tiles(k, key_y, key_x, reach).transpose(3, 4) + mask
     out = (scores.softmax(4) @ tiles(v, key_y, key_x, reach)).reshape(batch, heads, down, across, TILE, TILE, d)
     out = out.permute(0, 2, 4, 3, 5, 1, 6).reshape(batch, down * TILE, across * TILE, heads, d)
-    return out.index_select(1, place_y).index_select(2, place_x)
+    return out.index_select(1, index_y).index_select(2, index_x)

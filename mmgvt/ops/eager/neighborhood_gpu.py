@@ -1,4 +1,4 @@
-"""Neighbourhood attention in plain torch, in the few large calls that suit a GPU.
+"""Neighbourhood attention in eager torch, in the few large calls that suit a GPU.
 
 Every tile of queries takes the keys at the same offsets around it, so that all tiles go into one call and share one
 tile of the position bias. A mask for each tile hides the keys that a query does not see.
@@ -18,7 +18,7 @@ from .indices import flat_indices
 
 _TILE = 8
 _SCORES = 1 << 28  # in one call, which bounds the memory
-_MOST_TILES = 65535  # in one call: CUDA's limit on a grid's second axis
+_MAX_TILES = 65535  # in one call: CUDA's limit on a grid's second axis
 _ALIGNMENT = 8  # fused attention copies a mask whose rows do not start at multiples of this
 
 
@@ -28,7 +28,7 @@ class _Axis(NamedTuple):
     seen: Tensor  # (tiles, side, reach)
     counts: Tensor  # (tiles, side): false for a query that is outside the map, or in an earlier tile too
     tile_of: Tensor  # (length,)
-    place_of: Tensor  # (length,): within that tile
+    index_in_tile: Tensor  # (length,): within that tile
 
 
 class _Tiles(NamedTuple):
@@ -39,12 +39,12 @@ class _Tiles(NamedTuple):
     seen: Tensor  # (tiles, queries, keys)
     counts: Tensor  # (tiles, queries)
     tile_of: Tensor  # (tokens,)
-    place_of: Tensor  # (tokens,)
+    index_in_tile: Tensor  # (tokens,)
     cells: Tensor  # (queries * keys,) in the bias table
 
 
 def _axis(length: int, side: int, kernel: int, dilation: int, device: torch.device) -> _Axis:
-    """The last tile of a dilation class slides back to end with it, which keeps each query's keys within reach."""
+    """Cuts an axis into tiles. The last tile of a dilation class slides back, which keeps its keys within reach."""
     tile = torch.arange(-(-length // (side * dilation)) * dilation, device=device)[:, None]
     phase, first = tile % dilation, tile // dilation * side
     count = ((length - phase + dilation - 1) // dilation).clamp(min=1)
@@ -61,7 +61,7 @@ def _axis(length: int, side: int, kernel: int, dilation: int, device: torch.devi
 
 
 def _side(count: int, kernel: int) -> int:
-    """Of tiles that cover `count` queries evenly. Under half a kernel, a border's queries would lack keys."""
+    """Returns the side of tiles that cover `count` queries evenly. Under half a kernel, a border would lack keys."""
     return min(count, max(-(-count // -(-count // _TILE)), kernel // 2 + 1))
 
 
@@ -81,14 +81,14 @@ def _tiles(height: int, width: int, kernel: int, dilation: int, device: torch.de
     )
     counts = (down.counts[:, None, :, None] & across.counts[None, :, None, :]).flatten(2).flatten(0, 1)
     tile_of = (down.tile_of[:, None] * len(across.keys) + across.tile_of).flatten()
-    place_of = (down.place_of[:, None] * sides[1] + across.place_of).flatten()
+    index_in_tile = (down.index_in_tile[:, None] * sides[1] + across.index_in_tile).flatten()
     return _Tiles(
-        flat_indices(down.queries, across.queries, width), keys, seen, counts, tile_of, place_of, cells.flatten()
+        flat_indices(down.queries, across.queries, width), keys, seen, counts, tile_of, index_in_tile, cells.flatten()
     )
 
 
 def _mask(tiles: _Tiles, bias: Tensor | None, q: Tensor) -> Tensor:
-    """(heads, tiles, queries, keys), for one image."""
+    """Returns one image's (heads, tiles, queries, keys) mask, which includes the position bias."""
     heads = q.shape[3] * q.shape[4]
     dense = q.new_zeros(heads, 1) if bias is None else bias.to(q.dtype).flatten(1).index_select(1, tiles.cells)
     dense = dense.expand(-1, len(tiles.cells)).unflatten(1, (1, *tiles.seen.shape[1:]))
@@ -96,34 +96,34 @@ def _mask(tiles: _Tiles, bias: Tensor | None, q: Tensor) -> Tensor:
 
 
 def _batches(mask: Tensor, images: int) -> Iterator[slice]:
-    step = max(1, min(_SCORES // mask.numel(), _MOST_TILES))
+    step = max(1, min(_SCORES // mask.numel(), _MAX_TILES))
     return (slice(start, start + step) for start in range(0, images, step))
 
 
 def _by_head(x: Tensor) -> Tensor:
-    """(B, H, W, groups, heads, d) as (B, groups, heads, tokens, d)."""
+    """Views (B, H, W, groups, heads, d) as (B, groups, heads, tokens, d)."""
     return x.flatten(1, 2).permute(0, 2, 3, 1, 4)
 
 
 def _take(x: Tensor, tokens: Tensor) -> Tensor:
-    """To (B, groups * heads, tiles, tokens, d)."""
+    """Gathers tokens from (B, H, W, groups, heads, d) into (B, groups * heads, tiles, tokens, d)."""
     return _by_head(x).index_select(3, tokens.flatten()).flatten(1, 2).unflatten(2, tokens.shape)
 
 
 def _by_token(tiled: Tensor, tiles: _Tiles, like: Tensor) -> Tensor:
-    """The inverse of taking the queries."""
-    return tiled.permute(0, 2, 3, 1, 4)[:, tiles.tile_of, tiles.place_of].reshape(-1, *like.shape[1:])
+    """Puts the tiles' queries back into a map of the shape of `like`."""
+    return tiled.permute(0, 2, 3, 1, 4)[:, tiles.tile_of, tiles.index_in_tile].reshape(-1, *like.shape[1:])
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
-    """On (B, H, W, groups, heads, d) tensors."""
+    """Computes neighbourhood attention on (B, H, W, groups, heads, d) tensors."""
     tiles = _tiles(*q.shape[1:3], kernel, dilation, q.device)
     mask, out = _mask(tiles, bias, q), q.new_empty(q.shape)
     for images in _batches(mask, len(q)):
         taken = _take(q[images], tiles.queries), _take(k[images], tiles.keys), _take(v[images], tiles.keys)
         parts = [  # only an image of many megapixels has more than one
             fused_attention(*part)
-            for part in zip(*(x.flatten(1, 2).split(_MOST_TILES, 1) for x in (*taken, mask[None])))
+            for part in zip(*(x.flatten(1, 2).split(_MAX_TILES, 1) for x in (*taken, mask[None])))
         ]
         mixed = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         out[images] = _by_token(mixed.unflatten(1, mask.shape[:2]), tiles, q)
@@ -133,7 +133,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, d
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int
 ) -> tuple[Tensor, Tensor]:
-    """Computes the attention weights again, so that training stores none. Products are in q's type, sums in float32."""
+    """Returns the gradients of qkv and the bias by recomputing. Products are in q's type, and sums in float32."""
     tiles, summed = _tiles(*q.shape[1:3], kernel, dilation, q.device), torch.promote_types(q.dtype, torch.float32)
     mask, scale = _mask(tiles, bias, q), q.shape[-1] ** -0.5
     dqkv = q.new_zeros(*q.shape[:4], 3, *q.shape[4:], dtype=summed)

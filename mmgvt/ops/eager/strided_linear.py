@@ -1,6 +1,6 @@
 """The grouped linear layer as an operator that suits a GPU: cuBLAS reads and writes each group where it lies.
 
-Autograd's own version of the same products copies every result, and the weight's gradient, into place.
+Left to autograd, the same products would copy every result and the weight's gradient.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from .linear import by_batched_product
 
 
 def _by_group(x: Tensor) -> Tensor:
-    """(..., groups, c) as (groups, tokens, c)."""
+    """Views (..., groups, c) as (groups, tokens, c)."""
     return x.reshape(-1, *x.shape[-2:]).transpose(0, 1)
 
 
@@ -49,5 +49,5 @@ _product = define(
 
 
 def strided_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """(..., groups, in) to (..., groups, out), with a (groups * out, in) weight, multiplying in `dtype`."""
+    """Maps (..., groups, in) to (..., groups, out), with a (groups * out, in) weight, multiplying in `dtype`."""
     return _product(x.to(dtype), weight.to(dtype).unflatten(0, (x.shape[-2], -1)).mT, bias)

@@ -32,15 +32,17 @@ class _StepKernels(NamedTuple):
 
 
 def _patterns(attention: Attention, device: torch.device) -> list[Offsets]:
-    """For the tiles of queries, and for those of keys."""
+    """Returns the offsets for the tiles of queries, and those for the tiles of keys."""
     return [offsets(attention.size or 1, bool(attention.windows), keys, device) for keys in (False, True)]
 
 
 @lru_cache(maxsize=None)
 def _step_kernels(attention: Attention, step: int) -> _StepKernels:
     of_queries, of_keys = (
-        dict(OFFSETS=Pointer(f'{own}_offsets'), BIAS=Pointer(f'{own}_bias'), VARIANTS=each.variants, CHUNKS=each.chunks)
-        for own, each in zip(('query', 'key'), _patterns(attention, torch.device('cpu')))
+        dict(
+            OFFSETS=Pointer(f'{role}_offsets'), BIAS=Pointer(f'{role}_bias'), VARIANTS=each.variants, CHUNKS=each.chunks
+        )
+        for role, each in zip(('query', 'key'), _patterns(attention, torch.device('cpu')))
     )
     shared = dict(
         QKV=Pointer('qkv'),
@@ -81,25 +83,25 @@ def _pooling_kernel(attention: Attention) -> Kernel:
 
 
 @lru_cache(maxsize=None)
-def _gather_kernel(source: str, places: str, target: str, inputs: int, terms: int, outputs: int) -> tuple[Kernel, int]:
-    """The kernel, and its programs for each row."""
+def _gather_kernel(source: str, indices: str, target: str, inputs: int, terms: int, outputs: int) -> tuple[Kernel, int]:
+    """Returns the kernel that gathers `source` into `target`, and its number of programs for each row."""
     block = min(tuning.GATHERED_VALUES, padded(outputs))
-    pointers = dict(X=Pointer(source), PLACES=Pointer(places), OUT=Pointer(target))
+    pointers = dict(X=Pointer(source), PLACES=Pointer(indices), OUT=Pointer(target))
     sizes = dict(INPUTS=inputs, OUTPUTS=outputs, TERMS=terms, BLOCK=block)
     return Kernel(gather_sums, tuning.GATHER, **pointers, **sizes), ceil_div(outputs, block)
 
 
-def _gather(buffers: Buffers, source: str, places: str, target: str, scale: float) -> None:
-    """Fills `target` from the rows of `source`, if there is one. Each value sums its column of `places`."""
-    x, columns = buffers.shared[source], buffers.shared[places]
+def _gather(buffers: Buffers, source: str, indices: str, target: str, scale: float) -> None:
+    """Fills `target` from the rows of `source`, if there is one. Each value sums its column of `indices`."""
+    x, columns = buffers.shared[source], buffers.shared[indices]
     if x is not None and columns is not None:
         rows = x.shape[0]
-        kernel, programs = _gather_kernel(source, places, target, x.numel() // rows, *columns.shape)
+        kernel, programs = _gather_kernel(source, indices, target, x.numel() // rows, *columns.shape)
         kernel.bind(buffers, rows * programs, scale=scale)(0)
 
 
 def _by_step(steps: Sequence[int], bind_step: Callable[[int], Launcher]) -> Launcher:
-    """Launches for each block the kernel that `bind_step` gives for its dilation or shift."""
+    """Returns a launcher that gives each block the kernel which `bind_step` binds for its dilation or shift."""
     launchers = {step: bind_step(step) for step in set(steps)}
     return launchers[steps[0]] if len(launchers) == 1 else lambda block: launchers[steps[block]](block)
 
@@ -125,28 +127,28 @@ class Maps:
         return self.images * ceil_div(self.height, SIDE * step) * ceil_div(self.width, SIDE * step) * step**2
 
     def _bias_shares(self) -> int:
-        """The number of partial sums of the bias's gradient."""
+        """Returns the number of partial sums of the bias's gradient."""
         heads_and_variants = max(1, self.local_heads * self.of_queries.variants)
         return min(self._tiles(step=1), ceil_div(tuning.ATTENTION_PROGRAMS, heads_and_variants))
 
     def _query_shares(self) -> tuple[int, int]:
-        """The number of partial sums of the pooled keys' and values' gradient, and the queries in each."""
-        tokens, most_shares = self.height * self.width, ceil_div(tuning.ATTENTION_PROGRAMS, max(1, self.key_tiles))
-        queries_per_share = ceil_div(tokens, most_shares * TILE.value) * TILE.value
+        """Returns the number of partial sums of the pooled keys' and values' gradient, and the queries in each."""
+        tokens, max_shares = self.height * self.width, ceil_div(tuning.ATTENTION_PROGRAMS, max(1, self.key_tiles))
+        queries_per_share = ceil_div(tokens, max_shares * TILE.value) * TILE.value
         return ceil_div(tokens, queries_per_share), queries_per_share
 
     def _new_bias(self, tables: MaybeTensor, blocks: int, pattern: Offsets) -> MaybeTensor:
         return None if tables is None else tables.new_empty((blocks, self.local_heads * pattern.entries.shape[1]))
 
     def forward_tensors(self, tables: MaybeTensor, blocks: int) -> tuple[Tensors, Tensors]:
-        """The shared and the stacked tensors that `bind_forward` adds. `tables` is (blocks * local heads, ...)."""
+        """Allocates the shared and stacked tensors of `bind_forward`. `tables` is (blocks * local heads, ...)."""
         tables = None if tables is None else tables.float().contiguous()
         bias = self._new_bias(tables, blocks, self.of_queries)
         pattern = dict(query_offsets=self.of_queries.others, query_entries=self.of_queries.entries)
         return dict(pattern, tables=tables, all_query_bias=bias), dict(query_bias=bias)
 
     def backward_tensors(self, tables: MaybeTensor, blocks: int, like: Tensor) -> tuple[Tensors, Tensors]:
-        """The same for `bind_backward`. `like` is any float32 tensor of this device."""
+        """Allocates the shared and stacked tensors of `bind_backward`. `like` is any float32 tensor of this device."""
         attention, (shared, stacked) = self.attention, self.forward_tensors(tables, blocks)
         slots = (attention.local_groups + attention.global_groups) * attention.heads
         shared.update(dict.fromkeys(('pooled_grads', 'dpooled', 'pair_grads', 'pairs', 'dtables')))
@@ -214,7 +216,7 @@ class Maps:
         return [*launchers, add_shares]
 
     def table_grads(self, buffers: Buffers) -> MaybeTensor:
-        """The tables' gradient, once every block has run. Each entry gathers its pairs, with no atomics."""
+        """Returns the tables' gradient, once every block has run. Each entry gathers its pairs, with no atomics."""
         bias_grads, pair_grads = buffers.stacked['bias_grads'], buffers.shared['pair_grads']
         if bias_grads is not None and pair_grads is not None:
             torch.sum(bias_grads, 1, out=pair_grads.view(bias_grads.shape[0], self.local_heads, -1))

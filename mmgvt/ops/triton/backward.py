@@ -21,11 +21,11 @@ from .launch import Buffers, Kernel, Launcher, Pointer, Tensors
 from .run import BlockKernels, Run, parts_of
 from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, vector_sizes
 
-_FEWEST_BLOCKS_IN_A_SHARE = 4
+_MIN_BLOCKS_PER_SHARE = 4
 
 
 class Grads(NamedTuple):
-    """In the order of the operator's arguments."""
+    """The gradients of a run of blocks, in the order of the operator's arguments."""
 
     x: Tensor
     linears: Tensor
@@ -37,7 +37,7 @@ class Grads(NamedTuple):
 
 
 class _Kernels(BlockKernels):
-    """All blocks share their scratch memory. Each leaves the gradient of its input in 'dx', for the one before it."""
+    """The backward kernels. Blocks share scratch memory, and each leaves its input's gradient in 'dx'."""
 
     def __init__(self, geometry: Geometry, tilings: tuning.Tilings) -> None:
         super().__init__(geometry)
@@ -112,7 +112,7 @@ _kernels = lru_cache(maxsize=None)(_Kernels)
 
 
 def _scratch(run: Run) -> Tensors:
-    """What the kernels of a block hand to one another."""
+    """Allocates the tensors that the kernels of a block hand to one another."""
     out, qkv = run.outputs.out, run.outputs.activations.qkv
     names = ['ffn_normed', 'dffn', *(['mixer_normed', 'dproj', 'dmixed'] if run.maps else [])]
     scratch: Tensors = dict.fromkeys(('mixer_normed', 'dproj', 'dmixed'))
@@ -121,15 +121,15 @@ def _scratch(run: Run) -> Tensors:
 
 
 def _shares(run: Run, kernels: _Kernels) -> tuple[int, int]:
-    """The number of partial sums of the matrices' gradients, and the tokens in each."""
+    """Returns the number of partial sums of the matrices' gradients, and the tokens in each."""
     block, tokens = run.tilings.weight_grads.block, run.images * run.tokens
-    most_shares = ceil_div(tuning.WEIGHT_GRAD_PROGRAMS, run.geometry.groups * kernels.ffn_parts)
-    tokens_per_share = max(_FEWEST_BLOCKS_IN_A_SHARE, ceil_div(tokens, most_shares * block)) * block
+    max_shares = ceil_div(tuning.WEIGHT_GRAD_PROGRAMS, run.geometry.groups * kernels.ffn_parts)
+    tokens_per_share = max(_MIN_BLOCKS_PER_SHARE, ceil_div(tokens, max_shares * block)) * block
     return ceil_div(tokens, tokens_per_share), tokens_per_share
 
 
 def _weights(run: Run, kernels: _Kernels, buffers: Buffers) -> list[Launcher]:
-    """The launches that give a block's matrices their gradients."""
+    """Returns the launches that give a block's matrices their gradients."""
     (shares, tokens_per_share), tokens, dqkv = _shares(run, kernels), run.images * run.tokens, buffers.shared['dqkv']
     programs = run.geometry.groups * shares * kernels.weight_parts
     launch = kernels.weights.bind(buffers, programs, tokens=tokens, tokens_per_share=tokens_per_share)
@@ -153,7 +153,7 @@ def _first_half(run: Run, kernel: Kernel, buffers: Buffers) -> list[Launcher]:
 
 
 def _summed(partial_sums: Tensor) -> Tensor:
-    """From (blocks, shares, size) to the blocks' flat sums."""
+    """Adds up (blocks, shares, size) partial sums, and returns the blocks' sums as one flat tensor."""
     return (partial_sums if partial_sums.shape[1] == 1 else partial_sums.sum(1)).view(-1)
 
 
@@ -164,7 +164,7 @@ def _columns(stacked: Tensor, sizes: list[int]) -> list[Tensor]:
 def _through_layer_scales(
     run: Run, linears: Tensor, vectors: Tensor, scales: Tensor, dlinears: Tensor, dvectors: Tensor
 ) -> Tensor:
-    """The kernels gave the gradients of scale * weight and scale * bias. Corrects those, and returns the scales'."""
+    """Returns the scales' gradient, and turns those of scale * weight and scale * bias into the parameters'."""
     weights, dweights = (Linears(*_columns(x, linear_sizes(run.geometry))) for x in (linears, dlinears))
     biases, dbiases = (Vectors(*_columns(x, vector_sizes(run.geometry))) for x in (vectors, dvectors))
     scales = scales.view(run.blocks, 2, run.channels)
@@ -183,7 +183,7 @@ def _through_layer_scales(
 def backward(
     run: Run, grad: Tensor, tables: MaybeTensor, vectors: Tensor, scales: MaybeTensor, gate_weights: MaybeTensor
 ) -> Grads:
-    """The parameters' gradients are float32."""
+    """Returns the gradients of the run's input and of its parameters. Those of the parameters are float32."""
     outputs, maps, tilings, kernels = run.outputs, run.maps, run.tilings, _kernels(run.geometry, run.tilings)
     new_floats, dx, last = outputs.totals.new_empty, torch.empty_like(outputs.out), run.blocks - 1
     linear_sums = new_floats((run.blocks, _shares(run, kernels)[0], kernels.linear_size))

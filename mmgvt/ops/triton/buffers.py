@@ -1,4 +1,4 @@
-"""The tensors that a forward pass writes, and keeps for the backward pass. torch.compile needs only their shapes."""
+"""The tensors that a forward pass writes, and saves for the backward pass. torch.compile needs only their shapes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Standardised(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """Each is stacked over the blocks. Those that the blocks lack are None, as are training's in inference."""
+    """What the blocks compute on the way, stacked over the blocks. One that this call does not need is None."""
 
     mixer_values: MaybeTensor
     mixer_statistics: MaybeTensor
@@ -37,25 +37,25 @@ class Outputs(NamedTuple):
     out: Tensor
     linears: Tensor  # in the compute type
     totals: Tensor  # (blocks, images, channels): each gate's input, summed over the map
-    logits: Tensor  # each gate's, likewise
+    logits: Tensor  # (blocks, images, channels): each gate's logits
     activations: Activations  # in inference, all blocks share one block's memory
 
     def flatten(self) -> list[Tensor]:
-        """As an operator's result."""
+        """Returns the tensors as the list that an operator returns."""
         return [*self[:-1], *(x for x in self.activations if x is not None)]  # type: ignore[list-item]
 
     @staticmethod
     def unflatten(tensors: Sequence[Tensor], geometry: Geometry) -> Outputs:
-        """The inverse of `flatten`, in training."""
-        out, linears, totals, logits, *kept = tensors
-        remaining, mixer = iter(kept), geometry.attention
+        """Rebuilds the outputs from what `flatten` returned in training."""
+        out, linears, totals, logits, *saved = tensors
+        remaining, mixer = iter(saved), geometry.attention
         present = [mixer, mixer, mixer, mixer and mixer.global_groups, mixer, mixer, True, True]
         activations = Activations(*(next(remaining) if there else None for there in present))
         return Outputs(out, linears, totals, logits, activations)
 
 
 def standardised(x: Tensor, groups: int, dtype: torch.dtype) -> Standardised:
-    """For a norm of (B, H, W, C) maps."""
+    """Allocates what a norm of (B, H, W, C) maps saves for its backward pass."""
     return Standardised(x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:3], groups, 2, dtype=torch.float32))
 
 
@@ -87,7 +87,7 @@ def _activations(x: Tensor, geometry: Geometry, blocks: int, dtype: torch.dtype,
 
 
 def outputs(x: Tensor, linears: Tensor, geometry: Geometry, blocks: int, dtype: torch.dtype, training: bool) -> Outputs:
-    """Empty ones, for a run of `blocks` on (B, H, W, C) maps."""
+    """Allocates the outputs of a run of `blocks` on (B, H, W, C) maps."""
     totals, logits = (x.new_empty(blocks, x.shape[0], x.shape[3], dtype=torch.float32) for _ in range(2))
     activations = _activations(x, geometry, blocks, dtype, training)
     return Outputs(x.new_empty(x.shape), linears.new_empty(linears.shape, dtype=dtype), totals, logits, activations)

@@ -18,7 +18,7 @@ from .shapes import Geometry
 
 
 class _Kernels(BlockKernels):
-    """The first block reads the run's input. A later one reads the last one's output, and applies that one's gate."""
+    """The forward kernels. A block after the first reads the previous block's output, and applies that block's gate."""
 
     def __init__(self, geometry: Geometry, tilings: tuning.Tilings) -> None:
         super().__init__(geometry)
@@ -45,7 +45,7 @@ _kernels = lru_cache(maxsize=None)(_Kernels)
 
 
 def _attention(run: Run, kernels: _Kernels, buffers: Buffers) -> list[Launcher]:
-    """The launches between the two halves of a block."""
+    """Returns the launches between the two halves of a block."""
     if not run.maps:
         return []
     launchers = run.maps.bind_forward(buffers, run.steps)

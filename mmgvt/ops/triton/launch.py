@@ -1,8 +1,8 @@
-"""The one place where kernels start.
+"""Launches every kernel.
 
-Triton's own launcher works out a kernel's variant from all of its arguments in every launch, which takes longer than
-many of our kernels do. So a `Kernel` is set up once, with its constants and the names of its tensors. Each pass then
-binds it to that pass's `Buffers` and sizes, and each block's launch goes straight to the compiled kernel.
+Triton's launcher works out a kernel's variant from all of its arguments in every launch, which takes longer than many
+of our kernels do. So a `Kernel` is set up once, with its constants and the names of its tensors. Each pass then binds
+it to that pass's `Buffers` and sizes, and each block's launch goes straight to the compiled kernel.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _tokens: dict[tuple[object, ...], object] = {}  # one for each form of `Buffers`
 
 
 class Resources(NamedTuple):
-    """What each program of a kernel gets."""
+    """The warps, pipeline stages and registers that each program of a kernel gets."""
 
     num_warps: int
     num_stages: int = 1  # of the pipeline that loads a loop's next operands
@@ -70,14 +70,14 @@ class Buffers:
         self.token = _tokens.setdefault((device, *self.forms.items()), object())
 
     def tensor(self, pointer: Pointer, block: int) -> Tensor | None:
-        """What a block is given for `pointer`."""
+        """Returns the tensor that a block is given for `pointer`."""
         x = self.shared[pointer.name] if pointer.name in self.shared else self.stacked[pointer.name]
         x = x if x is None or pointer.name in self.shared else x[block - pointer.lag]
         return x if x is None or pointer.columns is None else x[slice(*pointer.columns)]
 
 
-class _StandIn:
-    """All that Triton's compiler asks of a tensor."""
+class _FakeTensor:
+    """The type and the alignment of a tensor, which are all that Triton's compiler asks of it."""
 
     def __init__(self, dtype: torch.dtype, is_aligned: bool) -> None:
         self.dtype, self._address = dtype, 0 if is_aligned else 1
@@ -93,11 +93,11 @@ class _Variant(NamedTuple):
     function: int
     metadata: object
     values: list[object]
-    pointers: list[tuple[int, str, int, int]]  # each one's place, tensor, offset in bytes, and lag
+    pointers: list[tuple[int, str, int, int]]  # each one's index, tensor, offset in bytes, and lag
 
 
 def on_device_of(x: Tensor) -> ContextManager[object]:
-    """Makes the GPU of `x` the current one."""
+    """Returns a context in which the GPU of `x` is the current one."""
     return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
 
 
@@ -111,11 +111,11 @@ class Kernel:
 
     def __init__(self, function: KernelInterface, resources: Resources, **arguments: object) -> None:
         self.function, self.resources, self.arguments = function, resources, arguments
-        self._places = {name: place for place, name in enumerate(function.arg_names)}
+        self._indices = {name: index for index, name in enumerate(function.arg_names)}
         self._variants: dict[object, _Variant] = {}
 
     def replacing(self, **arguments: object) -> Kernel:
-        """The same kernel with some other arguments."""
+        """Returns the same kernel with some of its arguments replaced."""
         return Kernel(self.function, self.resources, **{**self.arguments, **arguments})
 
     def bind(self, buffers: Buffers, programs: int, **sizes: float) -> Launcher:
@@ -126,17 +126,17 @@ class Kernel:
         run, function, metadata, values, pointers = variant
         values, moving, addresses, stream = values.copy(), [], buffers.addresses, buffers.stream
         for name, size in sizes.items():
-            values[self._places[name]] = size
-        for place, name, offset, lag in pointers:
+            values[self._indices[name]] = size
+        for index, name, offset, lag in pointers:
             first, stride = addresses[name]
             if stride:
-                moving.append((place, first + offset - lag * stride, stride))
+                moving.append((index, first + offset - lag * stride, stride))
             else:
-                values[place] = first + offset
+                values[index] = first + offset
 
         def launch(block: int, keep_alive: Buffers = buffers) -> None:
-            for place, first, stride in moving:
-                values[place] = first + block * stride
+            for index, first, stride in moving:
+                values[index] = first + block * stride
             run(programs, 1, 1, stream, function, metadata, None, None, None, *values)
 
         return launch
@@ -147,16 +147,16 @@ class Kernel:
         start(self.function, programs, self.resources, {**given, **sizes})
 
     def _compile(self, buffers: Buffers, sizes: dict[str, float]) -> _Variant:
-        values: list[Any] = [{**self.arguments, **sizes}[name] for name in self._places]
+        values: list[Any] = [{**self.arguments, **sizes}[name] for name in self._indices]
         pointers = []
-        for place, value in enumerate(values):
+        for index, value in enumerate(values):
             if isinstance(value, Pointer) and buffers.tensor(value, value.lag) is None:
-                values[place] = None
+                values[index] = None
             elif isinstance(value, Pointer):
                 dtype, is_aligned = buffers.forms[value.name]
                 offset = value.columns[0] * dtype.itemsize if value.columns else 0
-                values[place] = _StandIn(dtype, is_aligned and not offset % _ALIGNMENT)
-                pointers.append((place, value.name, offset, value.lag))
+                values[index] = _FakeTensor(dtype, is_aligned and not offset % _ALIGNMENT)
+                pointers.append((index, value.name, offset, value.lag))
         compiled = self.function.warmup(*values, grid=(1,), **self.resources._asdict())
         run = compiled.run  # which loads the kernel, and so must come before `function`
         self._variants[buffers.token] = _Variant(run, compiled.function, compiled.packed_metadata, values, pointers)

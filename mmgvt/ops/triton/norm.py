@@ -45,26 +45,26 @@ def _kernels(groups: int, width: int) -> tuple[Kernel, Kernel]:
 
 
 def _sizes(x: Tensor, groups: int) -> tuple[int, int, int]:
-    """The tokens, a group's width and the tiles. Nothing here is per image, so all images count as one."""
+    """Returns the tokens, a group's width and the tiles. Nothing here is per image, so all images count as one."""
     tokens, width = x.shape[:3].numel(), x.shape[3] // groups
     return tokens, width, ceil_div(tokens, tuning.rows_at_a_time(width))
 
 
 def forward(
-    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, out: Tensor, kept: Standardised | None
+    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, out: Tensor, saved: Standardised | None
 ) -> None:
-    """Fills `out` and `kept`."""
-    (tokens, width, tiles), (values, statistics) = _sizes(x, groups), kept or (None, None)
+    """Normalises `x` into `out`, and fills `saved` for the backward pass if it is given."""
+    (tokens, width, tiles), (values, statistics) = _sizes(x, groups), saved or (None, None)
     tensors: Tensors = dict(x=x, weight=weight, bias=bias, out=out, values=values, statistics=statistics)
     with on_device_of(x):
         _kernels(groups, width)[0].bind(Buffers(tensors, {}), tiles * groups, tokens=tokens, eps=eps)(0)
 
 
-def backward(grad: Tensor, kept: Standardised, weight: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """The input's gradient, in the type of `weight`; and (2, C) in float32, the weight's and the bias's."""
+def backward(grad: Tensor, saved: Standardised, weight: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Returns the input's gradient in the type of `weight`, and the weight's and the bias's as a float32 (2, C)."""
     tokens, width, tiles = _sizes(grad, groups)
     dx, sums = weight.new_empty(grad.shape), grad.new_empty(tiles, 2, grad.shape[3], dtype=torch.float32)
-    tensors: Tensors = dict(kept._asdict(), grad=grad, weight=weight, dx=dx, sums=sums, bias_sums=sums[:, 1])
+    tensors: Tensors = dict(saved._asdict(), grad=grad, weight=weight, dx=dx, sums=sums, bias_sums=sums[:, 1])
     sizes = dict(height=1, width=tokens, grid_rows=1, grid_columns=1)
     with on_device_of(grad):
         _kernels(groups, width)[1].bind(Buffers(tensors, {}), tiles * groups, **sizes)(0)

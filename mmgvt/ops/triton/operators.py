@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..parameters import MaybeTensor
-from ..registry import Gradients, KeepingDerivative, define
+from ..registry import Gradients, SavingDerivative, define
 from . import buffers
 from .buffers import Outputs, Standardised
 from .shapes import Attention, Geometry
@@ -73,7 +73,7 @@ def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
 
 def _run_blocks_backward(
     grad: Tensor,
-    kept: list[Tensor],
+    saved: list[Tensor],
     tables: MaybeTensor,
     vectors: Tensor,
     scales: MaybeTensor,
@@ -87,7 +87,7 @@ def _run_blocks_backward(
     from .run import Run
 
     geometry = Geometry.from_ints(sizes)
-    outputs = Outputs.unflatten(kept, geometry)
+    outputs = Outputs.unflatten(saved, geometry)
     run = Run(outputs, vectors, scales, masks, steps, geometry)
     with on_device_of(grad):
         grads = backward(run, grad.contiguous(), tables, vectors, scales, gate_weights)
@@ -96,7 +96,7 @@ def _run_blocks_backward(
 
 def _allocate_blocks_backward(
     grad: Tensor,
-    kept: list[Tensor],
+    saved: list[Tensor],
     tables: MaybeTensor,
     vectors: Tensor,
     scales: MaybeTensor,
@@ -104,23 +104,23 @@ def _allocate_blocks_backward(
     *_: object,
 ) -> list[Tensor]:
     gate_biases = None if gate_weights is None else gate_weights[:, 0]
-    parameters = kept[1], tables, vectors, scales, gate_weights, gate_biases
+    parameters = saved[1], tables, vectors, scales, gate_weights, gate_biases
     return [
         grad.new_empty(grad.shape),
         *(x.new_empty(x.shape, dtype=torch.float32) for x in parameters if x is not None),
     ]
 
 
-def _blocks_gradients(grad: Tensor, kept: Sequence[Tensor], *arguments: object) -> Gradients:
+def _blocks_gradients(grad: Tensor, saved: Sequence[Tensor], *arguments: object) -> Gradients:
     tables, vectors, scales, gate_weights, gate_biases, masks, steps, geometry, *_ = arguments
-    found = iter(blocks_backward(grad, list(kept), tables, vectors, scales, gate_weights, masks, steps, geometry))
+    found = iter(blocks_backward(grad, list(saved), tables, vectors, scales, gate_weights, masks, steps, geometry))
     dx, dlinears = next(found), next(found)
     others = [None if x is None else next(found) for x in (tables, vectors, scales, gate_weights, gate_biases)]
     return (dx, dlinears, *others, None)
 
 
 blocks_backward = define(
-    'fused_blocks_backward(Tensor grad, Tensor[] kept, Tensor? tables, Tensor vectors, Tensor? scales, '
+    'fused_blocks_backward(Tensor grad, Tensor[] saved, Tensor? tables, Tensor vectors, Tensor? scales, '
     'Tensor? gate_weights, Tensor? masks, int[] steps, int[] geometry) -> Tensor[]',
     _run_blocks_backward,
     _allocate_blocks_backward,
@@ -131,7 +131,7 @@ blocks_forward = define(
     'float gate_offset, ScalarType dtype, bool training) -> Tensor[]',
     _run_blocks,
     _allocate_blocks,
-    KeepingDerivative(_blocks_gradients, unneeded=2),
+    SavingDerivative(_blocks_gradients, unneeded=2),
 )
 
 
@@ -159,13 +159,13 @@ def _run_attention(qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int
 
 
 def _run_attention_backward(
-    grad: Tensor, kept: list[Tensor], qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int
+    grad: Tensor, saved: list[Tensor], qkv: Tensor, tables: Tensor, size: list[int], sizes: list[int], step: int
 ) -> list[Tensor]:
     from .attention import Maps
     from .launch import Buffers, on_device_of
 
     maps = Maps(Attention(*sizes), size[0], size[1], size[2], qkv.device)
-    (mixed, logsum), dqkv = kept, qkv.new_empty(qkv.shape)
+    (mixed, logsum), dqkv = saved, qkv.new_empty(qkv.shape)
     shared, stacked = maps.backward_tensors(tables, 1, logsum)
     shared.update(qkv=qkv.contiguous(), pooled=None, mixed=mixed, logsum=logsum, dmixed=grad.contiguous(), dqkv=dqkv)
     with on_device_of(qkv):
@@ -176,21 +176,24 @@ def _run_attention_backward(
 
 
 _attention_backward = define(
-    'local_attention_backward(Tensor grad, Tensor[] kept, Tensor qkv, Tensor tables, SymInt[] size, int[] attention, '
+    'local_attention_backward(Tensor grad, Tensor[] saved, Tensor qkv, Tensor tables, SymInt[] size, int[] attention, '
     'int step) -> Tensor[]',
     _run_attention_backward,
-    lambda grad, kept, qkv, tables, *_: [qkv.new_empty(qkv.shape), tables.new_empty(tables.shape, dtype=torch.float32)],
+    lambda grad, saved, qkv, tables, *_: [
+        qkv.new_empty(qkv.shape),
+        tables.new_empty(tables.shape, dtype=torch.float32),
+    ],
 )
 _attention = define(
     'local_attention(Tensor qkv, Tensor tables, SymInt[] size, int[] attention, int step) -> Tensor[]',
     _run_attention,
     _allocate_attention,
-    KeepingDerivative(lambda grad, kept, *arguments: _attention_backward(grad, list(kept), *arguments), unneeded=0),
+    SavingDerivative(lambda grad, saved, *arguments: _attention_backward(grad, list(saved), *arguments), unneeded=0),
 )
 
 
 def local_attention(qkv: Tensor, tables: Tensor, size: Sequence[int], attention: Attention, step: int) -> Tensor:
-    """From (tokens, groups * 3 * width) to (tokens, groups * width), on maps of (B, H, W) `size`.
+    """Computes attention from (tokens, groups * 3 * width) to (tokens, groups * width), on maps of (B, H, W) `size`.
 
     Windows take their padding tokens after all others. `tables` is (groups * heads, entries).
     """
@@ -211,11 +214,17 @@ def _run_norm(
 ) -> list[Tensor]:
     from .norm import forward
 
-    out, *kept = _allocate_norm(x, bias, weight, groups, eps, dtype, training)
+    out, *saved = _allocate_norm(x, bias, weight, groups, eps, dtype, training)
     forward(
-        x.contiguous(), weight.contiguous(), bias.contiguous(), groups, eps, out, Standardised(*kept) if kept else None
+        x.contiguous(),
+        weight.contiguous(),
+        bias.contiguous(),
+        groups,
+        eps,
+        out,
+        Standardised(*saved) if saved else None,
     )
-    return [out, *kept]
+    return [out, *saved]
 
 
 def _run_norm_backward(grad: Tensor, values: Tensor, statistics: Tensor, weight: Tensor, groups: int) -> list[Tensor]:
@@ -224,8 +233,8 @@ def _run_norm_backward(grad: Tensor, values: Tensor, statistics: Tensor, weight:
     return list(backward(grad.contiguous(), Standardised(values, statistics), weight.contiguous(), groups))
 
 
-def _norm_gradients(grad: Tensor, kept: Sequence[Tensor], weight: Tensor, groups: int, *_: object) -> Gradients:
-    dx, (dweight, dbias) = _norm_backward(grad, kept[1], kept[2], weight, groups)
+def _norm_gradients(grad: Tensor, saved: Sequence[Tensor], weight: Tensor, groups: int, *_: object) -> Gradients:
+    dx, (dweight, dbias) = _norm_backward(grad, saved[1], saved[2], weight, groups)
     return dx, dbias, dweight
 
 
@@ -239,10 +248,10 @@ _norm = define(
     '-> Tensor[]',
     _run_norm,
     _allocate_norm,
-    KeepingDerivative(_norm_gradients, unneeded=2),
+    SavingDerivative(_norm_gradients, unneeded=2),
 )
 
 
 def grouped_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, dtype: torch.dtype) -> Tensor:
-    """A LayerNorm over each group's channels of (B, H, W, C), returned in `dtype`."""
+    """Applies a LayerNorm to each group's channels of (B, H, W, C), and returns it in `dtype`."""
     return _norm(x, bias, weight, groups, eps, dtype, _needs_gradients(x, weight, bias))[0]

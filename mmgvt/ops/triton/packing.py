@@ -39,7 +39,7 @@ class Layout:
             start += len(group)
 
     def pack(self, tensors: Sequence[Tensor]) -> list[MaybeTensor]:
-        """One tensor for each group, or None for a group that is empty."""
+        """Joins the tensors into one for each group, or None for a group that is empty."""
         packed: list[MaybeTensor] = []
         for start, end, _, flattened in self.groups:
             group = list(tensors[start:end])
@@ -49,7 +49,7 @@ class Layout:
         return packed
 
     def unpack(self, packed: Sequence[Tensor]) -> list[Tensor]:
-        """The inverse of `pack`, as views. `packed` leaves out the empty groups."""
+        """Splits packed tensors into views of the original shapes. `packed` leaves out the empty groups."""
         tensors: list[Tensor] = []
         for whole, (_, _, lengths, flattened) in zip(packed, [group for group in self.groups if group.lengths]):
             group = list(whole.split_with_sizes(lengths))
@@ -71,19 +71,19 @@ class _PackedRun(torch.autograd.Function):
     def forward(ctx: Any, layout: Layout, settings: Settings, masks: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
         linears, tables, vectors, scales, gate_weights, gate_biases = layout.pack(tensors)
         with torch._C._AutoDispatchBelowAutograd():
-            kept = blocks_forward(x, linears, tables, vectors, scales, gate_weights, gate_biases, masks, *settings)
-        ctx.save_for_backward(tables, vectors, scales, gate_weights, masks, *kept)
+            saved = blocks_forward(x, linears, tables, vectors, scales, gate_weights, gate_biases, masks, *settings)
+        ctx.save_for_backward(tables, vectors, scales, gate_weights, masks, *saved)
         ctx.layout, ctx.settings = layout, settings
-        return kept[0]
+        return saved[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[MaybeTensor, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(NO_SECOND_DERIVATIVE)
-        tables, vectors, scales, gate_weights, masks, *kept = ctx.saved_tensors
+        tables, vectors, scales, gate_weights, masks, *saved = ctx.saved_tensors
         parameters = tables, vectors, scales, gate_weights, masks
         with torch._C._AutoDispatchBelowAutograd():
-            dx, *dpacked = blocks_backward(grad, kept, *parameters, ctx.settings.steps, ctx.settings.geometry)
+            dx, *dpacked = blocks_backward(grad, saved, *parameters, ctx.settings.steps, ctx.settings.geometry)
         return (None, None, None, dx, *ctx.layout.unpack(dpacked))
 
 

@@ -29,12 +29,12 @@ class Probe(NamedTuple):
 
     @staticmethod
     def from_json(fields: Sequence[Any]) -> Probe:
-        """The probe that `json` turned into this list."""
+        """Rebuilds a probe from the list that `json` made of it."""
         probe = Probe(*fields)
         return probe._replace(sizes=tuple(probe.sizes))
 
     def fallbacks(self) -> list[Probe]:
-        """The probes of the kernels that compute parts of whole blocks, which serve if this probe does not pass."""
+        """Returns the probes of the kernels for parts of a block, which serve if this probe does not pass."""
         geometry = Geometry.from_ints(self.sizes) if self.operator == BLOCKS else None
         if geometry is None or geometry.attention is None:
             return []
@@ -77,7 +77,7 @@ def probes_for(
     scaled: bool = False,
     gated: bool = False,
 ) -> list[Probe]:
-    """The probes that a call must have passed. Training needs inference's too, which frozen layers launch."""
+    """Returns the probes that a call must have passed. Training needs inference's too, which frozen layers launch."""
     types = str(dtype).replace('torch.', ''), str(input_dtype).replace('torch.', '')
     modes = (False, True) if training else (False,)
     return [Probe(operator, tuple(int(size) for size in sizes), *types, mode, step, scaled, gated) for mode in modes]

@@ -19,12 +19,12 @@ _ALIGNED_VALUES = 8  # of half precision, in the 16 bytes that Triton aligns to
 
 
 def parts_of(name: str, sizes: Sequence[int]) -> list[Pointer | None]:
-    """A pointer to each part of a block's row of the tensor `name`, or None for a part of size 0."""
+    """Returns a pointer to each part of a block's row of the tensor `name`, or None for a part of size 0."""
     return [Pointer(name, (end - size, end)) if size else None for size, end in zip(sizes, accumulate(sizes))]
 
 
 class BlockKernels:
-    """What the kernels of both passes take of the blocks' parameters. It does not depend on the image's size."""
+    """The kernel arguments that point to the blocks' parameters, for both passes and for any size of image."""
 
     def __init__(self, geometry: Geometry) -> None:
         self.sizes = dict(GROUPS=geometry.groups, WIDTH=geometry.width, PADDED=padded(geometry.width))
@@ -62,7 +62,7 @@ class BlockKernels:
         )
 
     def tiled(self, function: KernelInterface, tiling: tuning.Tiling, **arguments: object) -> Kernel:
-        """A kernel that takes tiles of a group's tokens."""
+        """Sets up a kernel that takes tiles of a group's tokens."""
         chunk = dict(CHUNK=tiling.chunk) if tiling.chunk else {}
         return Kernel(function, tiling.resources, BLOCK=tiling.block, **chunk, **self.sizes, **arguments)
 
@@ -96,14 +96,14 @@ class Run:
         )
 
     def buffers(self, shared: Tensors, stacked: Tensors) -> Buffers:
-        """The run's own tensors, with those of one pass."""
+        """Returns the run's tensors together with those of one pass."""
         may_be_aligned = not (self.geometry.width % _ALIGNED_VALUES or self.geometry.hidden % _ALIGNED_VALUES)
         return Buffers(dict(shared, out=self.outputs.out), {**self._stacked, **stacked}, may_be_aligned)
 
     def tiles(self, tiling: tuning.Tiling) -> int:
-        """How many tiles each image has."""
+        """Returns how many tiles each image has."""
         return ceil_div(self.tokens, tiling.block)
 
     def programs(self, tiling: tuning.Tiling) -> int:
-        """One for each tile of each group."""
+        """Returns the number of programs to launch: one for each tile of each group."""
         return self.images * self.tiles(tiling) * self.geometry.groups

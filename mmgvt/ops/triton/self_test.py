@@ -34,22 +34,22 @@ HALF_PRECISION = (torch.float16, torch.bfloat16)
 OLDEST_TRITON, NEWEST_TRITON = (3, 4), (3, 9)  # the kernels have been compiled with these and each one between
 OLDEST_CAPABILITY = (8, 0)
 FALLBACK = 'GVT runs without its fused GPU kernels, and so several times more slowly'
-_MOST_PROCESSES, _CORES_FOR_A_PROCESS = 4, 2  # on one GPU
-_SECONDS_TO_WAIT = 1  # for another process's probe, before looking round again
+_MAX_PROCESSES, _CORES_PER_PROCESS = 4, 2  # on one GPU
+_SECONDS_TO_WAIT = 1  # for another process's probe, before trying the other probes again
 _ATTEMPTS = 2  # at a probe that does not complete, by all the ranks that are waiting for it
 _DRIVER_VERSION = Path('/proc/driver/nvidia/version')
 _PACKAGE = Path(__file__).parents[2]
-_TESTED_SOURCES = ('ops', 'layers', 'blocks', 'fusion', 'analysis')  # the kernels, their reference, and the probes
+_TESTED_SOURCES = ('ops', 'layers', 'blocks', 'fusion', 'analysis')  # the kernels, their eager forms, and the probes
 
 _results: dict[tuple[int, Probe], Result] = {}  # by the GPU's index
-_obstacles: dict[int, Result] = {}  # why this process cannot run any probe on a GPU
+_fatal_errors: dict[int, Result] = {}  # why this process cannot run any probe on a GPU
 _reported: set[str] = set()  # the causes of fallbacks that the user has been told of
 _logger = logging.getLogger('mmgvt')
 
 
 @lru_cache(maxsize=None)
-def triton_fault() -> str | None:
-    """Why the installed Triton cannot be trusted with the kernels, or None."""
+def triton_version_problem() -> str | None:
+    """Returns why the installed Triton cannot be trusted with the kernels, or None."""
     version = (installed_version('triton') or installed_version('pytorch-triton'))[:2]
     if OLDEST_TRITON <= version <= NEWEST_TRITON:
         return None
@@ -58,14 +58,14 @@ def triton_fault() -> str | None:
 
 
 def unsupported_reason(device_index: int, dtype: torch.dtype) -> str | None:
-    """Why the kernels are not even tried on this GPU in this precision, or None."""
+    """Returns why the kernels are not even tried on this GPU in this precision, or None."""
     if dtype not in HALF_PRECISION:
         return f'they compute in half precision, and this is {dtype}: use --amp or autocast'
     if torch.version.hip:
         return 'they are written for NVIDIA GPUs'
     if torch.cuda.get_device_capability(device_index) < OLDEST_CAPABILITY:
         return 'they need a GPU of compute capability 8.0 or later'
-    return triton_fault()
+    return triton_version_problem()
 
 
 # The cache
@@ -95,7 +95,7 @@ def _cached(path: Path) -> Result | None:
 
 @contextmanager
 def _claim(path: Path, wait: bool) -> Iterator[bool]:
-    """Yields whether the caller now has the probe of this cache file to itself."""
+    """Locks the probe of this cache file against other ranks, and yields whether that succeeded."""
     with ExitStack() as held:
         is_claimed = True
         try:
@@ -110,7 +110,7 @@ def _claim(path: Path, wait: bool) -> Iterator[bool]:
 
 def forget(probes: Iterable[Probe], device_index: int) -> None:
     """Makes `run` test these probes afresh."""
-    _obstacles.pop(device_index, None)
+    _fatal_errors.pop(device_index, None)
     for probe in probes:
         _results.pop((device_index, probe), None)
         with suppress(OSError):
@@ -120,18 +120,18 @@ def forget(probes: Iterable[Probe], device_index: int) -> None:
 # Running
 
 
-def _work_through(files: dict[Probe, Path], process: SelfTestProcess, results: Results, since: float) -> None:
+def _run_unclaimed(files: dict[Probe, Path], process: SelfTestProcess, results: Results, since: float) -> None:
     """Runs the probes that nobody else has claimed, and then waits for the others. So ranks share the work."""
     with closing(process):
         wait = False
         while len(results) < len(files):
             for probe, path in files.items():
-                if process.obstacle or process.is_stopped:
+                if process.fatal_error or process.is_stopped:
                     return
                 if probe not in results:
                     with _claim(path, wait) as is_claimed:
                         if is_claimed and probe not in results:
-                            _settle(probe, path, process, results, since)
+                            _resolve_probe(probe, path, process, results, since)
             wait = True
 
 
@@ -141,15 +141,15 @@ def _store(path: Path, content: object) -> None:
 
 
 def _attempts(path: Path, since: float) -> list[Any]:
-    """The time and the result of each recent attempt that did not complete. Those of earlier runs do not count."""
+    """Returns the time and the result of each attempt that did not complete. Those of earlier runs do not count."""
     try:
         return [attempt for attempt in json.loads(path.read_text()) if attempt[0] >= since]
     except (OSError, ValueError, TypeError):
         return []
 
 
-def _settle(probe: Probe, path: Path, process: SelfTestProcess, results: Results, since: float) -> None:
-    """Finds a probe's result, unless this process meets an obstacle which another might not."""
+def _resolve_probe(probe: Probe, path: Path, process: SelfTestProcess, results: Results, since: float) -> None:
+    """Finds a probe's result, unless this process meets a fatal error which another process might not."""
     attempts_file = path.with_suffix('.attempts')
     attempts = _attempts(attempts_file, since)
     known = _cached(path) or (Result(*attempts[-1][1]) if len(attempts) >= _ATTEMPTS else None)
@@ -161,20 +161,20 @@ def _settle(probe: Probe, path: Path, process: SelfTestProcess, results: Results
         _store(path, result)
     elif process.has_started_a_probe and not process.is_stopped:
         _store(attempts_file, [*attempts, (time.time(), result)])
-    if result.status != INCOMPLETE or not process.obstacle:
+    if result.status != INCOMPLETE or not process.fatal_error:
         results[probe] = result
         print(f'mmgvt: {probe}: {result.status}', file=sys.stderr, flush=True)
 
 
 def _process_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count() or 1
-    return max(1, min(_MOST_PROCESSES, cores // _CORES_FOR_A_PROCESS // int(os.environ.get('LOCAL_WORLD_SIZE', 1))))
+    return max(1, min(_MAX_PROCESSES, cores // _CORES_PER_PROCESS // int(os.environ.get('LOCAL_WORLD_SIZE', 1))))
 
 
 def _test(files: dict[Probe, Path], device_index: int) -> Results:
     """Runs the probes in a few processes at once, since each spends its time compiling."""
-    if device_index in _obstacles:
-        return dict.fromkeys(files, _obstacles[device_index])
+    if device_index in _fatal_errors:
+        return dict.fromkeys(files, _fatal_errors[device_index])
     if os.environ.get('LOCAL_RANK', '0') == '0':
         notice = f'mmgvt: compiling and testing the GPU kernels in {len(files)} probe(s), once for this kind of GPU.'
         print(notice, file=sys.stderr, flush=True)
@@ -183,13 +183,13 @@ def _test(files: dict[Probe, Path], device_index: int) -> Results:
     since = time.time()
     with ThreadPoolExecutor(len(processes)) as threads:
         try:
-            list(threads.map(lambda process: _work_through(files, process, results, since), processes))
+            list(threads.map(lambda process: _run_unclaimed(files, process, results, since), processes))
         finally:  # after Ctrl-C too
             for process in processes:
                 process.interrupt()
-    if obstacle := len(results) < len(files) and processes[0].obstacle:
-        _obstacles[device_index] = obstacle
-        return {probe: results.get(probe, obstacle) for probe in files}
+    if fatal_error := len(results) < len(files) and processes[0].fatal_error:
+        _fatal_errors[device_index] = fatal_error
+        return {probe: results.get(probe, fatal_error) for probe in files}
     return results
 
 
@@ -213,7 +213,7 @@ def run(probes: Iterable[Probe], device_index: int) -> Results:
 
 
 def run_supported(probes: Iterable[Probe], device_index: int) -> Results:
-    """As `run`, but it leaves out the probes of a precision or a GPU for which the kernels are not even tried.
+    """Runs the probes as `run` does, but for those of a precision or a GPU for which the kernels are not even tried.
 
     It also runs the fallbacks of those that do not pass, which the model would ask for in its first step.
     """
@@ -227,7 +227,7 @@ def run_supported(probes: Iterable[Probe], device_index: int) -> Results:
 
 
 def problems(results: Results) -> list[str]:
-    """A text for each cause that kept probes from passing, with the whole of its error."""
+    """Returns a text for each cause that kept probes from passing, with the whole of its error."""
     by_cause: dict[Result, list[Probe]] = {}
     for probe, result in results.items():
         if result.status != PASSED:
@@ -247,19 +247,19 @@ def _warn_of_fallback(cause: str, text: str) -> None:
 
 
 def mark_as_reported(causes: Iterable[str]) -> None:
-    """Keeps `refusal` and `failure` from warning of these reasons or results' details, which a log has already."""
+    """Suppresses the warnings about these reasons or results' details, which a log has already."""
     _reported.update(causes)
 
 
 def expect_float32(device: torch.device) -> None:
-    """For work that needs float32 whatever the run's precision, so that no warning advises --amp."""
+    """Suppresses the warning that advises --amp, for work that needs float32 whatever the run's precision."""
     if device.type == 'cuda':
         mark_as_reported([str(unsupported_reason(device.index, torch.float32))])
 
 
 @assume_constant_result
-def refusal(device_index: int, dtype: torch.dtype) -> str | None:
-    """`unsupported_reason`, with a warning the first time."""
+def warn_if_unsupported(device_index: int, dtype: torch.dtype) -> str | None:
+    """Returns `unsupported_reason`, and logs it as a warning the first time."""
     reason = unsupported_reason(device_index, dtype)
     if reason:
         _warn_of_fallback(reason, reason)
@@ -277,7 +277,7 @@ def _failure(device_index: int, *fields: object) -> str | None:
 
 
 def failure(probes: Sequence[Probe], device_index: int) -> str | None:
-    """Why the variants of these probes may not run, or None. It runs any probe that is new, and warns once."""
+    """Returns why the variants of these probes may not run, or None. It runs any probe that is new, and warns once."""
     for probe in probes:
         reason = _failure(device_index, *probe)
         if reason:

@@ -1,4 +1,4 @@
-"""The process in which probes run. An illegal memory access would ruin the caller's own CUDA context for good."""
+"""The process in which probes run. An illegal memory access would ruin the caller's CUDA context for good."""
 
 from __future__ import annotations
 
@@ -38,20 +38,20 @@ class SelfTestProcess:
         self._process: subprocess.Popen[str] | None = None
         self.is_stopped = self._timed_out = False
         self.has_started_a_probe = False
-        self.obstacle: Result | None = None  # why no further probe can run
+        self.fatal_error: Result | None = None  # why no further probe can run
 
     def run(self, probe: Probe) -> Result:
-        """Runs one probe, unless there is an `obstacle`."""
-        if self._process is None and not (self.obstacle or self.is_stopped):
+        """Runs one probe, unless there is an `fatal_error`."""
+        if self._process is None and not (self.fatal_error or self.is_stopped):
             self._start()
         if self.is_stopped:
-            self.obstacle = Result(INCOMPLETE, 'the self-test was interrupted')
-        if self.obstacle:
-            return self.obstacle
+            self.fatal_error = Result(INCOMPLETE, 'the self-test was interrupted')
+        if self.fatal_error:
+            return self.fatal_error
         result = self._exchange(json.dumps(probe) + '\n')
         self.has_started_a_probe = True
         if self._timed_out or self.is_stopped:
-            self.obstacle = result
+            self.fatal_error = result
         return result
 
     def _start(self) -> None:
@@ -66,7 +66,7 @@ class SelfTestProcess:
             env={**os.environ, 'PYTHONPATH': search_path},
         )
         ready = self._exchange('')  # it first launches one small kernel, which shows any fault of the machine
-        self.obstacle = None if ready.status == PASSED else ready
+        self.fatal_error = None if ready.status == PASSED else ready
 
     def _time_out(self, process: subprocess.Popen[str]) -> None:
         self._timed_out = True

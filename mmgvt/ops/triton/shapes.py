@@ -12,12 +12,11 @@ LARGEST_WINDOW = 16
 
 
 def ceil_div(a: int, b: int) -> int:
-    """a / b, rounded up."""
     return (a + b - 1) // b
 
 
 def padded(width: int) -> int:
-    """The next size that a tensor core's operand can have."""
+    """Rounds `width` up to the next size that a tensor core's operand can have."""
     return max(16, 1 << (width - 1).bit_length())
 
 
@@ -32,19 +31,19 @@ class Attention(NamedTuple):
     windows: int  # 1 for Swin's windows, 0 for neighbourhoods
     grid: int  # 0 keeps every key
 
-    def refusal(self) -> str | None:
-        """Why the kernels cannot serve it."""
+    def unsupported_reason(self) -> str | None:
+        """Returns why the kernels cannot compute this attention, or None."""
         if self.head_size > LARGEST_HEAD:
             return f'its heads are wider than {LARGEST_HEAD}'
         largest = LARGEST_WINDOW if self.windows else LARGEST_KERNEL
         return f'its {"window" if self.windows else "neighbourhood"} is over {largest}' if self.size > largest else None
 
     def cells(self, height: int, width: int) -> tuple[int, int]:
-        """The rows and columns of the pooled keys."""
+        """Returns the rows and columns of the pooled keys."""
         return (min(height, self.grid), min(width, self.grid)) if self.grid else (height, width)
 
     def padding(self, height: int, width: int) -> int:
-        """How many tokens fill an image up to whole windows."""
+        """Returns how many tokens fill an image up to whole windows."""
         if not self.windows:
             return 0
         return ceil_div(height, self.size) * ceil_div(width, self.size) * self.size**2 - height * width
@@ -61,12 +60,12 @@ class Geometry(NamedTuple):
     attention: Attention | None  # None if the blocks are FFN halves alone
 
     def to_ints(self) -> list[int]:
-        """As an operator's argument."""
+        """Returns the geometry as the list of integers that an operator takes."""
         return [*map(int, self[:-1]), *(self.attention or ())]  # type: ignore[arg-type]
 
     @staticmethod
     def from_ints(values: Sequence[int]) -> Geometry:
-        """The inverse of `to_ints`."""
+        """Rebuilds a geometry from the result of `to_ints`."""
         groups, width, hidden, star_relu, shortcut_scale, *attention = values
         mixer = Attention(*attention) if attention else None
         return Geometry(groups, width, hidden, bool(star_relu), bool(shortcut_scale), mixer)
@@ -92,7 +91,7 @@ class Vectors(Generic[Part]):
 
 
 def linear_sizes(geometry: Geometry) -> list[int]:
-    """The size of each of `Linears`, or 0 if the blocks lack it."""
+    """Returns the size of each of `Linears`, or 0 if the blocks lack it."""
     channels, units = geometry.groups * geometry.width, geometry.groups * geometry.hidden
     mixed, star = channels if geometry.attention else 0, units if geometry.star_relu else 0
     matrix = units * geometry.width
@@ -100,7 +99,7 @@ def linear_sizes(geometry: Geometry) -> list[int]:
 
 
 def vector_sizes(geometry: Geometry) -> list[int]:
-    """The size of each of `Vectors`, or 0 if the blocks lack it."""
+    """Returns the size of each of `Vectors`, or 0 if the blocks lack it."""
     channels = geometry.groups * geometry.width
     mixed = channels if geometry.attention else 0
     return [mixed, mixed, mixed, channels, channels, channels, channels if geometry.shortcut_scale else 0]

@@ -23,7 +23,7 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    """For each kernel that multiplies a group's matrices. The two backward ones must share their `block`."""
+    """The tiling of each kernel that multiplies a group's matrices. The two backward ones must share their `block`."""
 
     norm_qkv: Tiling
     projection_ffn: Tiling
@@ -66,7 +66,7 @@ ATTENTION_PROGRAMS = 1536
 
 
 def tilings(width: int, extra_steps: bool, device: torch.device) -> Tilings:
-    """For groups of this width. `extra_steps` are layer scales or StarReLU, which need registers too."""
+    """Returns the tilings for groups of this width. `extra_steps` (layer scales or StarReLU) need more registers."""
     row = next(widest for widest in _BY_WIDTH if width <= widest)
     if extra_steps and row == padded(_ROOMY):
         row = _ROOMY
@@ -75,10 +75,10 @@ def tilings(width: int, extra_steps: bool, device: torch.device) -> Tilings:
 
 
 def rows_at_a_time(width: int) -> int:
-    """The `block` of a kernel that multiplies no matrices."""
+    """Returns the `block` of a kernel that multiplies no matrices."""
     return max(1, ROW_VALUES // padded(width))
 
 
 def gate_tiling(width: int) -> Tiling:
-    """For the kernels of a run's last gate."""
+    """Returns the tiling of the kernels of a run's last gate."""
     return Tiling(rows_at_a_time(width), 0, ROWS)

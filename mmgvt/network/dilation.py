@@ -1,7 +1,7 @@
-"""Dilating a stage, whatever its blocks are.
+"""Dilates a stage, whatever its blocks are.
 
 A downsampler keeps every second position. Run on the map and on its three copies shifted by one position, the stage
-gives all four phases, and together they fill a map of the input's size. This is dilated convolution's own identity, so
+gives all four phases, and together they fill a map of the input's size. A dilated convolution works the same way, so
 the weights keep their meaning and every fast path serves.
 """
 
@@ -16,13 +16,13 @@ from .. import ops
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
-    """One position on. The last is repeated."""
+    """Shifts a map by one position along `axis`, and repeats the last position."""
     length = x.shape[axis]
     return x.index_select(axis, torch.arange(1, length + 1, device=x.device).clamp(max=length - 1))
 
 
 def shifted_copies(x: Tensor) -> Tensor:
-    """(B, H, W, C) to (4 B, H, W, C)."""
+    """Stacks a (B, H, W, C) map with its copies shifted across, down and both ways, to (4 B, H, W, C)."""
     lower = _shifted(x, 1)
     return torch.cat([x, _shifted(x, 2), lower, _shifted(lower, 2)])
 
