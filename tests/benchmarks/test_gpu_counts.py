@@ -10,6 +10,7 @@ from helpers import ROOT
 from toolbox import SHIPPED
 
 pytest.importorskip('triton')
+pytestmark = pytest.mark.slow
 
 
 def benchmark(name, *arguments):

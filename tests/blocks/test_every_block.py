@@ -114,6 +114,7 @@ def test_an_image_gives_the_same_beside_another(block):
     assert_close([x[1:2] for x in network(images)], network(images[1:2]))
 
 
+@pytest.mark.slow
 @each_block
 def test_torch_compile_takes_the_whole_graph_and_new_sizes(block):
     graphs = []
@@ -126,6 +127,7 @@ def test_torch_compile_takes_the_whole_graph_and_new_sizes(block):
     assert len(graphs) <= 3
 
 
+@pytest.mark.slow
 def test_inductor_compiles_all_four_stages_around_our_kernels():
     torch.compiler.reset()
     network, images = small(arch=dict(SMALL, depths=(1, 1, 1, 1))), torch.randn(2, 3, 67, 75)

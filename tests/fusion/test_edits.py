@@ -184,6 +184,7 @@ def many_bands(monkeypatch):
     monkeypatch.setattr(banded_ffn, 'HIDDEN_VALUES', 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     block=st.sampled_from(['nat', 'nat', *BLOCKS]),

@@ -14,6 +14,7 @@ from torch import nn
 import mmgvt
 from mmgvt.fusion import parts, plan
 from mmgvt.fusion.base import Fusion
+from mmgvt.fusion.slotwise import SlotwiseFusion
 from mmgvt.layers.gate import GATE_OFFSET
 from mmgvt.ops import BackendError
 from mmgvt.ops.cpu import library
@@ -117,6 +118,29 @@ def test_a_fusion_can_train_any_block_with_drop_path_from_the_description_alone(
             results.append(with_gradients(lambda: network(IMAGES), network.parameters()))
     assert_close(*results, 1e-3)
     assert {local_mixer, parts.DenseMixer, Norm} <= fusion.kinds
+
+
+class NoStepOverridden(SlotwiseFusion):
+    name = 'slot by slot'
+
+    def mode_unsupported_reason(self, mode):
+        return None
+
+    def block_unsupported_reason(self, block, mode):
+        return None
+
+
+@pytest.mark.parametrize('block', BLOCKS)
+@pytest.mark.parametrize('settings', [{}, dict(global_groups=0, rescale=False), dict(group_ffn=False)], ids=str)
+def test_the_slotwise_fusion_restates_the_blocks_forward_exactly(monkeypatch, block, settings):
+    fusion, results = NoStepOverridden(), []
+    network = small(block=block, layer_scale=0.7, drop_path_rate=0.6, **settings).train()
+    for fusions, path in ((), 'modules'), ((fusion,), fusion.name):
+        monkeypatch.setattr(plan, 'FUSIONS', fusions)
+        torch.manual_seed(0)
+        with taking(path):
+            results.append(with_gradients(lambda: network(IMAGES), network.parameters()))
+    assert_close(*results, 1e-6)
 
 
 def test_a_fusion_is_told_the_precision(monkeypatch):

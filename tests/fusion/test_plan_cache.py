@@ -48,6 +48,7 @@ def test_training_describes_each_block_once_whatever_the_size(with_cp):
     assert_as_the_modules_say(network, torch.randn(2, 3, 20, 17))
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     block=st.sampled_from(['nat', 'nat', *BLOCKS]),

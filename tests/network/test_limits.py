@@ -28,6 +28,7 @@ for attempt in attempts + [lambda path=path: read_checkpoint(path) for path in s
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != 'linux', reason='it reads /proc')
 def test_each_is_named_under_a_memory_cap(tmp_path):
     torch.save(dict(state_dict=dict(weight=torch.zeros(1).expand(150_000, 150_000))), tmp_path / 'view.pth')

@@ -84,6 +84,7 @@ def test_the_batched_product_for_other_devices():
     assert_close(by_batched_product(x, layer.weight, layer.bias, 3), layer(x))
 
 
+@pytest.mark.slow
 def test_it_needs_only_torch_and_imports_no_toolbox():
     absent = 'import sys; sys.modules.update(dict.fromkeys(["mmengine", "mmdet", "timm", "triton", "natten"])); '
     benchmark = '["benchmark", "--no-compile", "--models", "gvt", "--rounds", "1", "--cases", "infer:1x32x32"]'

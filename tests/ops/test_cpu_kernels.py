@@ -192,6 +192,7 @@ def test_nan_is_not_swallowed():
         parameter.copy_(saved)
 
 
+@pytest.mark.slow
 def test_clean_under_address_sanitizer(tmp_path):
     """Builds the widest instruction set that runs here, and repeats random shapes and strides on it."""
     runtimes = [

@@ -46,7 +46,7 @@ def require_natten(monkeypatch):
 
 
 @pytest.mark.parametrize('case', CASES)
-@pytest.mark.parametrize('backend', ['torch', 'cpu', 'triton', 'natten'])
+@pytest.mark.parametrize('backend', ['torch', 'cpu', pytest.param('triton', marks=pytest.mark.slow), 'natten'])
 def test_every_backend_equals_brute_force(backend, case, monkeypatch):
     if backend == 'triton':
         pytest.importorskip(backend)

@@ -114,6 +114,7 @@ def test_a_kernel_refuses_other_element_types_and_empty_tensors():
             kernels.dense_attention(interface.Extent(1, 1, 4), maps=interface.Attended(q, x, x, out), heads=1, keys=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('source', ['int interface_version() { return 1; }', 'int something_else;'])
 def test_a_build_from_other_sources_is_not_used(tmp_path, monkeypatch, source):
     stale = tmp_path / 'libkernels_portable.so'

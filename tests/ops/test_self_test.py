@@ -67,6 +67,7 @@ def statuses(*probes, device_index=0):
     return [result.status for result in self_test.run(probes, device_index).values()]
 
 
+@pytest.mark.slow
 def test_every_shipped_probe_passes_unpatched(tmp_path):
     from mmgvt.api.shipped_probes import shipped_probes
 
@@ -75,6 +76,7 @@ def test_every_shipped_probe_passes_unpatched(tmp_path):
     assert count >= 20 and f'{count} of {count} probes passed' in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('planted', 'probe', 'detail'),
     [
@@ -100,6 +102,7 @@ def test_a_wrong_kernel_fails_its_own_probe_alone_and_that_is_remembered(gpu, mo
         assert statuses(probe) == [PASSED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('planted', 'whole_error', 'next_probe', 'processes'),
     [
@@ -120,6 +123,7 @@ def test_a_crash_is_a_warning_and_is_not_remembered(gpu, planted, whole_error, n
     )
 
 
+@pytest.mark.slow
 def test_one_rank_s_timeout_does_not_cost_the_run_its_kernels(gpu, monkeypatch):
     def other_rank_gets_through():
         gpu.plant('nothing')
@@ -164,6 +168,7 @@ def test_ranks_that_wait_for_a_probe_do_not_all_repeat_its_crash(gpu, monkeypatc
         assert len(attempts) == 2 * launch and statuses(ATTENDS, device_index=4) == [INCOMPLETE]
 
 
+@pytest.mark.slow
 def test_the_process_ignores_the_current_folder_and_does_not_start_once_interrupted(gpu, tmp_path, monkeypatch):
     gpu.plant('nothing')
     (tmp_path / 'planted_check.py').write_text('raise SystemExit("another copy")')
@@ -175,6 +180,7 @@ def test_the_process_ignores_the_current_folder_and_does_not_start_once_interrup
     assert statuses(NORMALISES) == [PASSED]
 
 
+@pytest.mark.slow
 def test_ranks_share_the_probes_and_a_damaged_or_unwritable_cache_only_costs_time(gpu, tmp_path, monkeypatch, capsys):
     gpu.plant('nothing')
     probes = [NORMALISES._replace(sizes=(2, width)) for width in (8, 12, 16, 20)]
@@ -227,6 +233,7 @@ def test_torch_compile_asks_for_the_probes_while_it_traces(gpu, monkeypatch):
     assert asked == probes_of([network], torch.float16, training=False)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     block=st.sampled_from(['nat', 'swin', 'caformer', 'biformer', 'stvit']),
@@ -279,6 +286,7 @@ def test_gpus_that_torch_cannot_use_stop_a_run(tmp_path, monkeypatch, capsys):
     assert device.unusable_gpu_reason() is None
 
 
+@pytest.mark.slow
 def test_the_doctor_tries_mmcv_s_operators():
     from mmgvt.api.doctor_gpu import mmcv_operators_fault
 

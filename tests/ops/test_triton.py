@@ -50,29 +50,34 @@ def compare(size, path, dtype=EXACT, edit=lambda stage: None, **settings):
     assert_close(found, stage(x), tolerance)
 
 
+def case(name, size, slow=True, **settings):
+    return pytest.param(size, settings, id=name, marks=[pytest.mark.slow] * slow)
+
+
 @pytest.mark.parametrize(
     ('size', 'settings'),
     [
-        ((2, 9, 6), dict(arch=arch(32), global_grid=4, drop_path_rate=0.9)),
-        ((1, 1, 1), dict(arch=arch(32))),
-        ((1, 3, 18), dict(arch=arch(48, layer_scale=0.5), dilations=(2, 1, 1, 1))),
-        ((1, 13, 5), dict(arch=arch(120, 1, heads=2), groups=3, global_groups=2, global_grid=None)),
-        ((1, 5, 6), dict(arch=arch(32), global_groups=0, rescale=False, kernel_size=3)),
-        ((1, 10, 14), dict(arch=arch(16, 1), groups=1, global_groups=1, global_grid=9)),
-        ((2, 9, 5), dict(arch=arch(64), block='swin', drop_path_rate=0.5)),
-        ((1, 4, 5), dict(arch=arch(256, 1, heads=8, mlp_ratio=0.5), groups=1)),
+        case('odd', (2, 9, 6), arch=arch(32), global_grid=4, drop_path_rate=0.9),
+        case('tiny', (1, 1, 1), slow=False, arch=arch(32)),
+        case('dilated', (1, 3, 18), arch=arch(48, layer_scale=0.5), dilations=(2, 1, 1, 1)),
+        case('two global groups', (1, 13, 5), arch=arch(120, 1, heads=2), groups=3, global_groups=2, global_grid=None),
+        case('no gate', (1, 5, 6), slow=False, arch=arch(32), global_groups=0, rescale=False, kernel_size=3),
+        case('global alone', (1, 10, 14), slow=False, arch=arch(16, 1), groups=1, global_groups=1, global_grid=9),
+        case('windows', (2, 9, 5), arch=arch(64), block='swin', drop_path_rate=0.5),
+        case('widest', (1, 4, 5), arch=arch(256, 1, heads=8, mlp_ratio=0.5), groups=1),
     ],
-    ids=['odd', 'tiny', 'dilated', 'two global groups', 'no gate', 'global alone', 'windows', 'widest'],
 )
 def test_whole_blocks(size, settings):
     compare(size, BLOCKS, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
 def test_half_precision(dtype):
     compare((2, 5, 6), BLOCKS, dtype, arch=arch(32), global_grid=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=3)
 @given(
     size=st.tuples(st.just(1), st.integers(1, 9), st.integers(1, 9)),
@@ -94,6 +99,7 @@ def test_the_halves_around_every_other_base_block(block):
     compare((2, 7, 9), HALVES, edit=scale_the_shortcut, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('block', ['nat', 'swin'])
 def test_groups_too_wide_to_fuse_keep_the_attention_kernel(block):
     options = dict(window_size=3) if block == 'swin' else {}
@@ -109,6 +115,7 @@ def test_edits_freezing_and_with_cp():
     compare((1, 5, 4), HALVES, edit=edit, arch=arch(32, 3), with_cp=True, drop_path_rate=0.3)
 
 
+@pytest.mark.slow
 def test_gradients_repeat_exactly_and_a_second_order_is_refused():
     network = small(arch=arch(32, 1), groups=2, out_indices=0).to(KERNEL_DEVICE)
     stage, x = network.stages[0], torch.randn(1, 6, 5, 32, device=KERNEL_DEVICE, requires_grad=True)
@@ -119,6 +126,7 @@ def test_gradients_repeat_exactly_and_a_second_order_is_refused():
         torch.autograd.grad(stage(x).sum(), x, create_graph=True)
 
 
+@pytest.mark.slow
 def test_a_small_model_trains_to_the_same_loss():
     images, losses = torch.randn(4, 3, 16, 16, device=KERNEL_DEVICE), {}
     for backend in 'torch', 'triton':
@@ -135,10 +143,12 @@ def test_a_small_model_trains_to_the_same_loss():
     assert losses['triton'][-1] < 0.7 * losses['triton'][0]
 
 
+@pytest.mark.slow
 def test_a_wide_neighbourhood_takes_several_passes():
     compare((1, 14, 5), BLOCKS, arch=arch(24, 1), groups=1, global_groups=0, kernel_size=13)
 
 
+@pytest.mark.slow
 def test_torch_compile_takes_the_whole_graph():
     network = small(arch=arch(32, 1), groups=2, out_indices=0, backend='triton').to(KERNEL_DEVICE).train()
     compiled = torch.compile(network, fullgraph=True, backend='aot_eager')
@@ -153,11 +163,13 @@ def test_torch_compile_takes_the_whole_graph():
         assert_close(*found, 1e-2)
 
 
+@pytest.mark.slow
 def test_a_direct_launch_is_what_triton_s_own_launcher_would_make():
     printed = script('env', '-u', 'TRITON_INTERPRET', sys.executable, ROOT / 'tests/direct_launches.py')
     assert len(printed.splitlines()[-1].split()) == 12  # every kernel
 
 
+@pytest.mark.slow
 def test_triton_s_compiled_launcher_takes_our_arguments(tmp_path):
     printed = script('env', '-u', 'TRITON_INTERPRET', sys.executable, ROOT / 'tests/real_launcher.py', tmp_path)
     assert printed.endswith('15 launches\n')  # a block's 6 forward and 9 backward
@@ -179,5 +191,6 @@ def _rank(rank, store):
     assert_close([weight.grad / 2 for weight in weights], wanted, 2e-2)
 
 
+@pytest.mark.slow
 def test_two_ranks_with_a_frozen_stem_and_with_cp(tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / 'store',), nprocs=2)
