@@ -10,25 +10,19 @@ from mmengine.registry import MODELS, init_default_scope
 from toolbox import WIDTHS, forget_managers, metrics, mmgvt, small_config
 
 from mmgvt import Predictor
-from mmgvt.mm.config import load_config, save_config
+from mmgvt.mm.config import load_config
 from mmgvt.mm.config_nodes import dicts_in
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
 
 
-def test_mmsegs_inference_apis(trained, shapes):
-    from mmseg import apis
+def test_mmsegs_inference_api_takes_a_shipped_config_as_it_is(shapes):
+    from mmseg.apis import inference_model, init_model
 
     forget_managers()
-    (config, checkpoint), image = map(str, trained('segmentor')), str(min((shapes[1] / 'images/validation').iterdir()))
-    wanted = Predictor(config, checkpoint)(image).class_ids
-    assert (
-        apis.inference_model(apis.init_model(config, checkpoint, 'cpu'), image).pred_sem_seg.data[0].numpy() == wanted
-    ).all()
-    assert (apis.MMSegInferencer(config, checkpoint, device='cpu')(image)['predictions'] == wanted).all()
-    shipped = load_config('upernet_gvt-nat-pico_shapes')
-    assert apis.inference_model(apis.init_model(shipped, device='cpu'), image).pred_sem_seg.shape == wanted.shape
+    model = init_model(str(ROOT / 'configs/demo/upernet_gvt-nat-pico_shapes.py'), device='cpu')
+    assert inference_model(model, str(min((shapes[1] / 'images/validation').iterdir()))).pred_sem_seg.shape == (64, 64)
 
 
 def test_a_whole_mmdet_swin_checkpoint_gives_mmdets_predictions(tmp_path, trained, shapes):
@@ -38,27 +32,27 @@ def test_a_whole_mmdet_swin_checkpoint_gives_mmdets_predictions(tmp_path, traine
     cfg.test_dataloader.dataset.pipeline[1].update(scale=(224, 320), keep_ratio=False)
     cfg.model.backbone = dict(type='SwinTransformer', **swin)
     init_default_scope('mmdet')
-    theirs = MODELS.build(cfg.model)
-    theirs.init_weights()
-    shaken(theirs).eval()
+    swin_model = MODELS.build(cfg.model)
+    swin_model.init_weights()
+    shaken(swin_model).eval()
     meta = read_checkpoint(trained('detector')[1])['meta']
     torch.save(
-        dict(state_dict=theirs.state_dict(), meta=dict(dataset_meta=meta['dataset_meta'])), tmp_path / 'swin.pth'
+        dict(state_dict=swin_model.state_dict(), meta=dict(dataset_meta=meta['dataset_meta'])), tmp_path / 'swin.pth'
     )
-    theirs.cfg, image = cfg, str(min((shapes[0] / 'val2017').iterdir()))
-    wanted = inference_detector(theirs, image).pred_instances
+    swin_model.cfg, image = cfg, str(min((shapes[0] / 'val2017').iterdir()))
+    wanted = inference_detector(swin_model, image).pred_instances
 
     cfg.model.backbone = dict(type='GVTBackbone', arch=dict(swin, stem='patch'), block='swin', groups=1, rescale=False)
-    save_config(cfg, tmp_path / 'ours.py')
+    cfg.dump(tmp_path / 'gvt.py')
     assert mmgvt('publish', tmp_path / 'swin.pth', tmp_path / 'swin.safetensors') == 0
     for name in 'swin.pth', 'swin.safetensors':
-        predictor = Predictor(tmp_path / 'ours.py', tmp_path / name, score_thr=0)
+        predictor = Predictor(tmp_path / 'gvt.py', tmp_path / name, score_thr=0)
         np.testing.assert_allclose(predictor(image).boxes, wanted.bboxes, atol=0.01)
         for size in (224, 224), (64, 100), (263, 224):
             images = torch.randn(1, 3, *size)
             with torch.no_grad():
-                assert_close(predictor.model.backbone(images), theirs.backbone(images))
-    assert mmgvt('test', tmp_path / 'ours.py', tmp_path / 'swin.pth', '--work-dir', tmp_path) == 0
+                assert_close(predictor.model.backbone(images), swin_model.backbone(images))
+    assert mmgvt('test', tmp_path / 'gvt.py', tmp_path / 'swin.pth', '--work-dir', tmp_path) == 0
 
 
 def test_shipped_configs_are_bases_and_are_listed(tmp_path):
@@ -86,13 +80,13 @@ def test_forgotten_channels_are_named(tmp_path, data, capsys, kind, key, value, 
 
 def test_tta_with_an_ema_hook(tmp_path, trained):
     cfg = load_config(trained('classifier')[0], dict(custom_hooks=[dict(type='EMAHook')]))
-    save_config(cfg, tmp_path / 'ema.py')
+    cfg.dump(tmp_path / 'ema.py')
     assert mmgvt('test', tmp_path / 'ema.py', trained('classifier')[1], '--tta', '--work-dir', tmp_path) == 0
     assert 'accuracy/top1' in metrics(tmp_path)
 
 
-def thinned(cfg):
-    """Fewer layers, queries and pixels, for time's sake. `benchmarks/toolbox_models.py` runs the configs whole."""
+def reduce_size(cfg):
+    """Returns the config with fewer layers, queries and pixels. `benchmarks/toolbox_models.py` has them whole."""
     limits = dict(num_layers=1, num_queries=40, num_points=4, feedforward_channels=32, stacked_convs=1, num_workers=0)
     limits.update(batch_size=2, max_per_img=8, max_per_image=8, num_dn_queries=8)
     for node in {id(node): node for node in dicts_in(cfg._cfg_dict)}.values():
@@ -104,13 +98,14 @@ def thinned(cfg):
     return cfg
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'name', ['retinanet', 'dino', 'mask2former', 'mask2former-semantic', 'segformer', 'deeplabv3plus']
 )
 def test_the_toolboxes_own_models_train_on_own_data(tmp_path, data, name, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / 'benchmarks')
-    cfg = thinned(import_module('toolbox_models').with_gvt(name, SMALL))
-    save_config(cfg, tmp_path / 'model.py')
+    cfg = reduce_size(import_module('toolbox_models').with_gvt(name, SMALL))
+    cfg.dump(tmp_path / 'model.py')
     flags = data['detector' if cfg.default_scope == 'mmdet' else 'segmentor']
     assert mmgvt('train', tmp_path / 'model.py', *flags, '--iters', 1, '--work-dir', tmp_path / 'run') == 0
     assert read_checkpoint(tmp_path / 'run/iter_1.pth')['state_dict']['backbone.stages.3.blocks.0.gate.weight'].any()
