@@ -12,7 +12,6 @@ from importlib import import_module
 from typing import Sequence
 
 from ..errors import InputError
-from ..utils.chatter import without_chatter
 from ..utils.remedies import core_problem, import_problem
 from ..version import __version__
 
@@ -54,8 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             command = import_module(f'.{argv[0]}', __name__)
             command.add_arguments(parsers[argv[0]])
-            with without_chatter():
-                return command.run(parser.parse_args(argv)) or 0
+            return command.run(parser.parse_args(argv)) or 0
         except KeyboardInterrupt:
             return INTERRUPTED
         except Exception as error:

@@ -1,32 +1,59 @@
-"""Keeping off the terminal what pycocotools and the toolboxes print at each start, and no user of ours can act on."""
+"""Keeps routine notices of other packages off the terminal. They are known by their source, never by their text.
+
+- pycocotools prints its progress whenever it reads annotations.
+- While they are imported, the toolboxes report each optional part that is missing, such as a lane detector's operator.
+
+Neither has a setting for that. `sys.stdout` is never replaced, so the user's own output is not touched.
+"""
 
 from __future__ import annotations
 
-import re
+import logging
 import sys
-from contextlib import contextmanager, redirect_stdout
-from typing import Iterator, TextIO, cast
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Iterator
 
-_CHATTER = re.compile(
-    r'loading annotations into memory|creating index|index created|Loading and preparing results|(Done|DONE) \(t='
-    r'|Could not import OneDL|[^\n]* Line NMS is not compiled'  # the last is of a lane detector
-)
+from .packages import ImportHook, RunModule
+
+_COCO = 'pycocotools.coco'
+_TOOLBOX_PARTS = [f'{name}.{part}' for name in ('mmdet', 'mmseg', 'mmpretrain') for part in ('datasets', 'models')]
 
 
-class _WithoutChatter:
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._was_chatter = stream, False
+def _mute_print(module: ModuleType, undo: ExitStack) -> None:
+    """Shadows `print` in one module, until `undo` is closed."""
+    if 'print' not in vars(module):
+        vars(module)['print'] = lambda *args, **kwargs: None
+        undo.callback(vars(module).pop, 'print', None)
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._stream, name)
 
-    def write(self, text: str) -> int:
-        ends_chatter, self._was_chatter = self._was_chatter and text == '\n', bool(_CHATTER.match(text))
-        return len(text) if ends_chatter or self._was_chatter else self._stream.write(text)
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+def _import_toolbox_quietly(run: RunModule, module: ModuleType) -> None:
+    from mmengine.logging import MMLogger, print_log
+
+    with ExitStack() as undo:
+        _mute_print(sys.modules[print_log.__module__], undo)  # print_log prints if it is given no logger
+        logger = MMLogger.get_current_instance()
+        if _is_error not in logger.filters:
+            logger.addFilter(_is_error)
+            undo.callback(logger.removeFilter, _is_error)
+        run(module)
 
 
 @contextmanager
 def without_chatter() -> Iterator[None]:
-    """Filters standard output for the length of a block, or of each call of a function that it decorates."""
-    with redirect_stdout(cast(TextIO, _WithoutChatter(sys.stdout))):
+    """Silences both kinds of notice within a block, or within each call of a function that it decorates."""
+    with ExitStack() as undo:
+
+        def import_coco(run: RunModule, module: ModuleType) -> None:
+            run(module)
+            _mute_print(module, undo)
+
+        if _COCO in sys.modules:
+            _mute_print(sys.modules[_COCO], undo)
+        hook = ImportHook({_COCO: import_coco, **dict.fromkeys(_TOOLBOX_PARTS, _import_toolbox_quietly)})
+        undo.callback(sys.meta_path.remove, hook.install())
         yield

@@ -1,19 +1,21 @@
-"""Which other packages are installed, and whether they work."""
+"""Finds out which other packages are installed and working, and reacts when one is imported."""
 
 from __future__ import annotations
 
 import re
 import sys
+from functools import partial
 from importlib import import_module, metadata
 from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
+
+RunModule = Callable[[ModuleType], None]
 
 
 def installed_version(distribution: str) -> tuple[int, ...]:
-    """Such as (1, 0, 32); empty if it is not installed. Nothing is imported."""
+    """Returns a version such as (1, 0, 32), or () if the distribution is not installed. Nothing is imported."""
     try:
         return tuple(int(part) for part in re.findall(r'\d+', metadata.version(distribution))[:3])
     except metadata.PackageNotFoundError:
@@ -21,7 +23,7 @@ def installed_version(distribution: str) -> tuple[int, ...]:
 
 
 def can_import(module: str) -> bool:
-    """Imports `module`, and says whether that worked."""
+    """Imports `module`, and returns whether that worked."""
     try:
         import_module(module)
     except Exception:  # a broken installation raises all kinds
@@ -29,33 +31,33 @@ def can_import(module: str) -> bool:
     return True
 
 
-class _Watcher(MetaPathFinder):
-    """Lets the usual finders find one module, and calls a function when it has been run."""
+class ImportHook(MetaPathFinder):
+    """When a submodule named in `wrappers` is imported, calls `wrapper(run, module)`, which must call `run(module)`."""
 
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
-        self._name: str | None = name
-        self._then = then
+    def __init__(self, wrappers: Mapping[str, Callable[[RunModule, ModuleType], None]]) -> None:
+        self._wrappers = wrappers
 
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != self._name:
-            return None
-        self._name = None
-        spec = find_spec(name)
-        self._name = name
-        if spec is not None and spec.loader is not None:
-            run = spec.loader.exec_module
+    def install(self) -> ImportHook:
+        """Adds the hook to `sys.meta_path`. Of two hooks for one module, the one that was installed first is used."""
+        earlier = [index for index, finder in enumerate(sys.meta_path) if isinstance(finder, ImportHook)]
+        sys.meta_path.insert(max(earlier, default=-1) + 1, self)
+        return self
 
-            def run_and_call(module: ModuleType) -> None:
-                run(module)
-                self._then(module)
-
-            spec.loader.exec_module = run_and_call  # type: ignore[method-assign]
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target) if name in self._wrappers else None
+        if spec and spec.loader:
+            spec.loader.exec_module = partial(self._wrappers[name], spec.loader.exec_module)  # type: ignore[method-assign]
         return spec
 
 
 def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
-    """Calls `then` with the module `name`: now if it has been imported, or else when something imports it."""
+    """Calls `then` with the submodule `name`: now if it has been imported, or else when something imports it."""
+
+    def run_and_call(run: RunModule, module: ModuleType) -> None:
+        run(module)
+        then(module)
+
     if name in sys.modules:
         then(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _Watcher(name, then))
+        ImportHook({name: run_and_call}).install()

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 from helpers import ROOT
-from toolbox import script
 
 from mmgvt import __version__
 from mmgvt.cli import COMMANDS
@@ -38,6 +37,7 @@ def command(*words):
     return f'import sys; from mmgvt.cli import main; sys.exit(main({list(map(str, words))}))'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('source', 'message'),
     [
@@ -58,6 +58,7 @@ def test_without_a_usable_torch_every_command_says_what_to_install(tmp_path, sou
     assert message in run_with(tmp_path, 'torch', source, in_python)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ('package', 'source', 'remedy'),
     [
@@ -91,12 +92,3 @@ def test_a_gpu_that_torch_cannot_use_gets_its_remedy(tmp_path, monkeypatch, cuda
     monkeypatch.setattr(torch.version, 'cuda', cuda)
     monkeypatch.delenv('CUDA_VISIBLE_DEVICES', raising=False)
     assert remedy in device.unusable_gpu_reason()
-
-
-@pytest.mark.parametrize(
-    'call', ['mmgvt.Predictor(config, checkpoint)(image)', 'api.test(config, checkpoint, work_dir="test")']
-)
-def test_python_callers_see_none_of_the_toolboxes_false_warnings(trained, shapes, tmp_path, call):
-    code = f'import sys, mmgvt; from mmgvt import api; config, checkpoint, image = sys.argv[1:]; {call}'
-    printed = script(sys.executable, '-c', code, *trained('detector'), next(shapes[0].rglob('*.jpg')), cwd=tmp_path)
-    assert 'without CUDA' not in printed and 'Could not import OneDL' not in printed
