@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __all__ = ['GVT', '__version__', 'blocks', 'explain', 'load_weights', 'ops']
 
 _OLDEST_TIMM = (1, 0, 8)
-_NEED_MMENGINE = {'GVTBackbone': '.mm.backbone', 'Predictor': '.mm.predictor'}  # the rest does not
+_NEED_MMENGINE = {'GVTBackbone': '.mm.backbone', 'Predictor': '.mm.predictor'}  # name: its module
 
 
 def _register_with_mmengine() -> None:

@@ -1,6 +1,6 @@
-"""Each command's work, as a function with keyword arguments: `from mmgvt import api; api.train(...)`.
+"""Each command as a function with keyword arguments: `from mmgvt import api; api.train(...)`.
 
-A function's module is imported when it is first asked for, since some need OpenMMLab and others do not.
+A function's module is imported on first use, since some commands need OpenMMLab and others do not.
 """
 
 import sys
@@ -43,7 +43,7 @@ __all__ = [
 
 
 class _Commands(ModuleType):
-    """This package. A command's file has the name of its function, and `api.train` must stay the function."""
+    """The type of this package. It keeps `api.train` a function, though a submodule has the same name."""
 
     def __getattr__(self, name: str) -> object:
         if name not in __all__:

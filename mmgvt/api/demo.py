@@ -1,4 +1,4 @@
-"""`demo`: the same commands that a user would run on their own data."""
+"""`api.demo`, which runs on generated data the same commands that a user would run on real data."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from ..utils.device import unusable_gpu_reason
 DETECTOR, SEGMENTOR = 'mask-rcnn_gvt-nat-pico_shapes', 'upernet_gvt-nat-pico_shapes'
 ITERS = 400
 _VAL_INTERVALS = {DETECTOR: 3, SEGMENTOR: 250}  # a quarter of each config's length, so that the report has curves
-_TRAINING_PICTURES, _SCORED_PICTURES = 256, 32
-_LINES_OF_A_FAILURE = 40
-_SHOWN = {
+_TRAIN_IMAGES, _VAL_IMAGES = 256, 32
+_ERROR_LINES = 40
+_METRIC_NAMES = {
     'coco/bbox_mAP': 'box mAP',
     'coco/bbox_mAP_50': 'box AP50',
     'coco/segm_mAP': 'mask mAP',
@@ -29,38 +29,38 @@ _SHOWN = {
 }
 
 
-def _mmgvt(*arguments: object, progress: str) -> None:
-    """Shows only the lines that contain `progress`, unless the command fails."""
+def _run_command(*arguments: object, progress: str) -> None:
+    """Runs a command in a new process. Shows only the lines that contain `progress`, unless the command fails."""
     words = list(map(str, arguments))
     print(f'\n$ mmgvt {shlex.join(words)}', flush=True)
     command = [sys.executable, '-u', '-m', 'mmgvt', *words]
-    on_the_cpu = {**os.environ, 'CUDA_VISIBLE_DEVICES': '-1'} if unusable_gpu_reason() else None
-    with subprocess.Popen(command, stdout=PIPE, stderr=STDOUT, text=True, env=on_the_cpu) as process:
+    env = {**os.environ, 'CUDA_VISIBLE_DEVICES': '-1'} if unusable_gpu_reason() else None
+    with subprocess.Popen(command, stdout=PIPE, stderr=STDOUT, text=True, env=env) as process:
         lines = []
         for line in process.stdout or ():
             lines.append(line)
             if progress in line:
                 print(line[line.index(progress) :], end='', flush=True)
     if process.returncode:
-        raise InputError(f'mmgvt {words[0]} failed:\n{"".join(lines[-_LINES_OF_A_FAILURE:])}')
+        raise InputError(f'mmgvt {words[0]} failed:\n{"".join(lines[-_ERROR_LINES:])}')
 
 
 def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str, float]:
-    """Trains and tests a small detector and segmentor on generated pictures, and returns their metrics."""
+    """Trains and tests a small detector and segmentor on generated images, and returns their metrics."""
     root = Path(work_dir or Path('work_dirs', time.strftime('demo_%Y%m%d_%H%M%S')))
     if root.exists() and any(root.iterdir()):
         raise InputError(f'{root} is not empty')
-    print(f'Generating pictures of shapes in {root / "data"}')
-    coco, ade = synthetic.generate(root / 'data', _TRAINING_PICTURES, _SCORED_PICTURES)
+    print(f'Generating images of shapes in {root / "data"}')
+    coco, ade = synthetic.generate(root / 'data', _TRAIN_IMAGES, _VAL_IMAGES)
     metrics = {}
     for config, task, data in (DETECTOR, 'detection', [coco]), (SEGMENTOR, 'segmentation', [ade, '--ignore-label', 0]):
         work = root / task
-        often = '--cfg-options', f'train_cfg.val_interval={_VAL_INTERVALS[config]}'
-        _mmgvt('train', config, '--data', *data, '--iters', iters, '--work-dir', work, *often, progress='Iter(train)')
-        _mmgvt('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
+        options = '--iters', iters, '--cfg-options', f'train_cfg.val_interval={_VAL_INTERVALS[config]}'
+        _run_command('train', config, '--data', *data, '--work-dir', work, *options, progress='Iter(train)')
+        _run_command('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))
-    print(f'\nOn {_SCORED_PICTURES} pictures that the models did not train on:')
-    for key, name in _SHOWN.items():
+    print(f'\nOn {_VAL_IMAGES} images that the models did not train on:')
+    for key, name in _METRIC_NAMES.items():
         print(f'  {name:10}{metrics.get(key, 0):.3f}')
-    print(f'{root}/detection and {root}/segmentation each have a report.html, and pictures/ of the predictions.')
+    print(f'{root}/detection and {root}/segmentation each have a report.html, and the predictions drawn in pictures/.')
     return metrics

@@ -27,12 +27,12 @@ assert abs(pooled.mean().item() - 1) < 1e-5, 'RoIAlign gave wrong values'
 
 
 def mmcv_operators_fault(device: str) -> str | None:
-    """Whether NMS and RoIAlign, which every detector needs, fail on `device`."""
+    """Runs NMS and RoIAlign, which every detector needs, on `device`. Returns the error, or None if they work."""
     return problem_in_new_process(_MMCV_OPERATORS.format(device=device), f"mmcv's NMS or RoIAlign on {device}")
 
 
 def _report_gpu() -> list[str]:
-    """Runs the self-test afresh, and returns the faults. A GPU or a torch that the kernels do not support is none."""
+    """Runs the self-test afresh, and returns the faults. An unsupported GPU or torch is only printed."""
     faults = list(filter(None, [mmcv_operators_fault('cuda')])) if find_spec('mmcv') else []
     if reason := self_test.unsupported_reason(0, TRAINING_DTYPE):
         print(f"'auto' takes plain torch, and not the fused kernels: {reason}")

@@ -1,4 +1,4 @@
-"""`predict`."""
+"""`api.predict`, which writes overlays and JSON files for images and videos."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
 from ..mm.predictor import Predictor
 from ..utils import files
-from ..utils.files import below_common_folder
 from ..utils.progress import track
 from ..utils.sharing import public_name
 from ..viz.drawing import SCORE_THRESHOLD
@@ -25,7 +24,7 @@ from ..viz.video import Video, is_video, writing_video
 
 SUMMARY, OVERLAY, LABELS = '.json', '.overlay.jpg', '.labels.png'  # each follows the image's whole name
 FRAMES, VIDEO_OVERLAY = '.jsonl', '.overlay.mp4'
-_FEWEST_FRAMES = 0.9  # of those that a video's header claims
+_MIN_READABLE_FRAMES = 0.9  # of those that a video's header claims
 
 Paths = Union[str, Path, Sequence[Union[str, Path]]]
 
@@ -48,20 +47,20 @@ def predict(
     amp: bool | None = None,
     cfg_options: Overrides = None,
 ) -> Predictions:
-    """Writes a picture and a JSON file below `out` for each of `images`, which are images, videos and folders.
+    """Writes an overlay and a JSON file below `out` for each of `images`, which are images, videos and folders.
 
-    With a work folder, `predict(run, images)` serves.
+    With a work folder, the checkpoint may be left out: `predict(run, images)`.
     """
     if images is None:
         checkpoint, images = None, checkpoint or []
-    paths = _expand([images] if isinstance(images, (str, Path)) else images)
-    stems = {path: Path(out, name) for path, name in zip(paths, below_common_folder(paths))}
+    paths = _list_inputs([images] if isinstance(images, (str, Path)) else images)
+    stems = {path: Path(out, name) for path, name in zip(paths, files.below_common_folder(paths))}
     options: dict[str, Any] = dict(device=device, score_thr=score_thr, amp=amp, cfg_options=cfg_options)
     predictor = Predictor(config, str(checkpoint) if checkpoint else None, **options)
-    of_an_image = [SUMMARY, OVERLAY, *([LABELS] if predictor.task.has_label_maps else [])]
+    image_suffixes = [SUMMARY, OVERLAY, *([LABELS] if predictor.task.has_label_maps else [])]
     for path, stem in stems.items():
-        endings = [FRAMES, VIDEO_OVERLAY] if is_video(path) else of_an_image
-        files.require_writable(Path(f'{stem}{ending}') for ending in endings)
+        suffixes = [FRAMES, VIDEO_OVERLAY] if is_video(path) else image_suffixes
+        files.require_writable(Path(f'{stem}{suffix}') for suffix in suffixes)
     failed = {}
     for path in track(paths, f'Predicting {len(paths)} file(s)'):
         try:
@@ -71,7 +70,7 @@ def predict(
     return Predictions([path for path in paths if path not in failed], failed)
 
 
-def _expand(given: Sequence[str | Path]) -> list[Path]:
+def _list_inputs(given: Sequence[str | Path]) -> list[Path]:
     paths = []
     for path in (Path(os.path.abspath(name)) for name in given):
         inside = (file for file in list_files(path) if is_image(file) or is_video(file)) if path.is_dir() else [Path()]
@@ -93,15 +92,15 @@ def _write_image(predictor: Predictor, path: Path, stem: Path) -> None:
 
 def _write_video(predictor: Predictor, path: Path, stem: Path) -> None:
     video, frames = Video(path), 0
-    with ExitStack() as writing:
-        lines = writing.enter_context(open(writing.enter_context(files.output(Path(f'{stem}{FRAMES}'))), 'w'))
-        target = writing.enter_context(files.output(Path(f'{stem}{VIDEO_OVERLAY}')))
-        add_frame = writing.enter_context(writing_video(target, video.rate))
+    with ExitStack() as stack:
+        lines = stack.enter_context(open(stack.enter_context(files.output(Path(f'{stem}{FRAMES}'))), 'w'))
+        target = stack.enter_context(files.output(Path(f'{stem}{VIDEO_OVERLAY}')))
+        add_frame = stack.enter_context(writing_video(target, video.rate))
         for result in predictor.stream(track(video, f'The frames of {path.name}')):
             print(json.dumps(dict(frame=frames, seconds=frames / video.rate, **result.to_dict())), file=lines)
             add_frame(np.asarray(result.draw()))
             frames += 1
         if not frames:
             raise InputError('it has no frame that can be read')
-    if frames < _FEWEST_FRAMES * video.frames:
+    if frames < _MIN_READABLE_FRAMES * video.frames:
         raise InputError(f'only {frames} of its {video.frames} frames could be read. Their results were written.')

@@ -1,4 +1,4 @@
-"""The probes that `mmgvt doctor` and benchmarks/gpu_check.py run, where no config says which are needed."""
+"""The self-test's probes for `mmgvt doctor` and benchmarks/gpu_check.py, which have no config to take them from."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ TRAINING_DTYPE, INHERITING_DTYPE = torch.float16, torch.bfloat16  # as in a run 
 
 
 def shipped_probes() -> list[Probe]:
-    """All that a default run of GVT-Tiny needs, inheriting included; and a stage of Swin's and CAFormer's blocks."""
+    """Returns the probes of a default GVT-Tiny run that inherits, and of one stage of Swin and of CAFormer blocks."""
     with torch.device('meta'):
         tiny = GVT('tiny')
         others = [GVT('tiny', 'swin', out_indices=0), GVT('tiny', 'caformer', out_indices=0, layer_scale=1.0)]

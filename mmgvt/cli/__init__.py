@@ -1,6 +1,6 @@
-"""The `mmgvt` command. Each subcommand is a file that parses its flags and calls `mmgvt.api`.
+"""The `mmgvt` command. Each subcommand is a module that parses its flags and calls `mmgvt.api`.
 
-A file has `add_arguments` and `run`, and is imported only when its command is called.
+Such a module has `add_arguments` and `run`, and is imported only when its command is called.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from ..errors import InputError
 from ..utils.remedies import core_problem, import_problem
 from ..version import __version__
 
-INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives
-REFUSED = 2  # the exit status for bad input, as argparse gives
+_EXIT_INTERRUPTED = 130  # the exit status after Ctrl-C, as a shell gives
+_EXIT_BAD_INPUT = 2  # the exit status for bad input, as argparse gives
 COMMANDS = {
-    'demo': 'train a small detector and segmentor on generated pictures',
+    'demo': 'train a small detector and segmentor on generated images',
     'inherit': 'make GVT weights from a pretrained Swin or NAT, in minutes',
     'distill': 'pretrain a GVT further on unlabelled images, by copying a teacher',
     'train': 'train a config, on its own data or on yours',
@@ -55,17 +55,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.add_arguments(parsers[argv[0]])
             return command.run(parser.parse_args(argv)) or 0
         except KeyboardInterrupt:
-            return INTERRUPTED
+            return _EXIT_INTERRUPTED
         except Exception as error:
             problem = _message_for(error)
             if problem is None:
                 raise
     print(f'mmgvt {argv[0]}: error: {problem}', file=sys.stderr)
-    return REFUSED
+    return _EXIT_BAD_INPUT
 
 
 def _message_for(error: Exception) -> str | None:
-    """Returns what to tell the user about an error that they can mend. Any other error keeps its traceback."""
+    """Returns what to tell the user about an error that they can fix. Any other error keeps its traceback."""
     from ..ops import BackendError  # which needs torch
 
     if isinstance(error, (InputError, BackendError)):

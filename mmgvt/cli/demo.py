@@ -1,7 +1,5 @@
 """`mmgvt demo`."""
 
-from __future__ import annotations
-
 import argparse
 
 from .. import api
@@ -10,11 +8,9 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     parser.add_argument('--work-dir', help='default: work_dirs/demo_DATE_TIME')
     parser.add_argument('--iters', type=options.positive, default=ITERS, help='for each model (default: %(default)s)')
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints the progress and the scores."""
     api.demo(**vars(args))

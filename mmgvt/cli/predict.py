@@ -1,7 +1,5 @@
 """`mmgvt predict`."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from pathlib import Path
@@ -15,7 +13,6 @@ _CHECKPOINT_SUFFIXES = ('.pth', '.pt', '.safetensors')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     options.add_config(parser)
     parser.add_argument(
         'images', nargs='+', help='the checkpoint, unless a work folder is given; then images, videos and folders'
@@ -29,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """The exit status is 1 if an image failed."""
+    """Returns the exit status, which is 1 if any file failed."""
     has_checkpoint = not is_run(args.config) or Path(args.images[0]).suffix in _CHECKPOINT_SUFFIXES
     checkpoint = args.images.pop(0) if has_checkpoint else None
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))

@@ -1,4 +1,4 @@
-"""The dataset and the loaders that `--data` puts in a config. They read files exactly as `mmgvt check` does."""
+"""The dataset and the loading steps that `--data` puts in a config. They read files exactly as `mmgvt check` does."""
 
 from __future__ import annotations
 
@@ -15,18 +15,17 @@ from ..data.validate.semantic import read_classes
 
 Results = Dict[str, Any]  # what one step of a pipeline hands to the next
 
-OUR_READER = dict(backend='mmgvt')  # the `backend_args` with which LoadImageFromFile reads as we do
+OUR_READER = dict(backend='mmgvt')  # the `backend_args` with which LoadImageFromFile reads through `DecodingBackend`
 
 
 @register_backend(OUR_READER['backend'], force=True)
 class DecodingBackend(LocalBackend):
-    """Hands the toolboxes' loader each image as we read it, in a form that leaves it nothing to interpret.
+    """Decodes each image as `mmgvt check` does, and hands it to the toolboxes' loader as an uncompressed PPM file.
 
     The pipeline thus keeps its LoadImageFromFile, which the toolboxes' inference helpers look for by name.
     """
 
     def get(self, filepath: str | Path) -> bytes:
-        """An uncompressed PPM file."""
         pixels = read_pixels(Path(filepath), 3)
         if pixels.dtype != np.uint8:
             raise ValueError(f'The model takes 8-bit images, and {filepath} is a deep or array image')
@@ -35,12 +34,12 @@ class DecodingBackend(LocalBackend):
 
 @DATASETS.register_module()
 class ListedDataset(BaseDataset):
-    """Samples listed in a JSON file of mmengine's own format."""
+    """A dataset whose samples are listed in a JSON file of mmengine's own format."""
 
 
 @TRANSFORMS.register_module()
 class LoadColourWindow:
-    """As LoadImageFromFile, for the `window` that an earlier step has chosen. It never copies the whole image."""
+    """Loads only the `window` of an image that an earlier step has chosen, in BGR order as LoadImageFromFile does."""
 
     def __call__(self, results: Results) -> Results:
         pixels = read_pixels(Path(results['img_path']), 3, results['window'])[..., ::-1].copy()
@@ -57,16 +56,15 @@ class LoadNormalizedImage:
     def __call__(self, results: Results) -> Results:
         pixels = read_pixels(Path(results['img_path']), len(self.mean), results.get('window'))
         size = pixels.shape[:2]
-        return {**results, 'img': self.normalise(pixels), 'img_shape': size, 'ori_shape': size}
+        return {**results, 'img': self.normalize(pixels), 'img_shape': size, 'ori_shape': size}
 
-    def normalise(self, pixels: np.ndarray) -> np.ndarray:
-        """(H, W, C) to the same, in float32."""
+    def normalize(self, pixels: np.ndarray) -> np.ndarray:
         return (pixels.astype(np.float32) - self.mean) / self.std
 
 
 @TRANSFORMS.register_module()
 class LoadLabelMap:
-    """Pixels of the value or colour `labels[i]` become class i. `mmgvt check` has made sure that the rest are void."""
+    """Loads a mask. Pixels of the value or colour `labels[i]` become class i, and all others are ignored."""
 
     def __init__(self, labels: Sequence[int], is_smoothed: bool = False) -> None:
         self.labels, self.is_smoothed = list(labels), is_smoothed

@@ -1,4 +1,4 @@
-"""`mmgvt.Predictor`."""
+"""`mmgvt.Predictor`, which runs a trained model on images."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Predictor:
             keep_boxes_in_float32(self.model)
 
     def __call__(self, images: ImageSource | Iterable[ImageSource]) -> Any:
-        """One result for a path, a PIL image or an (H, W, 3) RGB array; a list for several, or for a 4-D array.
+        """Returns one result for a path, a PIL image or an (H, W, 3) RGB array, and a list for several or a 4-D array.
 
         By the model's task, each is a `DetectionResult`, a `SegmentationResult` or a `ClassificationResult`.
         """
@@ -83,22 +83,22 @@ class Predictor:
         return list(self.stream(images))
 
     def stream(self, images: Iterable[ImageSource]) -> Iterator[Result]:
-        """The results one by one, for more images than fit in memory."""
-        waiting = (self._read(image) for image in images)
-        while batch := list(islice(waiting, self.batch_size)):
+        """Yields the results one by one, for more images than fit in memory."""
+        loaded = (self._read(image) for image in images)
+        while batch := list(islice(loaded, self.batch_size)):
             with autocast_to(self.model, self._dtype):
                 samples = self._inference([pixels for _, pixels in batch])
             for (source, _), sample in zip(batch, samples):
                 yield self.task.result(source, sample, self._inference.meta, self.score_thr)
 
     def _read(self, image: ImageSource) -> tuple[Path | np.ndarray, np.ndarray]:
-        """What the result is to keep of the image, and its pixels."""
+        """Returns the path or the array that the result will keep for drawing, and the image's pixels."""
         channels = self._inference.channels
         if isinstance(image, (str, os.PathLike)):
             path = Path(image).expanduser().absolute()
             try:
                 describe(path)  # which refuses a damaged file
-                return path, self._checked(read_pixels(path, channels))
+                return path, self._check_pixels(read_pixels(path, channels))
             except (OSError, ValueError) as error:
                 raise InputError(f'Cannot read {image}: {error}') from error
         if isinstance(image, Image.Image):
@@ -106,10 +106,10 @@ class Predictor:
             image = np.asarray(image if is_deep(image) else image.convert(_MODES.get(channels, image.mode)))
         if not isinstance(image, np.ndarray):
             raise InputError(f'An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}')
-        pixels = self._checked(np.array(image))  # a copy, since a camera fills the same array again
+        pixels = self._check_pixels(np.array(image))  # a copy, since a camera fills the same array again
         return pixels, pixels
 
-    def _checked(self, pixels: np.ndarray) -> np.ndarray:
+    def _check_pixels(self, pixels: np.ndarray) -> np.ndarray:
         channels, given = self._inference.channels, pixels.shape
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
         if self._inference.normalizer is None:

@@ -8,9 +8,9 @@ Neither has a setting for that. `sys.stdout` is never replaced, so the user's ow
 
 from __future__ import annotations
 
-import logging
 import sys
 from contextlib import ExitStack, contextmanager
+from logging import ERROR, LogRecord
 from types import ModuleType
 from typing import Iterator
 
@@ -27,19 +27,17 @@ def _mute_print(module: ModuleType, undo: ExitStack) -> None:
         undo.callback(vars(module).pop, 'print', None)
 
 
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
-
-
 def _import_toolbox_quietly(run: RunModule, module: ModuleType) -> None:
     from mmengine.logging import MMLogger, print_log
+
+    def errors_only(record: LogRecord) -> bool:
+        return record.levelno >= ERROR
 
     with ExitStack() as undo:
         _mute_print(sys.modules[print_log.__module__], undo)  # print_log prints if it is given no logger
         logger = MMLogger.get_current_instance()
-        if _is_error not in logger.filters:
-            logger.addFilter(_is_error)
-            undo.callback(logger.removeFilter, _is_error)
+        logger.addFilter(errors_only)
+        undo.callback(logger.removeFilter, errors_only)
         run(module)
 
 

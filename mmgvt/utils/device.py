@@ -1,4 +1,4 @@
-"""What a machine's GPUs can do. Those that torch cannot use would make a run quietly take the CPU."""
+"""Finds out what a machine's GPUs can do, and why torch cannot use them."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _FIRST_WITH_BFLOAT16 = (8, 0)  # compute capability
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a GPU that computes in bfloat16. torch's own test also counts the GPUs that emulate it."""
+    """Returns whether `device` is a GPU with native bfloat16. torch's own test also counts emulation."""
     return device.type == 'cuda' and torch.cuda.get_device_capability(device) >= _FIRST_WITH_BFLOAT16
 
 
 def unusable_gpu_reason() -> str | None:
-    """Says why torch cannot use this machine's GPUs, and what to do. None if it can, or if there are none to see."""
+    """Returns why torch cannot use this machine's GPUs, and what to do. Returns None if it can, or none is visible."""
     count = len(list(DEVICE_FILES.glob('nvidia[0-9]*')))
     if not count or torch.cuda.is_available() or os.environ.get('CUDA_VISIBLE_DEVICES') in _NO_GPU:
         return None

@@ -1,7 +1,7 @@
-"""The one rule for writing: replace only a file of ours, only with one of its kind, and never leave half of one.
+"""Writes output files safely: never over a user's file or an output of another kind, and never half of a file.
 
-Each output's digest and kind are kept in a hidden folder beside it. A file is ours only while it still has that digest,
-so an output that the user has edited is theirs.
+Each output's digest and kind are recorded in a hidden folder beside it. A file counts as an output only while it still
+has that digest, so an output that the user has edited becomes the user's file.
 """
 
 from __future__ import annotations
@@ -15,43 +15,43 @@ from typing import Iterable, Iterator, Sequence
 
 from ..errors import InputError
 
-# A kind is stored, and shown in messages. An output whose whole name the user chooses needs a kind of its own.
+# A kind is stored, and shown in messages. An output whose whole name the user chooses needs a separate kind.
 GENERAL = "a run's record, a prediction or a figure"
 
 _DIGESTS_FOLDER = '.mmgvt-written'
 _READ_SIZE = 1 << 20
-_TAG_LENGTH = 8  # digits of a digest, in the name of a file that had to take another name
+_TAG_LENGTH = 8  # digits of the digest that is appended to a name which is taken
 
 
 def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     with open(path, 'rb') as file:
-        while piece := file.read(_READ_SIZE):
-            digest.update(piece)
+        while chunk := file.read(_READ_SIZE):
+            digest.update(chunk)
     return digest.hexdigest()
 
 
-def _digests_of(path: Path) -> Path:
+def _record_path(path: Path) -> Path:
     return path.parent / _DIGESTS_FOLDER / f'{path.name}.sha256'
 
 
 def kind_of(path: Path) -> str | None:
-    """Returns the kind of an output: None if the file is not ours, and '' if its release recorded no kinds."""
-    digests = _digests_of(path)
-    if not digests.is_file() or not path.is_file() or path.is_symlink():
+    """Returns the kind of an output: '' if its release recorded no kinds, and None if the file is no output."""
+    record = _record_path(path)
+    if not record.is_file() or not path.is_file() or path.is_symlink():
         return None
-    records = (line.partition(' ') for line in digests.read_text().splitlines())
+    records = (line.partition(' ') for line in record.read_text().splitlines())
     return {digest: kind for digest, _, kind in records}.get(_digest(path))
 
 
 def is_ours(path: Path) -> bool:
-    """Whether we wrote this file, and nobody has changed it since."""
+    """Returns whether mmgvt wrote this file, and nobody has changed it since."""
     return kind_of(path) is not None
 
 
 def our_files(folder: Path) -> set[str]:
-    """The names of the files directly in `folder` that are ours."""
-    return {digests.stem for digests in (folder / _DIGESTS_FOLDER).glob('*') if is_ours(folder / digests.stem)}
+    """Returns the names of the outputs that lie directly in `folder`."""
+    return {record.stem for record in (folder / _DIGESTS_FOLDER).glob('*') if is_ours(folder / record.stem)}
 
 
 def require_kind(path: Path, found: str | None, kind: str) -> None:
@@ -64,10 +64,7 @@ def require_kind(path: Path, found: str | None, kind: str) -> None:
 
 
 def require_writable(paths: Iterable[Path], kind: str = GENERAL) -> None:
-    """Raises if writing any of `paths` would replace somebody's file, or an output of another kind.
-
-    Call it before the work, not after.
-    """
+    """Raises if writing `paths` would replace a user's file or another kind of output. Call it before the work."""
     for path in paths:
         found = kind_of(path)
         if os.path.lexists(path) and found is None:
@@ -83,9 +80,9 @@ def require_writable(paths: Iterable[Path], kind: str = GENERAL) -> None:
 
 @contextmanager
 def atomic(path: Path, suffix: str = '') -> Iterator[Path]:
-    """Yields a scratch path that ends in `suffix`. It replaces `path` once it is whole and on the disk.
+    """Yields a temporary path that ends in `suffix`, and moves that file to `path` once it is whole and on the disk.
 
-    It asks nothing about the file that is there. Outputs go through `output`.
+    It replaces any file at `path`. To write an output, use `output`.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f'.{path.name}.partial{suffix}')
@@ -100,14 +97,14 @@ def atomic(path: Path, suffix: str = '') -> Iterator[Path]:
 
 @contextmanager
 def output(path: Path, kind: str = GENERAL) -> Iterator[Path]:
-    """As `atomic`, but it replaces only a file of ours of the same kind, and records the new one as ours."""
+    """Works as `atomic` does, but replaces only an output of the same kind, and records the new file as one."""
     require_writable([path], kind)
     with atomic(path, path.suffix) as partial:  # libraries tell the format by the suffix
         yield partial
         require_writable([path], kind)  # the work may have taken hours
-        digests = _digests_of(path)
-        digests.parent.mkdir(exist_ok=True)
-        with open(digests, 'a') as file:  # the old digest stays, in case we die before the file is replaced
+        record = _record_path(path)
+        record.parent.mkdir(exist_ok=True)
+        with open(record, 'a') as file:  # the old digest stays, in case the process dies before the file is replaced
             print(_digest(partial), kind, file=file)
 
 
@@ -118,7 +115,7 @@ def write_text(path: Path, text: str, kind: str = GENERAL) -> None:
 
 
 def place_for(path: Path, text: str) -> Path:
-    """Where `text` can go without replacing anything: `path` if it is free or holds that text, else a name beside."""
+    """Returns `path` if it is free or already holds `text`, and otherwise a name beside it that ends in a digest."""
     content = text.encode()
     if not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content):
         return path
@@ -127,7 +124,7 @@ def place_for(path: Path, text: str) -> Path:
 
 
 def own_place(path: Path) -> Path:
-    """For an output that is rewritten: `path`, or if somebody's file is there, the first numbered name that is not."""
+    """Returns the first of `path`, NAME-2, NAME-3... that is free, or holds a general output that may be rewritten."""
     names = chain([path], (path.with_name(f'{path.stem}-{number}{path.suffix}') for number in count(2)))
     return next(name for name in names if not os.path.lexists(name) or kind_of(name) in ('', GENERAL))
 
@@ -141,16 +138,16 @@ def keep_copy(path: Path) -> None:
 
 
 def remove_output(path: Path) -> None:
-    """Takes back an output, and its folder if nothing else is in it."""
+    """Deletes an output, and its folder if nothing else is in it."""
     if is_ours(path):
         path.unlink()
-        _digests_of(path).unlink()
+        _record_path(path).unlink()
         with suppress(OSError):  # not empty
-            _digests_of(path).parent.rmdir()
+            _record_path(path).parent.rmdir()
             path.parent.rmdir()
 
 
 def below_common_folder(images: Sequence[Path]) -> list[Path]:
-    """Each image's path from the deepest folder that holds them all."""
+    """Returns each image's path relative to the deepest folder that holds them all."""
     root = os.path.commonpath([image.parent for image in images])
     return [image.relative_to(root) for image in images]

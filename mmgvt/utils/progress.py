@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import sys
-from typing import Iterator, Protocol, TypeVar
+from operator import length_hint
+from typing import Iterable, Iterator, TypeVar
 
 from torch.hub import tqdm  # tqdm's bar, or where that is not installed torch's plainer one
 
-Item = TypeVar('Item', covariant=True)
+Item = TypeVar('Item')
 
 
-class Counted(Protocol[Item]):
-    """Items whose number is known beforehand."""
-
-    def __len__(self) -> int: ...
-
-    def __iter__(self) -> Iterator[Item]: ...
-
-
-def track(items: Counted[Item], title: str) -> Iterator[Item]:
-    """Yields the items, under a title and a bar if there are any."""
-    if not len(items):
-        return
-    print(title, file=sys.stderr)
-    with tqdm(total=len(items)) as bar:
+def track(items: Iterable[Item], title: str) -> Iterator[Item]:
+    """Yields the items. If their number is known and not zero, it prints the title and shows a progress bar."""
+    if total := length_hint(items):
+        print(title, file=sys.stderr)
+    with tqdm(total=total, disable=not total) as bar:
         for item in items:
             yield item
             bar.update(1)

@@ -1,4 +1,4 @@
-"""What to install when another package is missing or broken. Every command and `doctor` take their advice from here.
+"""Says what to install when another package is missing or broken, for `mmgvt doctor` and every other command.
 
 Importing this file imports no other package, since it must work when they do not.
 """
@@ -16,28 +16,21 @@ WHOLE_STACK = 'run `pip install -r requirements.txt` in a clone of mmgvt, in an 
 
 # Import name: the distribution to install
 DISTRIBUTIONS = {
-    'torch': 'torch',
-    'torchvision': 'torchvision',
-    'numpy': 'numpy',
+    **{name: name for name in ('torch', 'torchvision', 'numpy', 'matplotlib', 'pycocotools', 'timm')},
+    **{name: name for name in ('onnx', 'onnxruntime', 'onnxscript')},
     'PIL': 'pillow',
     'yaml': 'pyyaml',
     'cv2': 'opencv-python-headless',
-    'matplotlib': 'matplotlib',
-    'pycocotools': 'pycocotools',
     'mmengine': 'onedl-mmengine',
     'mmcv': 'onedl-mmcv',
     'mmdet': 'onedl-mmdetection',
     'mmseg': 'onedl-mmsegmentation',
     'mmpretrain': 'onedl-mmpretrain',
-    'timm': 'timm',
-    'onnx': 'onnx',
-    'onnxruntime': 'onnxruntime',
-    'onnxscript': 'onnxscript',
 }
 _STAND_IN = 'run `pip install ./mmcv_stand_in` in a clone of mmgvt'
 _REPLACE_MMCV = f'uninstall it, pip install onedl-mmcv (or mmcv-lite, for the upstream toolboxes), and {_STAND_IN}'
 _REINSTALL_OPENCV = 'pip install --force-reinstall --no-deps opencv-python-headless'
-# Words of an error: the remedy. The first match is taken.
+# Part of an error's text: the remedy. The first match is taken.
 _KNOWN_ERRORS = {
     'libGL': f'pip uninstall opencv-python, then {_REINSTALL_OPENCV}',
     "'mmcv._ext'": f'this mmcv has no compiled operators: {_STAND_IN}, or install a compiled mmcv',
@@ -52,13 +45,12 @@ _KNOWN_ERRORS = {
 }
 
 
-def known_remedy(error_text: str) -> str | None:
-    """Returns the remedy for an error that is recognised by its words."""
+def _known_remedy(error_text: str) -> str | None:
     return next((remedy for words, remedy in _KNOWN_ERRORS.items() if words in error_text), None)
 
 
 def import_problem(error: BaseException) -> str | None:
-    """Says what to install, if `error` came from importing one of the packages in `DISTRIBUTIONS`.
+    """Returns what to install, if `error` came from importing one of the packages in `DISTRIBUTIONS`.
 
     A broken package raises errors of any kind, so the traceback decides. None means that the cause lies elsewhere,
     such as in the user's own module, or in a call to a package that had imported well.
@@ -74,13 +66,13 @@ def import_problem(error: BaseException) -> str | None:
     if not packages:
         return None
     package, cause = packages[-1], f'{type(error).__name__}: {str(error).strip()}'
-    remedy = known_remedy(cause) or f'install {package} again, or {WHOLE_STACK}'
+    remedy = _known_remedy(cause) or f'install {package} again, or {WHOLE_STACK}'
     return f'{package} cannot be imported ({cause}). Remedy: {remedy}'
 
 
 @lru_cache(maxsize=None)  # a second attempt to import a broken torch gives another error, which hides the cause
 def core_problem() -> str | None:
-    """Imports torch and NumPy, which all of mmgvt needs, and says what to install if one is missing or unfit."""
+    """Imports torch and NumPy, which all of mmgvt needs, and returns what to install if one is missing or unfit."""
     try:
         version = import_module('torch').__version__
         import_module('numpy')
@@ -92,10 +84,10 @@ def core_problem() -> str | None:
 
 
 def problem_in_new_process(code: str, name: str) -> str | None:
-    """Runs Python `code`, and returns its error and any remedy. A broken extension can crash the process it is in."""
+    """Runs `code` in a new Python, which a broken extension may crash. Returns its error and any remedy, or None."""
     done = subprocess.run([sys.executable, '-c', code], capture_output=True, text=True)
     if not done.returncode:
         return None
     error = (done.stderr.strip().splitlines() or [f'exit status {done.returncode}'])[-1]
-    remedy = known_remedy(error)
+    remedy = _known_remedy(error)
     return f'{name} fails: {error}.' + (f' Remedy: {remedy}' if remedy else '')

@@ -1,7 +1,7 @@
-"""The one rule for files that are made to be shared: they hold no secret and no local path.
+"""Removes secrets and local paths from files that are made to be shared.
 
-Such a file names a path or a URL only by its last part, such as `swin.pth`. Folders, hosts, passwords and queries stay
-behind. The report, published and inherited weights, ONNX metadata and predictions all follow this rule.
+Such a file names a path or a URL only by its last part, such as `swin.pth`. Folders, hosts, passwords and queries are
+dropped. The report, published and inherited weights, ONNX metadata and predictions all follow this rule.
 """
 
 from __future__ import annotations
@@ -57,4 +57,4 @@ def public_metadata(value: Any) -> Any:
 def _public_entry(key: object, value: object) -> object:
     if key == 'donor' and isinstance(value, str):
         return public_credit(value)
-    return value if key in ('classes', 'architecture') else public_metadata(value)  # loading compares the second
+    return value if key in ('classes', 'architecture') else public_metadata(value)  # loading compares `architecture`

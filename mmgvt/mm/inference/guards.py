@@ -1,4 +1,4 @@
-"""Hooks on the toolboxes' modules, for the inputs that they cannot take. They change no weight and no key."""
+"""Hooks that let the toolboxes' modules take half precision and a batch of one. They change no weight and no key."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def _cast_output(module: nn.Module, inputs: object, output: Nested) -> Nested:
 
 
 def keep_boxes_in_float32(model: nn.Module) -> None:
-    """Under autocast. mmcv's NMS and RoIAlign lack bfloat16, and half precision moves a box by whole pixels."""
+    """Adds hooks that keep RoIAlign's inputs and the dense heads' outputs in float32 under autocast.
+
+    mmcv's NMS and RoIAlign lack bfloat16, and half precision moves a box by whole pixels.
+    """
     for module in model.modules():
         if hasattr(module, 'roi_layers'):
             module.register_forward_pre_hook(_cast_input)
@@ -40,7 +43,7 @@ def keep_boxes_in_float32(model: nn.Module) -> None:
             module.register_forward_hook(_cast_output)
 
 
-class _LoneValueGuard:
+class _SingleValueGuard:
     """Puts a batch norm in evaluation mode for a call that has one value per channel."""
 
     switched = False
@@ -56,9 +59,9 @@ class _LoneValueGuard:
 
 
 def _allow_batch_of_one(module: nn.Module) -> None:
-    """UperNet normalises a 1x1 map. One image has no statistics there, so the running ones serve."""
+    """Guards each batch norm outside the backbone. UperNet normalises a 1x1 map, where one image has no statistics."""
     if isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
-        guard = _LoneValueGuard()
+        guard = _SingleValueGuard()
         module.register_forward_pre_hook(guard.before)
         module.register_forward_hook(guard.after)
     elif not isinstance(module, GVT):  # its own norms see to this, and a hook would keep them from being fused
@@ -67,13 +70,12 @@ def _allow_batch_of_one(module: nn.Module) -> None:
 
 
 class GuardModulesHook(Hook):
-    """Adds the guards, once."""
+    """Adds this file's hooks to the runner's model, before its first training, validation or test."""
 
     priority = 'HIGHEST'
     added = False
 
     def before_run(self, runner: Runner) -> None:
-        """Training, validation and testing each begin with this."""
         if not self.added:
             keep_boxes_in_float32(runner.model)
             _allow_batch_of_one(runner.model)

@@ -1,4 +1,4 @@
-"""A config's test pipeline and trained model, on pixels that are already in memory."""
+"""Runs a config's test pipeline and trained model on pixels that are already in memory."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ from .overflow import float32_after_overflow
 
 
 def meta_of_the_config(cfg: Config) -> dict:
-    """What the test dataset would say of its classes, without reading any data."""
+    """Returns the test dataset's `metainfo`, such as its classes, without reading any data."""
     init_default_scope(cfg.default_scope)
     dataset = next(node for node in dicts_in(cfg.test_dataloader.dataset) if 'pipeline' in node)
     return {**getattr(DATASETS.get(dataset['type']), 'METAINFO', {}), **(dataset.get('metainfo') or {})}
 
 
 class Inference:
-    """`meta` is what is known of the classes. `normalizer` is None if the model takes 8-bit colour images."""
+    """A trained model with its test pipeline.
+
+    `meta` holds the classes. `normalizer` is None if the model takes 8-bit colour images.
+    """
 
     @without_chatter()  # building the model imports its toolbox
     def __init__(self, cfg: Config, checkpoint: str | Path) -> None:
@@ -45,22 +48,22 @@ class Inference:
             raise InputError(f'The test pipeline must begin with LoadImageFromFile, not {type_name(load)}')
         self.normalizer = LoadNormalizedImage(load['mean'], load['std']) if 'mean' in load else None
         self.channels = len(load['mean']) if self.normalizer else 3
-        self._turn = Lock()  # the model is patched for the length of a call, so threads take turns
-        self._in_float32 = load.get('to_float32', False)
+        self._lock = Lock()  # the model is patched for the length of a call, so threads take turns
+        self._to_float32 = load.get('to_float32', False)
         self._pipeline = Compose([step for step in steps if not loads_labels(step)])
 
-    def _packed(self, pixels: np.ndarray) -> dict:
-        image = self.normalizer.normalise(pixels) if self.normalizer else pixels[..., ::-1]  # the toolboxes take BGR
-        image, size = np.array(image, np.float32 if self._in_float32 else None, order='C'), pixels.shape[:2]
+    def _preprocess(self, pixels: np.ndarray) -> dict:
+        image = self.normalizer.normalize(pixels) if self.normalizer else pixels[..., ::-1]  # the toolboxes take BGR
+        image, size = np.array(image, np.float32 if self._to_float32 else None, order='C'), pixels.shape[:2]
         return self._pipeline(dict(img=image, img_shape=size, ori_shape=size, img_path='', img_id=0))
 
     @torch.no_grad()
     def __call__(self, images: Sequence[np.ndarray]) -> list[BaseDataElement]:
-        """From (H, W, C) arrays in RGB order to the toolbox's own data samples.
+        """Predicts (H, W, C) arrays in RGB order, and returns the toolbox's data samples.
 
-        Only images that come to one size share a batch, since padding to another's size would change the result.
+        Images share a batch only if they are resized to the same size, since padding would change the result.
         """
-        batches = groupby(map(self._packed, images), lambda packed: packed['inputs'].shape)
+        batches = groupby(map(self._preprocess, images), lambda packed: packed['inputs'].shape)
         model = self.model
-        with self._turn, self.task.in_little_memory(model), fast_heads(model), float32_after_overflow(model):
+        with self._lock, self.task.in_little_memory(model), fast_heads(model), float32_after_overflow(model):
             return [sample for _, batch in batches for sample in model.test_step(pseudo_collate(list(batch)))]

@@ -1,4 +1,4 @@
-"""Detecting small objects in large images: training on tiles, and predicting tile by tile."""
+"""Detects small objects in large images, by training on tiles and predicting tile by tile."""
 
 from . import detector, transforms
 

@@ -1,4 +1,4 @@
-"""Whether a data set needs tiles, and how large they are."""
+"""Decides whether a data set needs tiles, and how large they are."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from ...data.records import AnnotatedImage, Size
 
-TOO_SMALL = 8  # pixels across, which is two cells of the finest feature map
-WANTED = 24  # pixels across that the median object is given, if the image has them
-_LEAST_GAIN = 2  # in magnification, for tiles to be worth their time
+_MIN_OBJECT_SIDE = 8  # pixels across, which is two cells of the finest feature map
+_TARGET_OBJECT_SIDE = 24  # pixels across that the median object is given, if the image has them
+_MIN_GAIN = 2  # in magnification, for tiles to be worth their time
 _LARGE_PERCENTILE = 95  # objects up to this size are whole in some tile
-_MARGIN, _LEAST_OVERLAP, _MOST_OVERLAP = 1.25, 1 / 8, 1 / 2
-_LARGEST_TILE, _STRIDE = 1024, 32
+_MARGIN, _MIN_OVERLAP, _MAX_OVERLAP = 1.25, 1 / 8, 1 / 2
+_MAX_TILE, _STRIDE = 1024, 32
 
 
 class TilePlan(NamedTuple):
@@ -29,32 +29,30 @@ class TilePlan(NamedTuple):
     most_objects: int  # in one window, about
 
 
-def shrinking(size: Size, scale: Sequence[int]) -> float:
-    """The factor by which mmdet's Resize fits an image into `scale`, keeping its shape."""
+def _resize_factor(size: Size, scale: Sequence[int]) -> float:
+    """Returns the factor by which mmdet's Resize fits an image into `scale`, keeping its shape."""
     return min(max(scale) / max(size), min(scale) / min(size))
 
 
 def plan_tiles(records: Sequence[AnnotatedImage], scale: Sequence[int]) -> TilePlan | None:
-    """None if the objects survive being resized to `scale`, or if tiles would not show them much larger."""
+    """Returns the tiles for these images, or None if the objects stay visible at `scale` or tiles would gain little."""
     objects = [(record, each.box) for record in records for each in record.instances if not each.crowd]
     sides = np.array([math.sqrt(box[2] * box[3]) for _, box in objects])
-    factors = np.array([shrinking(record.size, scale) for record, _ in objects])
+    factors = np.array([_resize_factor(record.size, scale) for record, _ in objects])
     side, shrunk = float(np.median(sides)), float(np.median(sides * factors))
-    zoom = min(1.0, WANTED / side)
-    if shrunk >= TOO_SMALL or zoom * side < _LEAST_GAIN * shrunk:
+    zoom = min(1.0, _TARGET_OBJECT_SIDE / side)
+    if shrunk >= _MIN_OBJECT_SIDE or zoom * side < _MIN_GAIN * shrunk:
         return None
     needed = _MARGIN * zoom * np.percentile([max(box[2:]) for _, box in objects], _LARGE_PERCENTILE)
-    size = max(min(scale), min(_LARGEST_TILE, math.ceil(needed / _MOST_OVERLAP / _STRIDE) * _STRIDE))
-    window, overlap = (
-        round(size / zoom),
-        round(float(np.clip(needed, _LEAST_OVERLAP * size, _MOST_OVERLAP * size)) / zoom),
-    )
+    size = max(min(scale), min(_MAX_TILE, math.ceil(needed / _MAX_OVERLAP / _STRIDE) * _STRIDE))
+    window = round(size / zoom)
+    overlap = round(float(np.clip(needed, _MIN_OVERLAP * size, _MAX_OVERLAP * size)) / zoom)
     cells = [(id(record), (x + w / 2) // window, (y + h / 2) // window) for record, (x, y, w, h) in objects]
     counts = np.unique(np.array(cells), axis=0, return_counts=True)[1]
     return TilePlan(window, overlap, size, side, shrunk, math.ceil(len(counts) / len(records)), 2 * int(counts.max()))
 
 
 def starts(length: int, window: int, overlap: int) -> list[int]:
-    """Where the windows along one axis begin. They are evenly spaced, and overlap by `overlap` or more."""
+    """Returns where the windows along one axis begin. They are evenly spaced, and overlap by `overlap` or more."""
     count = max(1, math.ceil((length - overlap) / (window - overlap)))
     return np.linspace(0, max(0, length - window), count).round().astype(int).tolist()

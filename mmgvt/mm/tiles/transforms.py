@@ -10,8 +10,8 @@ from mmengine.registry import TRANSFORMS
 from ...data.io import rle
 from ..datasets import Results
 
-_AROUND_AN_OBJECT = 0.8  # of the tiles. The others lie anywhere, and teach what is no object.
-_LEAST_VISIBLE = 0.3  # of an object's box, for it to be learned in a tile
+_SHARE_WITH_OBJECT = 0.8  # of the tiles. The others lie anywhere, and teach the background.
+_MIN_VISIBLE = 0.3  # of an object's box, for it to be learned in a tile
 
 
 @TRANSFORMS.register_module()
@@ -21,9 +21,9 @@ class RandomTile:
     def __init__(self, window: int) -> None:
         self.window = window
 
-    def _corner(self, results: Results, size: np.ndarray, tile: np.ndarray) -> np.ndarray:
+    def _choose_corner(self, results: Results, size: np.ndarray, tile: np.ndarray) -> np.ndarray:
         boxes = [each['bbox'] for each in results.get('instances', []) if not each['ignore_flag']]
-        if boxes and np.random.rand() < _AROUND_AN_OBJECT:
+        if boxes and np.random.rand() < _SHARE_WITH_OBJECT:
             centre = np.reshape(boxes[np.random.randint(len(boxes))], (2, 2)).mean(0)
             return np.clip(centre - np.random.rand(2) * tile, 0, size - tile).astype(int)
         return np.random.randint(size - tile + 1)
@@ -31,24 +31,21 @@ class RandomTile:
     def __call__(self, results: Results) -> Results:
         size = np.array([results['width'], results['height']])
         tile = np.minimum(size, self.window)
-        corner = self._corner(results, size, tile)
+        corner = self._choose_corner(results, size, tile)
         (left, top), (width, height) = corner.tolist(), tile.tolist()
-        instances = [_in_tile(instance, corner, tile) for instance in results.get('instances', [])]
-        return {
-            **results,
-            **dict(window=(left, top, left + width, top + height), height=height, width=width),
-            'instances': [instance for instance in instances if instance],
-        }
+        instances = [_crop_instance(instance, corner, tile) for instance in results.get('instances', [])]
+        window = left, top, left + width, top + height
+        return dict(results, window=window, height=height, width=width, instances=list(filter(None, instances)))
 
 
-def _in_tile(instance: dict[str, Any], corner: np.ndarray, tile: np.ndarray) -> dict[str, Any] | None:
+def _crop_instance(instance: dict[str, Any], corner: np.ndarray, tile: np.ndarray) -> dict[str, Any] | None:
     whole = np.reshape(instance['bbox'], (2, 2)) - corner
-    seen = whole.clip(0, tile)
-    sides = seen[1] - seen[0]
+    visible = whole.clip(0, tile)
+    sides = visible[1] - visible[0]
     # An object that is larger than a tile can be learned only from its parts.
-    if sides.min() < 1 or sides.prod() < _LEAST_VISIBLE * np.minimum(whole[1] - whole[0], tile).prod():
+    if sides.min() < 1 or sides.prod() < _MIN_VISIBLE * np.minimum(whole[1] - whole[0], tile).prod():
         return None
-    moved, mask = dict(instance, bbox=seen.ravel().tolist()), instance.get('mask')
+    moved, mask = dict(instance, bbox=visible.ravel().tolist()), instance.get('mask')
     if isinstance(mask, list):
         moved['mask'] = [(np.reshape(polygon, (-1, 2)) - corner).ravel().tolist() for polygon in mask]
     elif mask is not None:

@@ -51,7 +51,7 @@ def test_roi_align_equals_mmcvs(shape, side, samples):
 def predictor(trained, monkeypatch):
     def load(kind, **options):
         forget_managers()
-        monkeypatch.setattr(fast_heads, '_FEWEST_PIXELS', 1)
+        monkeypatch.setattr(fast_heads, '_MIN_PIXELS', 1)
         found = Predictor(trained(kind)[0].parent, score_thr=0, **options)
         shaken(found.model, 0.02)
         return found
@@ -88,8 +88,8 @@ def test_threads_may_share_a_predictor(predictor):
 
 def test_a_segmentor_finds_the_same(predictor):
     segmentor, logits = predictor('segmentor'), []
-    own = segmentor.model.encode_decode
-    segmentor.model.encode_decode = lambda *given: logits.append(own(*given)) or logits[-1]
+    encode_decode = segmentor.model.encode_decode
+    segmentor.model.encode_decode = lambda *given: logits.append(encode_decode(*given)) or logits[-1]
     both_ways(segmentor, fast_heads.WINOGRAD)
     assert_close(*logits)
 
