@@ -1,3 +1,5 @@
+"""Installing the package, and what `mmgvt doctor` says of an installation."""
+
 import ctypes
 import os
 import re
@@ -15,6 +17,7 @@ from toolbox import mmgvt, script
 from mmgvt.api.doctor import known_faults
 
 
+@pytest.mark.slow
 def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     source = tmp_path / 'source'
     for folder in 'mmgvt', 'configs', 'tools':
@@ -25,12 +28,12 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
     script(*pip, '--target', tmp_path / 'site', source, CC='no-compiler', CXX='no-compiler')
     assert sorted(path.name.split('-')[0] for path in (tmp_path / 'site').iterdir()) == ['bin', 'mmgvt', 'mmgvt']
     check = (
-        'import mmgvt, torch; from mmgvt.mm.config import find_config; x = torch.ones(1, 3, 32, 32); '
-        'print("not built" in str(mmgvt.explain(mmgvt.GVT("mini"), x)), len(mmgvt.GVT("mini")(x)), '
-        'find_config("gvt-nat-t_8xb128-300e_in1k"))'
+        'import mmgvt, torch; from mmgvt.cli import main; x = torch.ones(1, 3, 32, 32); '
+        'print("not built" in str(mmgvt.explain(mmgvt.GVT("mini"), x)), len(mmgvt.GVT("mini")(x))); '
+        'main(["configs"])'
     )
     printed = script(sys.executable, '-c', check, cwd=tmp_path, PYTHONPATH=str(tmp_path / 'site'))
-    assert f'True 4 {tmp_path}/site/mmgvt/.mim/configs/imagenet/' in printed
+    assert f'True 4\nIn {tmp_path}/site/mmgvt/.mim/configs:' in printed and 'imagenet/gvt-nat-t_' in printed
     assert (tmp_path / 'site/mmgvt/py.typed').exists()
     (wheel,) = (tmp_path / 'site').glob('*.dist-info/WHEEL')
     assert f'Tag: py3-none-{re.sub("[-.]", "_", sysconfig.get_platform())}' in wheel.read_text()
@@ -39,7 +42,7 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
 
 @pytest.mark.integration
 def test_mim_finds_the_tools_of_this_install():
-    """It takes the package's folder, or else the first line of top_level.txt, below the distribution's place."""
+    """mim takes the package's folder, or else the first line of top_level.txt, below the distribution's location."""
     installed = distribution('mmgvt')
     names = 'mmgvt', installed.read_text('top_level.txt').splitlines()[0]
     folder = next(path for path in map(installed.locate_file, names) if path.exists())
@@ -47,6 +50,7 @@ def test_mim_finds_the_tools_of_this_install():
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_doctor_passes_this_stack(capsys):
     assert mmgvt('doctor') == 0
     assert "'auto' takes 'cpu'" in capsys.readouterr().out
@@ -73,6 +77,7 @@ def test_opencv_cannot_shrink_torchs_thread_teams():
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_doctor_names_an_opencv_that_cannot_load(tmp_path):
     (tmp_path / 'cv2.py').write_text('raise ImportError("libGL.so.1: cannot open shared object file")')
     environment = dict(os.environ, PYTHONPATH=str(tmp_path))
@@ -85,10 +90,12 @@ def test_doctor_names_an_opencv_that_cannot_load(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_it_imports_without_fcntl():
     script(sys.executable, '-c', 'import sys; sys.modules["fcntl"] = None; import mmgvt; mmgvt.GVTBackbone')
 
 
+@pytest.mark.slow
 def test_checking_data_needs_no_openmmlab(shapes):
     absent = 'import sys; sys.modules.update(dict.fromkeys(["mmengine", "mmcv", "cv2", "timm", "tqdm"]))'
     command = f'{absent}; from mmgvt.cli import main; sys.exit(main(["check", sys.argv[1]]))'

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, SMALL, assert_close, shaken
+from mmengine.config import Config
 from mmengine.registry import MODELS, init_default_scope
 from toolbox import WIDTHS, forget_managers, metrics, mmgvt, small_config
 
 from mmgvt import Predictor
-from mmgvt.mm.config import load_config
-from mmgvt.mm.config_nodes import dicts_in
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -28,7 +27,8 @@ def test_mmsegs_inference_api_takes_a_shipped_config_as_it_is(shapes):
 def test_a_whole_mmdet_swin_checkpoint_gives_mmdets_predictions(tmp_path, trained, shapes):
     from mmdet.apis import inference_detector
 
-    cfg, swin = load_config(trained('detector')[0]), dict(embed_dims=32, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
+    cfg = Config.fromfile(trained('detector')[0])
+    swin = dict(embed_dims=32, depths=(2, 2, 2, 2), num_heads=(1, 2, 4, 8))
     cfg.test_dataloader.dataset.pipeline[1].update(scale=(224, 320), keep_ratio=False)
     cfg.model.backbone = dict(type='SwinTransformer', **swin)
     init_default_scope('mmdet')
@@ -59,7 +59,8 @@ def test_shipped_configs_are_bases_and_are_listed(tmp_path):
     import mmpretrain
 
     (tmp_path / 'mine.py').write_text("_base_ = 'mmgvt::mask_rcnn/mask-rcnn_gvt-nat-t_fpn_1x_coco.py'\nmine = 1\n")
-    assert load_config(tmp_path / 'mine.py').model == load_config('mask-rcnn_gvt-nat-t_fpn_1x_coco').model
+    shipped = Config.fromfile(ROOT / 'configs/mask_rcnn/mask-rcnn_gvt-nat-t_fpn_1x_coco.py')
+    assert Config.fromfile(tmp_path / 'mine.py').model == shipped.model
     assert 'gvt-nat-t_8xb128-300e_in1k' in mmpretrain.list_models('*gvt*')
     small = dict(backbone=dict(arch='mini-matched'))
     assert mmpretrain.get_model('gvt-nat-t_8xb128-300e_in1k', **small)(torch.randn(1, 3, 32, 32)).shape == (1, 1000)
@@ -79,17 +80,26 @@ def test_forgotten_channels_are_named(tmp_path, data, capsys, kind, key, value, 
 
 
 def test_tta_with_an_ema_hook(tmp_path, trained):
-    cfg = load_config(trained('classifier')[0], dict(custom_hooks=[dict(type='EMAHook')]))
+    cfg = Config.fromfile(trained('classifier')[0])
+    cfg.custom_hooks = [dict(type='EMAHook')]
     cfg.dump(tmp_path / 'ema.py')
     assert mmgvt('test', tmp_path / 'ema.py', trained('classifier')[1], '--tta', '--work-dir', tmp_path) == 0
     assert 'accuracy/top1' in metrics(tmp_path)
+
+
+def nested_dicts(value):
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, (list, tuple)) else ():
+        yield from nested_dicts(item)
 
 
 def reduce_size(cfg):
     """Returns the config with fewer layers, queries and pixels. `benchmarks/toolbox_models.py` has them whole."""
     limits = dict(num_layers=1, num_queries=40, num_points=4, feedforward_channels=32, stacked_convs=1, num_workers=0)
     limits.update(batch_size=2, max_per_img=8, max_per_image=8, num_dn_queries=8)
-    for node in {id(node): node for node in dicts_in(cfg._cfg_dict)}.values():
+    for node in {id(node): node for node in nested_dicts(list(cfg.values()))}.values():
         node.update({key: min(node[key], limit) for key, limit in limits.items() if key in node})
         for key in {'scale', 'crop_size', 'size'} & set(node):
             node[key] = tuple(max(64, side // 16) for side in node[key])

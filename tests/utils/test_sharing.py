@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import ROOT, SMALL
+from mmengine.config import Config
 from mmengine.registry import TRANSFORMS, VISBACKENDS
 from mmengine.visualization import LocalVisBackend
 from toolbox import mmgvt, small_config
 
 from mmgvt import GVT, load_weights
-from mmgvt.mm.config import load_config, save_config
 from mmgvt.pretrain.donor import Donor
 from mmgvt.utils.sharing import public_metadata, public_name
 from mmgvt.weights import read_checkpoint
@@ -119,10 +119,10 @@ def test_nothing_that_a_run_shares_holds_a_secret_or_a_path(tmp_path, data, down
     assert mmgvt('predict', run, root / 'val', '--out', run / 'out') == 0
     assert json.loads((run / 'out/dark/0.png.json').read_text())['image'] == '0.png'
     assert mmgvt('publish', run, run / 'model.safetensors') == 0
-    cfg = load_config(run)
+    cfg = Config.fromfile(run / 'classifier.py')
     step = dict(type='StepWithSettings', scale=2)
     cfg.test_dataloader.dataset.pipeline.insert(1, dict(step, table=str(root / 'a.npy'), access_token='SECRET'))
-    save_config(cfg, tmp_path / 'edited.py')
+    cfg.dump(tmp_path / 'edited.py')
     assert mmgvt('export', tmp_path / 'edited.py', run / 'best.pth', '--size', 32) == 0
     metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(run / 'best.onnx').metadata_props}
     assert metadata['resize'][0] == dict(step, table='a.npy') and metadata['classes'] == ['dark', 'light']
