@@ -84,11 +84,8 @@ def check_dataset(
         if layout is None:
             _say_what_is_missing(index, files)
             return index
-        layout.read(
-            index,
-            files,
-            ReadOptions(channels, None if ignore_label is None else folded(str(ignore_label)), crowds),
-        )
+        void = None if ignore_label is None else folded(str(ignore_label))
+        layout.read(index, files, ReadOptions(channels, void, crowds))
         if task != DISTILLATION and not index.problems:
             settle_validation(index, files.pictures)
     index.splits = {name: records for name, records in index.splits.items() if records}

@@ -65,6 +65,11 @@ class DatasetIndex(Generic[RecordType]):
         """Records something that the user should know."""
         self._notes.add(what, self.relative(file) if file else '', detail, remedy)
 
+    def note_unseen_classes(self, reason: str) -> None:
+        """Records a note if some classes are not in the training split."""
+        if unseen := [name for name, count in self.counts(TRAIN).items() if not count]:
+            self.note(f'{len(unseen)} classes {reason}, and cannot be learned: {unseen[:8]}')
+
     def tolerate(self, dropped: Findings, total: int, things: str) -> None:
         """A few of `total` things may be dropped with a note. More than a few mean that the data is misread."""
         count = sum(finding.count for finding in dropped.values())

@@ -30,15 +30,10 @@ def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     named = {}
     for image in class_folders.readable(folder.photos, index):
         split = listed.get(image) or (by_class[image] if by_class else folder.split_of(image))
-        is_more = split is None and (
-            not has_folders or any(_MORE_TO_TRAIN_ON & set(words(x)) for x in image.parts[:-1])
-        )
-        named[image] = TRAIN if is_more else split
+        is_extra = not has_folders or any(_MORE_TO_TRAIN_ON & set(words(name)) for name in image.parts[:-1])
+        named[image] = TRAIN if split is None and is_extra else split
     splits = with_unnamed_settled(named, index)
-    for count, what in (
-        (len(folder.images) - len(folder.photos), 'masks'),
-        (len(index.test_files), 'test images'),
-    ):
+    for count, what in ((len(folder.images) - len(folder.photos), 'masks'), (len(index.test_files), 'test images')):
         if count:
             index.note(f'{count} {what} are left out.')
     return splits

@@ -85,11 +85,7 @@ def test_every_faulty_pair_is_named(tmp_path, capsys):
     shutil.copy(tmp_path / 'images/val/a.jpg', tmp_path / 'images/val/alone.jpg')
     assert mmgvt('check', tmp_path) == 1
     report = capsys.readouterr().out
-    for fault in (
-        'a.png says 9x9',
-        'unreadable (1): masks/val/a.png',
-        'left out (1): images/val/alone.jpg',
-    ):
+    for fault in ('a.png says 9x9', 'unreadable (1): masks/val/a.png', 'left out (1): images/val/alone.jpg'):
         assert fault in report
 
 
@@ -99,11 +95,7 @@ def test_class_folders(tmp_path):
     for junk in '.DS_Store', '._0.png', 'Thumbs.db':
         (tmp_path / 'train/dark' / junk).write_text('junk')
     index = check_dataset(tmp_path)
-    assert (index.task, index.classes, index.problems) == (
-        'classification',
-        ['dark', 'light'],
-        [],
-    )
+    assert (index.task, index.classes, index.problems) == ('classification', ['dark', 'light'], [])
     assert {(r.image.parent.name, r.label) for r in index.splits['val']} == {('dark', 0), ('Light', 1)}
     (tmp_path / 'val/Light').rename(tmp_path / 'val/grey')
     assert 'no training folder (2): val/grey' in check_dataset(tmp_path).problems[0]

@@ -66,11 +66,7 @@ def test_every_layout_gives_the_same_label_maps(writer, seed, names):
     with tempfile.TemporaryDirectory() as root:
         scenes, names = written(writer, root, seed, names)
         index, is_city = check_dataset(root), writer is exports.cityscapes
-        assert (index.problems, index.task, index.layout) == (
-            [],
-            'segmentation',
-            SEMANTIC[writer],
-        )
+        assert (index.problems, index.task, index.layout) == ([], 'segmentation', SEMANTIC[writer])
         assert len(index.classes) == 19 if is_city else index.classes == ['background', *names]
         for record, scene in pairs(index, scenes):
             wanted = np.array([index.classes.index(x) for x in ('road' if is_city else 'background', *names)])

@@ -61,10 +61,7 @@ def test_list_files_give_the_splits(tmp_path):
     (tmp_path / 'Train.TXT').write_bytes('a\\0.png 0\r\n\r\nb\\1.PNG 1\r\nb\\5.png 1\r\n'.encode('utf-8-sig'))
     save(tmp_path / 'val_list.txt', '2\n3\n5\n')
     index = sound(tmp_path)
-    assert [names(index, x) for x in ('train', 'val')] == [
-        ['a/0.png', 'b/1.png'],
-        ['a/2.png', 'b/3.png', 'b/5.png'],
-    ]
+    assert [names(index, x) for x in ('train', 'val')] == [['a/0.png', 'b/1.png'], ['a/2.png', 'b/3.png', 'b/5.png']]
     assert not {path.name for path in list_images(tmp_path)['train']} & {'2.png', '3.png', '5.png'}
 
 

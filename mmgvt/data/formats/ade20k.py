@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from ..findings import Defect
@@ -37,10 +36,8 @@ def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
         except Defect as defect:
             index.refuse(defect, file)
             break
-        firsts = Counter(row[2].split(',')[0] for row in rows)
-        names = {
-            int(row[1]): row[2] if firsts[row[2].split(',')[0]] > 1 else row[2].split(',')[0] for row in rows
-        } or names
+        firsts = [row[2].split(',')[0] for row in rows]
+        names = {int(row[1]): row[2] if firsts.count(first) > 1 else first for row, first in zip(rows, firsts)} or names
     return ClassList(Path("ADE20K's classes"), list(names.values()), list(names))
 
 

@@ -8,7 +8,8 @@ from typing import Iterable
 from ..findings import Findings
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, VAL, folded, split_of, tidy, words
+from ..io.images import CONVERT, UNREADABLE
+from ..io.names import IMAGE_WORDS, TEST, TRAIN, UNREADABLE_SUFFIXES, VAL, folded, match_classes, split_of, tidy, words
 from ..records import ClassifiedImage
 from ..splits.declared import given_splits
 from ..validate.images import check_images
@@ -48,9 +49,7 @@ def readable(images: Iterable[Path], index: DatasetIndex) -> list[Path]:
     """The images whose format can be read. A few others are left out."""
     images, dropped = list(images), Findings()
     for image in (image for image in images if image.suffix.lower() in UNREADABLE_SUFFIXES):
-        dropped.add(
-            'Images are in a format that cannot be read', image.as_posix(), remedy='Convert them to JPEG or PNG.'
-        )
+        dropped.add(UNREADABLE, image.as_posix(), remedy=CONVERT)
     index.tolerate(dropped, len(images), 'images')
     return [image for image in images if image.suffix.lower() not in UNREADABLE_SUFFIXES]
 
@@ -68,16 +67,15 @@ def _read(index: DatasetIndex[ClassifiedImage], folder: Folder, options: ReadOpt
     if len(index.classes) < 2:
         index.problem('The training split has fewer than two class folders, such as train/cat and train/dog.')
         return
-    exact = {name: label for label, name in enumerate(index.classes)}
-    loose = {folded(name): label for name, label in exact.items()}
+    matched = match_classes(set(filter(None, names.values())), index.classes)
     labels, strays = {}, Findings()
     for image, split in splits.items():
         name = names[image]
         if name is None:
             if split != TEST:
                 strays.add('Images are in no class folder', image.as_posix())
-        elif name in exact or folded(name) in loose:
-            labels[image] = exact.get(name, loose.get(folded(name), 0))
+        elif name in matched:
+            labels[image] = matched[name]
         else:
             index.problem('Images are of a class that has no training folder', image, repr(name), 'Use its name.')
     index.tolerate(strays, len(splits), 'images')

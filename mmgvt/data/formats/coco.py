@@ -11,7 +11,7 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder
-from ..io.names import TEST, TRAIN, folded, printable
+from ..io.names import TEST, TRAIN, match_classes, printable
 from ..records import AnnotatedImage, Size
 from ..splits.declared import listed_splits, with_unnamed_settled
 from ..validate.images import check_images, has_size, stated_size
@@ -40,7 +40,7 @@ def _listed_images(
     for entry, found in zip(file.images, find([str(entry['file_name']) for entry in file.images], file.path, split)):
         key = identity(entry['id'])
         if key in listed:
-            index.problem('Image ids appear twice', file.path, f'id {key}', 'Give each image its own.')
+            index.problem('Image ids appear twice', file.path, f'id {key}', 'Give each image a different id.')
             listed[key] = None
         elif isinstance(found, Defect):
             index.refuse(found, file.path)
@@ -98,9 +98,8 @@ def _add_objects(
                 raise Defect('Objects have an id that the file does not list', unknown)
             record, label, mask = records[image], labels[category], annotation.get('segmentation')
             if record and label is not None:  # if not, that has been reported
-                is_crowd = _is_set(annotation.get('ignore')) or (
-                    _is_set(annotation.get('iscrowd')) and label not in learned
-                )
+                is_crowd = _is_set(annotation.get('iscrowd')) and label not in learned
+                is_crowd |= _is_set(annotation.get('ignore'))
                 area = annotation.get('area')
                 area = area if isinstance(area, (int, float)) and area < float('inf') else 0
                 objects.add(record, label, annotation.get('bbox'), None if mask in _NO_MASK else mask, is_crowd, area)
@@ -110,9 +109,8 @@ def _add_objects(
 
 
 def _labels(file: CocoFile, names: dict[object, str], index: DatasetIndex) -> dict[object, int | None]:
-    exact = {name: label for label, name in enumerate(index.classes)}
-    loose = {folded(name): label for name, label in exact.items()}
-    labels = {key: exact.get(name, loose.get(folded(name))) for key, name in names.items()}
+    matched = match_classes(names.values(), index.classes)
+    labels = {key: matched.get(name) for key, name in names.items()}
     if None in labels.values():
         used = file.used_categories()
         if extra := [names[key] for key, label in labels.items() if label is None and key in used]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
-import mmap
 from array import array
 from collections import Counter
 from contextlib import suppress
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +13,8 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import AMBIGUOUS, ImageFinder
-from ..io.names import TEST, VAL, stem_of, tidy, words
-from ..io.text import read_bytes
+from ..io.names import TRAIN, stem_of, tidy, words
+from ..io.text import read_json
 
 LARGEST_FILE = 1 << 33  # bytes; COCO's training file has a sixteenth of that
 _OTHER_TASKS = {'captions', 'keypoints', 'stuff', 'panoptic', 'info'}
@@ -38,9 +37,7 @@ class CocoFile(NamedTuple):
 
 def _lists_images(path: Path) -> bool:
     """Without parsing, so that a file which was cut short is recognised too."""
-    with suppress(OSError, ValueError), open(path, 'rb') as file, mmap.mmap(
-        file.fileno(), 0, access=mmap.ACCESS_READ
-    ) as text:
+    with suppress(OSError, ValueError), open(path, 'rb') as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
         keys = '"images"', '"file_name"'
         return any(all(text.find(key.encode(code)) >= 0 for key in keys) for code in ('utf-8', 'utf-16-le'))
     return False
@@ -54,8 +51,7 @@ def _files_with_images(folder: Folder) -> list[Path]:
 
 def annotation_files(folder: Folder) -> list[Path]:
     """The folder's COCO files of objects."""
-    files = _files_with_images(folder)
-    files = [path for path in files if not _OTHER_TASKS & set(words(path.name))]
+    files = [path for path in _files_with_images(folder) if not _OTHER_TASKS & set(words(path.name))]
     named = [path for path in files if 'instances' in words(path.name)]  # Datumaro writes labels_train.json beside it
     return [path for path in files if not (named and words(path.name)[:1] == ('labels',))]
 
@@ -77,19 +73,9 @@ def _compact(entry: dict) -> dict:
     return entry
 
 
-def _parse(path: Path) -> dict:
-    try:
-        document = json.loads(read_bytes(path, LARGEST_FILE), object_hook=_compact)
-    except Defect:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise Defect('Files are not valid JSON in UTF-8', error, 'Export them again.') from error
-    return document if isinstance(document, dict) else {}
-
-
 def load(path: Path, split: str, root: Path) -> CocoFile:
     """Raises a `Defect` unless the file has the three lists."""
-    document = _parse(root / path)
+    document = read_json(root / path, LARGEST_FILE, _compact)
     for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
         entries = document.get(key)
         if not isinstance(entries, list) or not all(isinstance(e, dict) and e.keys() >= needed for e in entries):
@@ -113,7 +99,9 @@ def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
         if name and key not in used and _is_parent(category, groups):
             index.note(f'The category {name!r} has no objects and only groups the others, so it is no class.')
         elif key in names or not name:
-            index.problem('Categories are unnamed, or repeat an id', file.path, f'id {key}', 'Give each its own.')
+            index.problem(
+                'Categories are unnamed, or repeat an id', file.path, f'id {key}', 'Give each a name and an id.'
+            )
         else:
             names[key] = name
     for name, count in Counter(name for key, name in names.items() if key in used).items():
@@ -126,21 +114,16 @@ def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
 def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     """The images that a validation or a test file lists, each with its split. All splits may share one folder."""
     splits = {path: folder.split_of(path, with_name=True) for path in _files_with_images(folder)}
-    held_out = {path: split for path, split in splits.items() if split in (VAL, TEST)}
-    find, found = ImageFinder(folder) if held_out else None, {}
+    held_out = {path: split for path, split in splits.items() if split and split != TRAIN}
+    find, found = ImageFinder(folder), {}
     for path, split in held_out.items():
-        assert find is not None and split is not None
         try:
-            images = _parse(folder.root / path).get('images')
+            images = read_json(folder.root / path, LARGEST_FILE, _compact).get('images')
         except Defect as defect:
             index.refuse(defect, path)
             continue
-        names = (
-            [str(entry.get('file_name')) for entry in images if isinstance(entry, dict)]
-            if isinstance(images, list)
-            else []
-        )
-        for image in find(names, path, split):
+        entries = images if isinstance(images, list) else []
+        for image in find([str(entry.get('file_name')) for entry in entries if isinstance(entry, dict)], path, split):
             if isinstance(image, Path):
                 found[image] = split
             elif image.what == AMBIGUOUS:  # either might be trained on

@@ -21,7 +21,7 @@ from ..io.names import folded
 from ..io.pairing import CLASSES, INSTANCES
 from ..records import AnnotatedImage, RunLengths
 from ..splits.declared import listed_splits
-from ..validate.class_lists import ClassList, find_class_list
+from ..validate.class_lists import ClassList, find_class_list, listed_class_names
 from ..validate.images import has_size
 from ..validate.label_files import labelled_pictures, sample_of
 from ..validate.mask_classes import name_of
@@ -82,7 +82,7 @@ def _objects_in(paths: tuple[Path, Path | None]) -> _Read:
 def hold_numbered_objects(folder: Folder) -> bool:
     """Whether masks that are not named as instance masks plainly are. Class names speak against it."""
     masks = [own[0] for own in folder.masks.of.get(CLASSES, {}).values()]
-    if not masks or folder.masks.of.get(INSTANCES) or find_class_list(folder, DatasetIndex(folder.root)):
+    if not masks or folder.masks.of.get(INSTANCES) or listed_class_names(folder):
         return False
     try:
         return are_numbered_objects(values_of(folder.root / mask) for mask in sample_of(masks))
@@ -120,10 +120,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     class_masks = _first_pictures(folder.masks.of.get(CLASSES, {})) if kind == INSTANCES and not is_cityscapes else {}
     listed = None if is_cityscapes else find_class_list(folder, index) or voc_masks.own_classes(folder)
     splits = listed_splits(folder, index, voc_masks.IMAGE_SET)
-    found, objects = (
-        list(labelled_pictures(pairs, folder, index, options.channels, splits)),
-        Objects(index),
-    )
+    found, objects = (list(labelled_pictures(pairs, folder, index, options.channels, splits)), Objects(index))
     jobs = [(folder.root / pairs[x], folder.root / class_masks[x] if x in class_masks else None) for x, _, _ in found]
     values = {}
     for (image, picture, split), read in zip(found, examine(_objects_in, jobs, 'instance masks')):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import json
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +18,9 @@ from ..io import rle
 from ..io.folder import Folder
 from ..io.images import require_readable_size
 from ..io.names import stem_of, tidy
-from ..io.text import read_bytes
+from ..io.text import read_json
 from ..records import AnnotatedImage, Size
-from ..validate.class_lists import find_class_list
+from ..validate.class_lists import listed_class_names
 from ..validate.geometry import numbers, pixels_of
 from ..validate.images import has_size, stated_size
 from ..validate.label_files import labelled_pictures, pair_with_images, sample_of
@@ -33,14 +32,11 @@ _WITH_AREA = ('polygon', 'rectangle', 'circle', 'mask', 'rotation', 'oriented_re
 _CIRCLE_CORNERS = 48
 
 
-def _parse(path: Path) -> dict[str, Any] | None:
-    """None for another kind of JSON file."""
-    try:
-        document = json.loads(read_bytes(path))
-    except (ValueError, RecursionError) as error:
-        raise Defect('Files are not valid JSON in UTF-8', error, 'Save them again.') from error
-    is_labelmes = isinstance(document, dict) and isinstance(document.get('shapes'), list)
-    return document if is_labelmes and all(isinstance(shape, dict) for shape in document['shapes']) else None
+def _parse(path: Path) -> dict[str, Any]:
+    document = read_json(path)
+    if not isinstance(document.get('shapes'), list) or not all(isinstance(shape, dict) for shape in document['shapes']):
+        raise Defect('Files have no list of `shapes`, as labelme writes it')
+    return document
 
 
 def _candidates(folder: Folder) -> list[Path]:
@@ -53,8 +49,7 @@ def _candidates(folder: Folder) -> list[Path]:
 def _recognises(folder: Folder) -> bool:
     for file in sample_of(_candidates(folder)):
         with suppress(Defect):
-            if _parse(folder.root / file):
-                return True
+            return bool(_parse(folder.root / file))
     return False
 
 
@@ -126,15 +121,12 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
         file = labels_of[image]
         try:
             document = _parse(folder.root / file)
-            if document is None:
-                raise Defect('Files have no list of `shapes`, as labelme writes it')
         except Defect as defect:
             index.refuse(defect, file)
             continue
         if has_size(image, picture, stated_size(document.get('imageWidth'), document.get('imageHeight')), file, index):
             _add_objects(document['shapes'], objects.image(image, picture.size, split), file, objects)
-    listed = find_class_list(folder, DatasetIndex(folder.root))  # it gives only the order, so its faults do not matter
-    objects.finish(listed.names if listed else ())
+    objects.finish(listed_class_names(folder))
 
 
 LAYOUT = Layout('labelme', DETECTION, _recognises, _read)

@@ -14,13 +14,8 @@ from .base import SEGMENTATION, Layout, ReadOptions
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = one_mask_each(folder.masks.of[CLASSES], folder.masks.orphans[CLASSES], folder, index)
-    read_semantic(
-        pairs,
-        folder,
-        index,
-        Convention(find_class_list(folder, index), options.ignore_label),
-        options.channels,
-    )
+    convention = Convention(find_class_list(folder, index), options.ignore_label)
+    read_semantic(pairs, folder, index, convention, options.channels)
 
 
 LAYOUT = Layout('masks', SEGMENTATION, lambda folder: bool(folder.masks.of.get(CLASSES)), _read)

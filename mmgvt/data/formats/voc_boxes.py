@@ -14,7 +14,7 @@ from ..io.folder import Folder
 from ..io.names import tidy
 from ..io.text import read_bytes
 from ..records import AnnotatedImage
-from ..validate.class_lists import find_class_list
+from ..validate.class_lists import listed_class_names
 from ..validate.images import has_size, stated_size
 from ..validate.label_files import labelled_pictures, pair_with_images, sample_of
 from ..validate.objects import Objects
@@ -97,8 +97,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
             objects.add(record, objects.label_for(each.name), box, polygons or None, each.is_difficult)
         except Defect as defect:
             objects.drop(defect, file, each.name)
-    listed = find_class_list(folder, DatasetIndex(folder.root))  # it gives only the order, so its faults do not matter
-    objects.finish(listed.names if listed else ())
+    objects.finish(listed_class_names(folder))
 
 
 LAYOUT = Layout('Pascal VOC XML', DETECTION, _recognises, _read)

@@ -57,9 +57,7 @@ def _description(folder: Folder, index: DatasetIndex | None = None) -> _Descript
 def _described_names(settings: dict[str, Any]) -> dict[int, str]:
     given = settings['names']
     pairs = list(enumerate(given) if isinstance(given, list) else given.items() if isinstance(given, dict) else ())
-    if not pairs or not all(
-        str(key).isdecimal() and len(str(key)) < 9 and isinstance(name, str) for key, name in pairs
-    ):
+    if not pairs or not all(re.fullmatch(r'\d{1,8}', str(key)) and isinstance(name, str) for key, name in pairs):
         raise Defect('`names` is neither a list of names nor a mapping from numbers to names')
     names = dict(sorted((int(key), tidy(name)) for key, name in pairs))
     require_distinct(list(names.values()))
@@ -85,7 +83,7 @@ def described_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
 def _splits_of(description: _Description | None, folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     if description is None:
         return {}
-    paths = {*(parent for own in {image.parent for image in folder.photos} for parent in (own, *own.parents))}
+    paths = {parent for home in {image.parent for image in folder.photos} for parent in (home, *home.parents)}
     lists = set(folder.with_suffix('.txt'))
     places = {tuple(map(folded, path.parts)): path for path in paths | lists}
     members: dict[str, set[Path]] = {split: set() for split in _KEYS}
@@ -93,19 +91,13 @@ def _splits_of(description: _Description | None, folder: Folder, index: DatasetI
         given: object = next((description.settings[key] for key in keys if description.settings.get(key)), [])
         for entry in (entry for entry in (given if isinstance(given, list) else [given]) if isinstance(entry, str)):
             place = _locate(entry, description, places)
-            if place in lists:
-                assert place is not None
+            if place and place in lists:
                 members[split].update(images_listed_in(place, split, folder, ImageFinder(folder), index))
             elif place is not None:
-                members[split].update(
-                    image for image in folder.photos if image.parts[: len(place.parts)] == place.parts
-                )
+                members[split].update(x for x in folder.photos if x.parts[: len(place.parts)] == place.parts)
             elif split != TEST:
-                index.note(
-                    'data.yaml names places that are not here, so folder names give those splits',
-                    description.file,
-                    entry,
-                )
+                what = 'data.yaml names paths that are not here, so folder names give those splits'
+                index.note(what, description.file, entry)
     for split in (split for split in (VAL, TEST) if members[TRAIN] and members[split] >= members[TRAIN]):
         index.note(f'{description.file} gives the training images as the {split} split too, which is not followed.')
         members[split] -= members[TRAIN]
@@ -129,11 +121,10 @@ def _label_files(folder: Folder) -> list[Path]:
 
 def _recognises(folder: Folder) -> bool:
     files = _label_files(folder)
-    for file in sample_of(
-        [file for file in files if (folder.root / file).is_file() and (folder.root / file).stat().st_size]
-    ):
+    filled = [path for path in map(folder.root.joinpath, files) if path.is_file() and path.stat().st_size]
+    for path in sample_of(filled):
         with suppress(ValueError, IndexError):
-            if len(_numbers(read_lines(folder.root / file)[-1])) > _BOX:
+            if len(_numbers(read_lines(path)[-1])) > _BOX:
                 return True
     return bool(files) and _description(folder) is not None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cached_property
 from pathlib import Path
 from typing import Callable, Sequence
 from urllib.parse import unquote
@@ -25,12 +26,15 @@ class ImageFinder:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._by_tail: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        for path in folder.photos:
+
+    @cached_property
+    def _by_tail(self) -> dict[tuple[str, ...], list[Path]]:
+        by_tail = defaultdict(list)
+        for path in self._folder.photos:
             for name in {folded(path.name), stem_of(path.name)}:
-                self._by_tail[name,].append(path)
-                if len(path.parts) > 1:
-                    self._by_tail[folded(path.parts[-2]), name].append(path)
+                for tail in {(name,), (*map(folded, path.parts[-2:-1]), name)}:
+                    by_tail[tail].append(path)
+        return by_tail
 
     def _matches(self, parts: list[str]) -> tuple[list[Path], bool]:
         """The images with the longest matching tail, and whether a folder is part of it."""
@@ -40,11 +44,8 @@ class ImageFinder:
         if not in_folder:
             return self._by_tail.get((name,), []), False
         for depth in range(3, len(parts) + 1):
-            deeper = [
-                path
-                for path in in_folder
-                if list(map(folded, path.parts[-depth : 1 - depth])) == [folded(parts[-depth])]
-            ]
+            wanted = folded(parts[-depth])
+            deeper = [path for path in in_folder if len(path.parts) >= depth and folded(path.parts[-depth]) == wanted]
             if not deeper:
                 break
             in_folder = deeper

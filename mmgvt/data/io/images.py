@@ -18,6 +18,7 @@ Window = Tuple[int, int, int, int]  # left, top, right, bottom
 MOST_PIXELS = 100_000_000
 MOST_VALUES = 4 * MOST_PIXELS  # of an array with many channels
 COLOUR = 1 << 24  # marks a label as a colour, whose red, green and blue are the three bytes below
+UNREADABLE, CONVERT = 'Images are in a format that cannot be read', 'Convert them to JPEG or PNG.'
 EXIF_ORIENTATION = 274
 _TIFF_BITS, _TIFF_SAMPLES = 258, 277
 _PNG_DEPTH_BYTE = 24
@@ -34,7 +35,7 @@ def require_readable_size(pixels: int, values: int = 0) -> None:
 def opened(path: Path) -> Iterator[Image.Image]:
     """A file whose header has been read."""
     if path.suffix.lower() in UNREADABLE_SUFFIXES:
-        raise Defect('Images are in a format that cannot be read', path.suffix, 'Convert them to JPEG or PNG.')
+        raise Defect(UNREADABLE, path.suffix, CONVERT)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter('ignore', Image.DecompressionBombWarning)

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Iterable
+from typing import Iterable, Sequence
 
 TRAIN, VAL, TEST = 'train', 'val', 'test'
 _SPLIT_WORDS = {
@@ -47,6 +47,13 @@ def printable(text: str) -> str:
 def folded(name: str) -> str:
     """Equal for names that differ only as Windows, macOS and Linux spell them."""
     return tidy(name).casefold()
+
+
+def match_classes(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
+    """Returns the index in `classes` of each name that is there. An exact match wins over one of `folded` names."""
+    exact = {name: class_id for class_id, name in enumerate(classes)}
+    loose = {folded(name): class_id for name, class_id in exact.items()}
+    return {name: exact.get(name, loose[folded(name)]) for name in names if folded(name) in loose}
 
 
 def stem_of(name: str) -> str:

@@ -80,9 +80,8 @@ def find_masks(images: Sequence[Path], wrappers: int) -> Masks:
         if (key not in plain or not folder) and (found := _ENDING_APART.search(key[-1])):
             key, ending = (*key[:-1], key[-1][: found.start()]), found[1]
         place = folder[-1] if folder else ''
-        groups[' '.join(sorted(MASK_WORDS & set(words(place)))) or ending, _kind(place, ending)].append(
-            (path, plain.get(key, []))
-        )
+        group = ' '.join(sorted(MASK_WORDS & set(words(place)))) or ending
+        groups[group, _kind(place, ending)].append((path, plain.get(key, [])))
     masks = Masks(defaultdict(dict), defaultdict(list))
     for (_, kind), members in groups.items():
         if any(photos for _, photos in members):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
+from typing import Any, Callable
 
 from ..findings import Defect
 
@@ -28,3 +30,13 @@ def read_lines(path: Path) -> list[str]:
     except UnicodeError as error:
         raise Defect('Text files are not in UTF-8', remedy='Save them as UTF-8.') from error
     return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def read_json(path: Path, max_bytes: int = LARGEST_TEXT, object_hook: Callable[[dict], Any] | None = None) -> dict:
+    """Returns the object that a JSON file holds, or an empty one if the file holds another kind of value."""
+    content = read_bytes(path, max_bytes)
+    try:
+        document = json.loads(content, object_hook=object_hook)
+    except (ValueError, RecursionError) as error:
+        raise Defect('Files are not valid JSON in UTF-8', error, 'Export them again.') from error
+    return document if isinstance(document, dict) else {}

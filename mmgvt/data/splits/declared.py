@@ -53,11 +53,10 @@ def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, 
 def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') -> dict[Path, str]:
     """The split of each image that a list file names. One that is in two lists is not trained on."""
     lists = {path: split_of([path.stem]) or TRAIN for path in list_files_of(folder, image_set)}
-    find, listed = ImageFinder(folder) if lists else None, {}
+    find, listed = ImageFinder(folder), {}
     for split in TRAIN, TEST, VAL:
         paths = [path for path in lists if lists[path] == split]
         for path in [path for path in paths if 'trainval' not in words(path.stem)] or paths:
-            assert find is not None
             listed.update(dict.fromkeys(images_listed_in(path, split, folder, find, index), split))
     return listed
 

@@ -8,7 +8,7 @@ from typing import Sequence
 from ...errors import InputError
 from ..index import DatasetIndex
 from ..io.images import COLOUR
-from ..io.names import TEST, TRAIN, VAL, folded
+from ..io.names import TEST, TRAIN, VAL, match_classes
 
 ALL = 'all'
 CHOICES = (TRAIN, VAL, TEST, ALL)
@@ -23,9 +23,8 @@ def split_for_model(index: DatasetIndex, split: str, classes: Sequence[str]) -> 
         raise InputError(f'{index.root} has no {split} split. It has {" and ".join(index.splits)}.')
     if split in (TEST, ALL) and index.is_test_damaged:
         raise InputError('The test split has problems, listed above, so its score would be wrong.')
-    exact = {name: place for place, name in enumerate(classes)}
-    loose = {folded(name): place for name, place in exact.items()}
-    places = [exact.get(name, loose.get(folded(name), -1)) for name in index.classes]
+    matched = match_classes(index.classes, classes)
+    places = [matched.get(name, -1) for name in index.classes]
     used = sorted({label for record in records for label in record.usable_labels()})
     if unknown := [index.classes[label] for label in used if places[label] < 0]:
         remedy = ' If that is the void, give it with --ignore-label.' if index.labels else ''

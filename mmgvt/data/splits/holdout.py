@@ -69,9 +69,8 @@ def _entries(index: DatasetIndex, pictures: Pictures) -> dict[str, list[_Entry]]
     entries: dict[str, list[_Entry]] = {TRAIN: [], VAL: [], TEST: []}
     first_with: dict[Path, int] = {}  # for one file that is in two splits
     for (name, record), image, sure, alike in zip(listed, images, *groups):
-        entries[name].append(
-            _Entry(record, image, first_with.setdefault(image, sure), alike, _lot(image, pictures[image]))
-        )
+        lot = _lot(image, pictures[image])
+        entries[name].append(_Entry(record, image, first_with.setdefault(image, sure), alike, lot))
     return entries
 
 

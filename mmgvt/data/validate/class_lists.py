@@ -105,7 +105,9 @@ def require_distinct(names: Sequence[str]) -> None:
     seen = set()
     for place, name in enumerate(names):
         if not name or name in seen:
-            raise Defect('Classes are unnamed, or repeat a name', f'class {place}, {name!r}', 'Give each its own name.')
+            raise Defect(
+                'Classes are unnamed, or repeat a name', f'class {place}, {name!r}', 'Give each a different name.'
+            )
         seen.add(name)
 
 
@@ -132,3 +134,9 @@ def find_class_list(
             index.refuse(defect, file)
             return None
     return lists[0] if lists else None
+
+
+def listed_class_names(folder: Folder) -> list[str]:
+    """Returns the names in the folder's list of classes, or none. A faulty list is not reported."""
+    listed = find_class_list(folder, DatasetIndex(folder.root))
+    return listed.names if listed else []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from contextlib import suppress
 from typing import Sequence
 
 import numpy as np
@@ -15,20 +16,15 @@ from ..records import Box, Mask, RunLengths, Size
 
 _OVERSHOOT_PIXELS, _OVERSHOOT_SHARE = 2, 0.05  # how far a box may leave its image: so much, plus this share of it
 _SLACK = 2  # pixels
-_BAD_NUMBERS = 'Shapes are not lists of finite numbers'
 
 
 def numbers(values: object) -> Sequence[float]:
     """Numbers may have been written as text."""
-    try:
-        found = (
-            values if isinstance(values, array) else [float(x) for x in values] if isinstance(values, list) else None
-        )
-    except (TypeError, ValueError, OverflowError):
-        found = None
-    if found is None or not math.isfinite(sum(found)):
-        raise Defect(_BAD_NUMBERS, values)
-    return found
+    with suppress(TypeError, ValueError, OverflowError):
+        found = [float(value) for value in values] if isinstance(values, list) else values
+        if isinstance(found, (list, array)) and math.isfinite(sum(found)):
+            return found
+    raise Defect('Shapes are not lists of finite numbers', values)
 
 
 def clipped(box: Box, size: Size) -> Box:

@@ -14,6 +14,7 @@ from ..io.pairing import pair_label_files
 from ..splits.declared import given_splits
 from .images import check_images
 
+ADD_IMAGES = 'Add the missing images.'
 SAMPLED = 20  # files that are opened to recognise a layout
 
 
@@ -29,9 +30,7 @@ def pair_with_images(files: Sequence[Path], folder: Folder, index: DatasetIndex)
     for file, images in pair_label_files(folder.photos, files, folder.wrappers).items():
         if not images:
             if folder.split_of(file) != TEST:
-                orphans.add(
-                    'Label files have no image of their name', file.as_posix(), remedy='Add the missing images.'
-                )
+                orphans.add('Label files have no image of their name', file.as_posix(), remedy=ADD_IMAGES)
         elif len(images) > 1:
             index.problem('Label files fit several images', file, f'{images[0]} or {images[1]}', 'Rename them.')
         elif labels_of.setdefault(images[0], file) != file:

@@ -49,10 +49,8 @@ def _names_by_value(listed: ClassList, present: list[int], void: str | None, by_
 
 def _would_erase_a_class(present: list[int], convention: Convention) -> bool:
     listed = convention.listed
-    is_said = (
-        convention.void is not None or convention.ignores_the_rest or (listed and IGNORED in (listed.values or ()))
-    )
-    if is_said or present[-1] != IGNORED or (listed and present[0] != 0):
+    is_listed = listed and (IGNORED in (listed.values or ()) or present[0] != 0)
+    if convention.void is not None or convention.ignores_the_rest or is_listed or present[-1] != IGNORED:
         return False
     return _looks_like_a_class(present[:-1])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Iterable, Mapping, NamedTuple, Sequence
+from typing import Iterable, Mapping, NamedTuple
 
 import numpy as np
 
@@ -100,7 +100,8 @@ def _solid_values(labels: np.ndarray) -> set[int]:
 
 def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, bool] | None:
     """A mask that was smoothed, and whether it is plainly black and white; or None."""
-    for path in sorted(masks, key=lambda path: -len(masks[path].counts))[:1]:
+    if masks:
+        path = max(masks, key=lambda path: len(masks[path].counts))
         counts, total = masks[path].counts, sum(masks[path].counts.values())
         solid = _solid_values(read_labels(root / path))
         blends = {value for value in counts if value not in solid}
@@ -116,12 +117,8 @@ def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, 
 
 def are_numbered_objects(masks: Iterable[MaskValues]) -> bool:
     """Whether every mask counts from 1 without a gap, to numbers that vary. Classes would come in any combination."""
-    numbers: Sequence[set[int]] = [mask.counts.keys() - {0, IGNORED} for mask in masks]
-    counts = set(map(len, numbers))
-    has_no_gaps = all(max(each, default=0) == len(each) for each in numbers)
-    return (
-        has_no_gaps
-        and len(numbers) >= _FEWEST_NUMBERED
-        and len(counts) >= _FEWEST_COUNTS
-        and max(counts) >= _FEWEST_OBJECTS
-    )
+    ids = [mask.counts.keys() - {0, IGNORED} for mask in masks]
+    if len(ids) < _FEWEST_NUMBERED or any(max(each, default=0) != len(each) for each in ids):
+        return False
+    counts = set(map(len, ids))
+    return len(counts) >= _FEWEST_COUNTS and max(counts) >= _FEWEST_OBJECTS

@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 
 from ..findings import Defect, Findings
 from ..index import SPLITS, DatasetIndex
-from ..io.names import TEST, TRAIN, folded
+from ..io.names import TEST, folded
 from ..records import AnnotatedImage, Box, Instance, Size
 from .geometry import clean_box, clean_mask, numbers, other_readings, overlap
 
@@ -103,8 +103,7 @@ class Objects:
         for split in SPLITS:
             if index.splits.get(split) and not any(index.counts(split).values()) and not index.problems:
                 index.problem(f'The {split} split has no usable object.')
-        if unseen := [name for name, count in index.counts(TRAIN).items() if not count]:
-            index.note(f'{len(unseen)} classes have no training object, and cannot be learned: {unseen[:8]}')
+        index.note_unseen_classes('have no training object')
 
     def _name_the_classes(self, order: Sequence[str]) -> None:
         used = {instance.label for record in self._records(SPLITS) for instance in record.instances}
@@ -116,21 +115,17 @@ class Objects:
             self.index.note(f'The names {sorted(self._spellings[key])} are read as one class.')
         labels = {self._numbers[key]: label for label, key in enumerate(keys)}
         for record in self._records():
-            if any(each.label not in labels for each in record.instances):
+            kept = [each._replace(label=labels[each.label]) for each in record.instances if each.label in labels]
+            if len(kept) < len(record.instances):
                 self.index.note('Test objects are of classes that only that split has, and are left out', record.image)
-            record.instances = [
-                each._replace(label=labels[each.label]) for each in record.instances if each.label in labels
-            ]
+            record.instances = kept
 
     def _settle_masks(self) -> None:
         """A mask head needs a mask for every object, and a rectangle in its place would teach it nonsense."""
-        counts = Counter(
-            each.mask is None for record in self._records(SPLITS) for each in record.instances if not each.crowd
-        )
+        usable = (each for record in self._records(SPLITS) for each in record.instances if not each.crowd)
+        counts = Counter(each.mask is None for each in usable)
         with_masks, without = counts[False], counts[True]
-        self.index.has_masks = (
-            with_masks > 0 and without <= max(1, _MOST_WITHOUT_MASKS * with_masks) and without < with_masks
-        )
+        self.index.has_masks = without < with_masks and without <= max(1, _MOST_WITHOUT_MASKS * with_masks)
         if with_masks and not self.index.has_masks:
             self.index.note(f'{without} objects have only a box and {with_masks} a mask, so only boxes are learned.')
         for record in self._records():

@@ -17,7 +17,7 @@ from ..io.names import TEST, TRAIN
 from ..records import MaskedImage
 from .class_lists import ClassList
 from .images import has_size
-from .label_files import labelled_pictures
+from .label_files import ADD_IMAGES, labelled_pictures
 from .mask_classes import Convention, name_of, settle_classes
 from .mask_values import (
     IGNORED,
@@ -31,7 +31,7 @@ from .mask_values import (
 )
 
 BLACK_AND_WHITE, MID_GREY = [0, 255], 128
-_CLASSES_SHOWN, _SHARES_SHOWN = 8, 40
+_SHARES_SHOWN = 40
 
 
 def one_mask_each(
@@ -50,7 +50,7 @@ def one_mask_each(
             pairs[image] = masks[0]
     lost = Findings()
     for mask in (mask for mask in orphans if folder.split_of(mask) != TEST):
-        lost.add('Masks have no image of their name', mask.as_posix(), remedy='Add the missing images.')
+        lost.add('Masks have no image of their name', mask.as_posix(), remedy=ADD_IMAGES)
     index.tolerate(lost, len(pairs) + len(orphans), 'masks')
     return pairs
 
@@ -118,10 +118,7 @@ def _note_shares(index: DatasetIndex, pixels: Mapping[int, int]) -> None:
             f'{name_of(x)}: {pixels[x] / total:.1%}' + ('' if x in index.labels else ' (ignored)') for x in commonest
         )
         index.note(f'Training pixels by label: {", ".join(shares)}')
-        if unseen := [name for name, count in index.counts(TRAIN).items() if not count]:
-            index.note(
-                f'{len(unseen)} classes are in no training mask, and cannot be learned: {unseen[:_CLASSES_SHOWN]}'
-            )
+        index.note_unseen_classes('are in no training mask')
 
 
 def read_classes(path: Path, labels: Sequence[int], is_smoothed: bool = False) -> np.ndarray:

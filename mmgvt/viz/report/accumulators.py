@@ -130,9 +130,8 @@ class Matches(Accumulator):
                 curves[label] = 100 * _precision_by_recall(own[:, 2], objects)
             scored = [100 * metrics.get(key.format(name), np.nan) if objects else None for key in kinds.values()]
             at_half = float(curves[label].mean()) if objects else None
-            rows.append(
-                [name, objects, *scored, at_half, _percent(sure.sum(), len(sure)), _percent(sure.sum(), objects)]
-            )
+            precision_and_recall = _percent(sure.sum(), len(sure)), _percent(sure.sum(), objects)
+            rows.append([name, objects, *scored, at_half, *precision_and_recall])
         lines = [(classes[label], curves[label]) for label, _ in self.objects.most_common(_CURVES_SHOWN)]
         lines += [('mean of all classes', np.mean(list(curves.values()), 0))] if len(curves) > 1 else []
         precision = [(name, np.column_stack([100 * _RECALLS, curve]).tolist()) for name, curve in lines]
