@@ -99,9 +99,9 @@ VOC_PALETTE = np.array([voc_colour(index) for index in range(256)], np.uint8)
 
 
 def with_palette(labels, palette=VOC_PALETTE):
-    picture = Image.fromarray(labels)
-    picture.putpalette(np.ravel(palette).tolist())
-    return picture
+    image = Image.fromarray(labels)
+    image.putpalette(np.ravel(palette).tolist())
+    return image
 
 
 def coco_document(scenes, names, file_name='{}.png', mask=lambda thing, size: dict(segmentation=[thing.outline])):
@@ -111,13 +111,13 @@ def coco_document(scenes, names, file_name='{}.png', mask=lambda thing, size: di
     things = [(n, scene, thing) for n, scene in enumerate(scenes) for thing in scene.things]
     annotations = [
         dict(
-            id=place,
+            id=number,
             image_id=n,
             category_id=names.index(thing.name) + 1,
             bbox=list(thing.box),
             **mask(thing, scene.size),
         )
-        for place, (n, scene, thing) in enumerate(things)
+        for number, (n, scene, thing) in enumerate(things)
     ]
     return dict(images=images, annotations=annotations, categories=[dict(id=n, name=x) for n, x in enumerate(names, 1)])
 
@@ -127,8 +127,8 @@ def _by_split(scenes):
 
 
 def coco(root, scenes, names):
-    for split, own in _by_split(scenes).items():
-        save(root / f'annotations/instances_{split}2017.json', coco_document(own, names))
+    for split, split_scenes in _by_split(scenes).items():
+        save(root / f'annotations/instances_{split}2017.json', coco_document(split_scenes, names))
     for scene in scenes:
         save(root / f'{scene.split}2017/{scene.name}.png', scene.pixels)
 
@@ -139,19 +139,19 @@ def cvat_brush(root, scenes, names):
         counts = np.diff([0, *[0][: int(flat[0])], *np.flatnonzero(np.diff(flat)) + 1, flat.size]).tolist()
         return dict(segmentation=dict(counts=counts, size=size[::-1]), iscrowd=1, attributes=dict(occluded=False))
 
-    for split, own in _by_split(scenes).items():
-        save(root / f'annotations/instances_{split.title()}.json', coco_document(own, names, mask=painted))
+    for split, split_scenes in _by_split(scenes).items():
+        save(root / f'annotations/instances_{split.title()}.json', coco_document(split_scenes, names, mask=painted))
     for scene in scenes:
         save(root / f'images/{scene.split.title()}/{scene.name}.png', scene.pixels)
 
 
 def roboflow_coco(root, scenes, names):
-    for split, own in _by_split(scenes).items():
-        document, folder = coco_document(own, names), root / split.replace('val', 'valid')
+    for split, split_scenes in _by_split(scenes).items():
+        document, folder = coco_document(split_scenes, names), root / split.replace('val', 'valid')
         document['categories'] = [dict(each, supercategory=names[0]) for each in document['categories']]
         document['categories'].insert(0, dict(id=0, name=names[0], supercategory='none'))
         save(folder / '_annotations.coco.json', document)
-        for scene in own:
+        for scene in split_scenes:
             save(folder / f'{scene.name}.png', scene.pixels)
 
 
@@ -177,8 +177,8 @@ def yolo_boxes(root, scenes, names):
 
 def yolo_polygons(root, scenes, names):
     """As Roboflow does."""
-    places = 'train: ../train/images\nval: ../valid/images\ntest: ../test/images\n'
-    save(root / 'data.yaml', f'{places}\nnc: {len(names)}\nnames: {json.dumps(names)}\n')
+    paths = 'train: ../train/images\nval: ../valid/images\ntest: ../test/images\n'
+    save(root / 'data.yaml', f'{paths}\nnc: {len(names)}\nnames: {json.dumps(names)}\n')
     save(root / 'README.roboflow.txt', 'Exported on a Tuesday')
     for scene in scenes:
         folder = root / scene.split.replace('val', 'valid')
@@ -189,16 +189,16 @@ def yolo_polygons(root, scenes, names):
 def darknet(root, scenes, names):
     """As CVAT's YOLO 1.1 does, with lists for the splits."""
     save(root / 'obj.names', '\n'.join(names))
-    for split, own in _by_split(scenes).items():
-        save(root / f'{split}.txt', ''.join(f'data/obj_data/{scene.name}.png\n' for scene in own))
+    for split, split_scenes in _by_split(scenes).items():
+        save(root / f'{split}.txt', ''.join(f'data/obj_data/{scene.name}.png\n' for scene in split_scenes))
     for scene in scenes:
         save(root / f'obj_data/{scene.name}.png', scene.pixels)
         save(root / f'obj_data/{scene.name}.txt', _yolo_lines(scene, names, False))
 
 
 def _voc_images(root, scenes, image_set):
-    for split, own in _by_split(scenes).items():
-        save(root / f'ImageSets/{image_set}/{split}.txt', ''.join(f'{scene.name}\n' for scene in own))
+    for split, split_scenes in _by_split(scenes).items():
+        save(root / f'ImageSets/{image_set}/{split}.txt', ''.join(f'{scene.name}\n' for scene in split_scenes))
     save(root / f'ImageSets/{image_set}/trainval.txt', ''.join(f'{scene.name}\n' for scene in scenes))
     for scene in scenes:
         save(root / f'JPEGImages/{scene.name}.png', scene.pixels)
@@ -225,7 +225,7 @@ def labelmap(names):
 
 
 def cvat_masks(root, scenes, names):
-    """Colour pictures of the classes and of the objects."""
+    """Colour masks of the classes and of the objects."""
     _voc_images(root, scenes, 'Segmentation')
     save(root / 'labelmap.txt', labelmap(names))
     for scene in scenes:
@@ -311,14 +311,14 @@ def cityscapes(root, scenes, names):
         save(root / f'gtFine/{stem}_gtFine_polygons.json', dict(imgHeight=1, objects=[]))
 
 
-def pixels_of(mask, size):
+def decode_mask(mask, size):
     """By pycocotools, as mmdet makes it."""
     if isinstance(mask, dict):
         return rle.decode(mask if isinstance(mask['counts'], str) else rle.frPyObjects(mask, *size[::-1])).astype(bool)
     return rle.decode(rle.merge(rle.frPyObjects([list(each) for each in mask], *size[::-1]))).astype(bool)
 
 
-# Each writer, with the layout that must read it.
+# Each writer, with the format that must read it.
 BOXES = {yolo_boxes: 'YOLO', darknet: 'YOLO', voc_boxes: 'Pascal VOC XML'}
 INSTANCES = {
     **dict.fromkeys((coco, cvat_brush, roboflow_coco), 'COCO'),

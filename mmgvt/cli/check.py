@@ -11,9 +11,8 @@ from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     parser.add_argument('folder', help='a folder as your labelling tool wrote it')
-    parser.add_argument('--task', choices=TASKS, help='default: told from the layout')
+    parser.add_argument('--task', choices=TASKS, help='default: inferred from the format')
     parser.add_argument('--json', action='store_true', help='print the report as JSON')
     parser.add_argument('--show-dir', metavar='DIR', help='draw the labels of some images, as training will see them')
     options.add_data_reading(parser)

@@ -1,4 +1,4 @@
-"""Reading and checking a user's own data. It needs NumPy and Pillow, and writes nothing to the data."""
+"""Reading and checking a data folder. It needs only NumPy and Pillow, and never writes to the folder."""
 
 from .check import check_dataset
 from .index import DatasetIndex

@@ -1,4 +1,4 @@
-"""Takes stock of a data folder of any layout."""
+"""Detecting the format of a data folder, and reading the folder into a `DatasetIndex`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, Iterator
 
 from ..errors import InputError
 from . import unlabelled
-from .formats import LAYOUTS, instance_masks
-from .formats.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Layout, ReadOptions
-from .formats.unsupported import foreign_labels
+from .formats import FORMATS, instance_masks
+from .formats.base import CLASSIFICATION, CROWDS, DETECTION, DISTILLATION, SEGMENTATION, Format, ReadOptions
+from .formats.unsupported import find_unsupported_labels
 from .index import DatasetIndex
 from .io.folder import Folder
 from .io.names import TRAIN, folded
-from .splits.holdout import settle_validation
+from .splits.holdout import ensure_validation_split
 
 TASKS = (DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION)
 _EXPECTED = {
@@ -27,8 +27,8 @@ _EXPECTED = {
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Python's collector would walk millions of new records again and again, and find nothing."""
+def _gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector, which would walk millions of new records again and again for nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -38,21 +38,21 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _layouts_by_task(folder: Folder) -> dict[str, Layout]:
-    """The labelled layouts that recognise the folder, the likeliest task first."""
-    found: dict[str, Layout] = {}
-    for layout in LAYOUTS:
-        if layout.task not in found and layout.recognises(folder):
-            found[layout.task] = layout
-    if found.get(DETECTION) is instance_masks.LAYOUT and instance_masks.hold_numbered_objects(folder):
+def _formats_by_task(folder: Folder) -> dict[str, Format]:
+    """Returns the first labelled format of each task that recognises the folder, the likeliest task first."""
+    found: dict[str, Format] = {}
+    for data_format in FORMATS:
+        if data_format.task not in found and data_format.recognises(folder):
+            found[data_format.task] = data_format
+    if found.get(DETECTION) is instance_masks.FORMAT and instance_masks.hold_instance_ids(folder):
         return {DETECTION: found[DETECTION], **found}
     return found
 
 
-def _say_what_is_missing(index: DatasetIndex, folder: Folder) -> None:
-    if foreign := foreign_labels(folder):
+def _report_missing_labels(index: DatasetIndex, folder: Folder) -> None:
+    if unsupported := find_unsupported_labels(folder):
         remedy = f'Export them as {_EXPECTED[DETECTION]}, or as semantic masks.'
-        index.problem(f'The labels are in {foreign[1]}, which is not read', foreign[0], remedy=remedy)
+        index.problem(f'The labels are in {unsupported[1]}, which is not read', unsupported[0], remedy=remedy)
     else:
         index.problem(f'The folder has no {index.task} data.', remedy=f'That needs {_EXPECTED[index.task]}.')
 
@@ -70,24 +70,28 @@ def check_dataset(
         raise InputError(f'There is no data folder at {folder}')
     if task not in (None, *TASKS) or crowds not in CROWDS:
         raise InputError(f'task must be one of {TASKS} and crowds one of {CROWDS}; got {task!r} and {crowds!r}')
-    with _without_collection():
+    with _gc_paused():
         files = Folder(root)
-        layouts = _layouts_by_task(files)
-        is_foreign = task is None and set(layouts) <= {CLASSIFICATION} and foreign_labels(files) is not None
-        is_foreign &= not layouts or not files.with_suffix('.csv')  # a table beside class folders is only a summary
-        task = task or (DETECTION if is_foreign else next(iter(layouts), DISTILLATION))
+        formats = _formats_by_task(files)
+        is_unsupported = (
+            task is None and set(formats) <= {CLASSIFICATION} and find_unsupported_labels(files) is not None
+        )
+        is_unsupported &= not formats or not files.with_suffix('.csv')  # a table beside class folders is only a summary
+        task = task or (DETECTION if is_unsupported else next(iter(formats), DISTILLATION))
         if ignore_label is not None and task != SEGMENTATION:
             raise InputError(f'--ignore-label applies to segmentation masks, and this is {task}')
-        layout = unlabelled.LAYOUT if task == DISTILLATION and files.images else layouts.get(task)
-        index: DatasetIndex[Any] = DatasetIndex(root, task, layout.name if layout else 'unknown')
-        index.other_tasks = {other: each.name for other, each in layouts.items() if other != task and not is_foreign}
-        if layout is None:
-            _say_what_is_missing(index, files)
+        data_format = unlabelled.FORMAT if task == DISTILLATION and files.images else formats.get(task)
+        index: DatasetIndex[Any] = DatasetIndex(root, task, data_format.name if data_format else 'unknown')
+        index.other_tasks = {
+            other: each.name for other, each in formats.items() if other != task and not is_unsupported
+        }
+        if data_format is None:
+            _report_missing_labels(index, files)
             return index
         void = None if ignore_label is None else folded(str(ignore_label))
-        layout.read(index, files, ReadOptions(channels, void, crowds))
+        data_format.read(index, files, ReadOptions(channels, void, crowds))
         if task != DISTILLATION and not index.problems:
-            settle_validation(index, files.pictures)
+            ensure_validation_split(index, files.image_infos)
     index.splits = {name: records for name, records in index.splits.items() if records}
     if not index.splits.get(TRAIN) and not index.problems:
         index.problem('The folder has no training images.')

@@ -1,18 +1,18 @@
-"""Problems and notes, grouped by kind."""
+"""The problems and notes of a check, grouped by kind."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-_EXAMPLES = 3
-_LONGEST_DETAIL = 160
+_MAX_EXAMPLES = 3
+_MAX_DETAIL_LENGTH = 160
 
 
 class Defect(ValueError):
     """Something is wrong with one object or one file. `what` and `remedy` are the same for all of its kind."""
 
     def __init__(self, what: str, detail: object = '', remedy: str = '') -> None:
-        super().__init__(what, str(detail)[:_LONGEST_DETAIL], remedy)
+        super().__init__(what, str(detail)[:_MAX_DETAIL_LENGTH], remedy)
         self.what, self.detail, self.remedy = self.args
 
     def __str__(self) -> str:
@@ -21,7 +21,7 @@ class Defect(ValueError):
 
 @dataclass
 class Finding:
-    """One kind of problem or note, with how often it was seen and the first few places."""
+    """One kind of problem or note, with how often it was seen and the first few examples."""
 
     what: str
     remedy: str = ''
@@ -36,11 +36,11 @@ class Finding:
 
 
 class Findings(dict):
-    """`Finding`s by their kind, in the order in which the kinds were met."""
+    """A mapping from each kind to its `Finding`, in the order in which the kinds were met."""
 
-    def add(self, what: str, place: str = '', detail: object = '', remedy: str = '') -> None:
-        """Counts one more of the kind `what`."""
+    def add(self, what: str, location: str = '', detail: object = '', remedy: str = '') -> None:
+        """Counts one more finding of the kind `what`. `location` names the file that it is in."""
         finding = self.setdefault(what, Finding(what, remedy))
         finding.count += 1
-        if place and len(finding.examples) < _EXAMPLES:
-            finding.examples.append(f'{place}, {str(detail)[:_LONGEST_DETAIL]}' if detail != '' else place)
+        if location and len(finding.examples) < _MAX_EXAMPLES:
+            finding.examples.append(f'{location}, {str(detail)[:_MAX_DETAIL_LENGTH]}' if detail != '' else location)

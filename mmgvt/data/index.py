@@ -1,4 +1,4 @@
-"""What a check finds in a data folder."""
+"""The result of checking a data folder: its classes, its records by split, and its problems."""
 
 from __future__ import annotations
 
@@ -20,18 +20,20 @@ RecordType = TypeVar('RecordType', bound=Record)
 
 @dataclass
 class DatasetIndex(Generic[RecordType]):
-    """A folder's records by split. They are sound only if there are no `problems`."""
+    """A folder's records by split. They are safe to train on only if there are no `problems`."""
 
     root: Path
     task: str = ''
-    layout: str = ''
+    format: str = ''
     classes: list[str] = field(default_factory=list)
     splits: dict[str, list[RecordType]] = field(default_factory=dict)
-    other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, each with its layout
+    other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, with their formats
     channels: int = 3
     is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
     has_masks: bool = False  # detection
-    category_ids: dict[str, dict[str, object]] = field(default_factory=dict)  # detection: by split, each name's own id
+    category_ids: dict[str, dict[str, object]] = field(
+        default_factory=dict
+    )  # detection: by split, each class's COCO id
     labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
     is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
@@ -41,23 +43,23 @@ class DatasetIndex(Generic[RecordType]):
 
     @property
     def problems(self) -> list[str]:
-        """One line for each kind of thing that would make a run wrong."""
+        """The faults that would make a run wrong, with one line for each kind."""
         return [printable(str(problem)) for problem in self._problems.values()]
 
     @property
     def notes(self) -> list[str]:
-        """One line for each kind of thing that was mended, left out or changed."""
+        """What was mended, left out or changed, with one line for each kind."""
         return [printable(str(note)) for note in self._notes.values()]
 
     def problem(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
-        """Records something that would make a run wrong. `what` is its kind, so it names no file."""
+        """Records a fault that would make a run wrong. `what` names its kind, and no file."""
         if file in self.test_files:
             self.is_test_damaged = True
             self.note(f'In the test split: {what}', file, detail, remedy)
         else:
             self._problems.add(what, self.relative(file) if file else '', detail, remedy)
 
-    def refuse(self, defect: Defect, file: Path) -> None:
+    def add_defect(self, defect: Defect, file: Path) -> None:
         """Records a file's defect as a problem."""
         self.problem(defect.what, file, defect.detail, defect.remedy)
 
@@ -70,8 +72,8 @@ class DatasetIndex(Generic[RecordType]):
         if unseen := [name for name, count in self.counts(TRAIN).items() if not count]:
             self.note(f'{len(unseen)} classes {reason}, and cannot be learned: {unseen[:8]}')
 
-    def tolerate(self, dropped: Findings, total: int, things: str) -> None:
-        """A few of `total` things may be dropped with a note. More than a few mean that the data is misread."""
+    def add_dropped(self, dropped: Findings, total: int, things: str) -> None:
+        """Records what was `dropped` out of `total`: a note for a few, and a problem for more, which are misread."""
         count = sum(finding.count for finding in dropped.values())
         is_few = count <= max(_FEW, _FEW_SHARE * total) and 2 * count < total
         for finding in dropped.values():
@@ -79,11 +81,11 @@ class DatasetIndex(Generic[RecordType]):
             (self._notes if is_few else self._problems)[finding.what] = finding
 
     def relative(self, path: Path) -> str:
-        """A file's path from the data folder, with forward slashes."""
+        """Returns a file's path from the data folder, with forward slashes."""
         return (path.relative_to(self.root) if path.is_absolute() else path).as_posix()
 
     def counts(self, split: str) -> dict[str, int]:
-        """For each class, its usable objects; or for masks and class folders, the images that show it."""
+        """Counts each class's usable objects; or for masks and class folders, the images that show it."""
         seen = Counter(label for record in self.splits.get(split, []) for label in record.usable_labels())
         return {name: seen[label] for label, name in enumerate(self.classes)}
 
@@ -91,11 +93,11 @@ class DatasetIndex(Generic[RecordType]):
         return [*SPLITS, *([TEST] if self.splits.get(TEST) else [])]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `mmgvt check --json` prints."""
+        """Returns what `mmgvt check --json` prints."""
         sizes = {name: len(self.splits.get(name, [])) for name in self._shown_splits()}
         return dict(
             task=self.task,
-            layout=self.layout,
+            layout=self.format,
             other_tasks=self.other_tasks,
             classes=self.classes,
             channels=self.channels,
@@ -112,11 +114,11 @@ class DatasetIndex(Generic[RecordType]):
         return lines + (['  ... --json lists every class'] if len(self.classes) > _ROWS_SHOWN else [])
 
     def report(self) -> str:
-        """What `mmgvt check` prints."""
+        """Returns what `mmgvt check` prints."""
         sizes = ', '.join(f'{len(self.splits.get(split, []))} {split}' for split in self._shown_splits())
         names = ', '.join(self.classes[:_CLASSES_SHOWN]) + (', ...' if len(self.classes) > _CLASSES_SHOWN else '')
         lines = [
-            f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); format: {self.layout}',
+            f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); format: {self.format}',
             *(f'It also serves {task} ({name}): the config decides.' for task, name in self.other_tasks.items()),
             *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
             *(f'NOTE {note}' for note in self.notes),

@@ -1,4 +1,4 @@
-"""What a layout reads: one typed record for each image. Labels are places in the inventory's `classes`."""
+"""The records that a format reads, one for each image. A label is an index into `DatasetIndex.classes`."""
 
 from __future__ import annotations
 
@@ -28,11 +28,11 @@ class Record:
     image: Path
 
     def usable_labels(self) -> Iterable[int]:
-        """The class of each thing in it that can be learned."""
+        """Returns the class of each thing in the image that can be learned."""
         return ()
 
     def relabelled(self, labels: Sequence[int]) -> Record:
-        """The same, with class i as class `labels[i]`."""
+        """Returns a copy in which class i is class `labels[i]`. Objects whose new class is negative are left out."""
         return self
 
 
@@ -43,28 +43,24 @@ class ClassifiedImage(Record):
     label: int
 
     def usable_labels(self) -> Iterable[int]:
-        """Its own class."""
         return (self.label,)
 
     def relabelled(self, labels: Sequence[int]) -> Record:
-        """The same, with class i as class `labels[i]`."""
         return replace(self, label=labels[self.label])
 
 
 @dataclass
 class MaskedImage(Record):
-    """An image, the file that holds its pixels' labels, and the classes among those."""
+    """An image, the file of its semantic mask, and the classes that the mask shows."""
 
     mask: Path
-    shown: Sequence[int] = ()
+    class_ids: Sequence[int] = ()
 
     def usable_labels(self) -> Iterable[int]:
-        """Each class once."""
-        return self.shown
+        return self.class_ids
 
     def relabelled(self, labels: Sequence[int]) -> Record:
-        """The same, with class i as class `labels[i]`."""
-        return replace(self, shown=[labels[label] for label in self.shown])
+        return replace(self, class_ids=[labels[label] for label in self.class_ids])
 
 
 class Instance(NamedTuple):
@@ -86,10 +82,8 @@ class AnnotatedImage(Record):
     own_id: object = field(default=None, compare=False)  # in the user's COCO file
 
     def usable_labels(self) -> Iterable[int]:
-        """Of the objects that are no crowds."""
         return (instance.label for instance in self.instances if not instance.crowd)
 
     def relabelled(self, labels: Sequence[int]) -> Record:
-        """The same, with class i as class `labels[i]`. Objects whose new class is negative are left out."""
         instances = (each._replace(label=labels[each.label]) for each in self.instances)
         return replace(self, instances=[each for each in instances if each.label >= 0])

@@ -1,4 +1,4 @@
-"""Generated pictures of coloured shapes, in COCO's layout and in ADE20K's."""
+"""Generated images of coloured shapes, in COCO's format and in ADE20K's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _COLOURS = ((215, 70, 60), (70, 190, 80), (70, 100, 220))
 
 
 def _scene(random: np.random.Generator, side: int) -> tuple[Image.Image, Image.Image, list[dict[str, object]]]:
-    """One to three shapes, each in its own quarter. In the label map 0 is void, 1 background and 2 a disc."""
+    """Draws one to three shapes, each in a quarter. In the label map, 0 is void, 1 background and 2 a disc."""
     backdrop = Image.fromarray(random.integers(70, 170, (4, 4, 3), np.uint8)).resize((side, side))
     labels, objects = Image.new('L', (side, side), 1), []
     for quarter in random.permutation(4)[: random.integers(1, 4)].tolist():
@@ -32,7 +32,7 @@ def _scene(random: np.random.Generator, side: int) -> tuple[Image.Image, Image.I
 
 
 def generate(root: Path, train: int, val: int, side: int = 128) -> tuple[Path, Path]:
-    """Returns the COCO-style folder and the ADE20K-style one."""
+    """Writes `train` and `val` images in both formats, and returns the COCO folder and the ADE20K folder."""
     coco, ade = root / 'coco', root / 'ade'
     random = np.random.default_rng(0)
     for coco_split, ade_split, count in ('train2017', 'training', train), ('val2017', 'validation', val):
@@ -42,10 +42,10 @@ def generate(root: Path, train: int, val: int, side: int = 128) -> tuple[Path, P
         images: list[dict] = []
         annotations: list[dict] = []
         for number in range(1, count + 1):
-            picture, labels, objects = _scene(random, side)
+            image, labels, objects = _scene(random, side)
             name = f'{ade_split}_{number:04}'
             for folder in folders[:2]:
-                picture.save(folder / f'{name}.jpg', quality=95)
+                image.save(folder / f'{name}.jpg', quality=95)
             labels.save(folders[2] / f'{name}.png')
             images.append(dict(id=number, file_name=f'{name}.jpg', width=side, height=side))
             annotations += [dict(entry, id=10 * number + i, image_id=number) for i, entry in enumerate(objects)]

@@ -6,33 +6,33 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ..errors import InputError
-from .formats import LAYOUTS, class_folders, yolo
-from .formats.base import DISTILLATION, Layout, ReadOptions
+from .formats import FORMATS, class_folders, yolo
+from .formats.base import DISTILLATION, Format, ReadOptions
 from .formats.coco_files import held_out_images
 from .index import SPLITS, DatasetIndex
 from .io.folder import Folder
 from .io.names import TEST, TRAIN, VAL, words
 from .records import Record
-from .splits.declared import listed_splits, with_unnamed_settled
-from .splits.holdout import settle_validation
+from .splits.declared import assign_unknown_splits, listed_splits
+from .splits.holdout import ensure_validation_split
 from .validate.images import check_images
 
-MOST_SCORED = 1000
+MAX_SCORED = 1000
 _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the training split
 
 
 def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
-    """What every layout's names, lists and files say. It opens no image."""
+    """Returns each image's split, as the names, lists and label files of any format say. It opens no image."""
     listed = {**listed_splits(folder, index), **listed_splits(folder, index, 'Segmentation')}
     listed.update({**yolo.described_splits(folder, index), **held_out_images(folder, index)})
-    by_class = class_folders.split_by_name(folder) if class_folders.LAYOUT.recognises(folder) else None
+    by_class = class_folders.split_by_name(folder) if class_folders.FORMAT.recognises(folder) else None
     has_folders = any((by_class[x] if by_class else folder.split_of(x)) == TRAIN for x in folder.photos)
     named = {}
-    for image in class_folders.readable(folder.photos, index):
+    for image in class_folders.readable_images(folder.photos, index):
         split = listed.get(image) or (by_class[image] if by_class else folder.split_of(image))
         is_extra = not has_folders or any(_MORE_TO_TRAIN_ON & set(words(name)) for name in image.parts[:-1])
         named[image] = TRAIN if split is None and is_extra else split
-    splits = with_unnamed_settled(named, index)
+    splits = assign_unknown_splits(named, index)
     for count, what in ((len(folder.images) - len(folder.photos), 'masks'), (len(index.test_files), 'test images')):
         if count:
             index.note(f'{count} {what} are left out.')
@@ -40,44 +40,47 @@ def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
 
 
 def _held_out_by_labels(folder: Folder) -> set[Path]:
-    """What `--data` holds out. To leave each class something, it may choose otherwise than the lots alone would."""
+    """Returns the images that `--data` would hold out. It keeps an image of each class, so hashes do not tell."""
     held_out: set[Path] = set()
-    for layout in {layout.task: layout for layout in reversed(LAYOUTS) if layout.recognises(folder)}.values():
+    for data_format in {
+        data_format.task: data_format for data_format in reversed(FORMATS) if data_format.recognises(folder)
+    }.values():
         labelled: DatasetIndex[Any] = DatasetIndex(folder.root)
-        layout.read(labelled, folder, ReadOptions(ignore_label='none'))
-        settle_validation(labelled, folder.pictures)
+        data_format.read(labelled, folder, ReadOptions(ignore_label='none'))
+        ensure_validation_split(labelled, folder.image_infos)
         held_out.update(record.image for record in labelled.splits[VAL])
     return held_out
 
 
-def _fill(index: DatasetIndex[Record], folder: Folder, splits: dict[Path, str]) -> None:
-    """Reads every image that is not of the test split."""
+def _fill_splits(index: DatasetIndex[Record], folder: Folder, splits: dict[Path, str]) -> None:
+    """Reads every image that is not of the test split, and sets the index's training and validation splits."""
     used = check_images((image for image, split in splits.items() if split != TEST), folder, index, 3)
     index.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
     is_given = bool(index.splits[VAL])
-    settle_validation(index, folder.pictures)
+    ensure_validation_split(index, folder.image_infos)
     if not is_given and (more := _held_out_by_labels(folder)):
         index.splits[VAL] += [record for record in index.splits[TRAIN] if record.image in more]
         index.splits[TRAIN] = [record for record in index.splits[TRAIN] if record.image not in more]
-        settle_validation(index, folder.pictures)  # their copies go too
+        ensure_validation_split(index, folder.image_infos)  # their copies go too
     index.splits[VAL] = scored_part(index.splits[VAL])
 
 
 def scored_part(held_out: list[Any]) -> list[Any]:
-    """The validation images that pretraining scores itself on."""
-    return held_out[:: max(1, -(-len(held_out) // MOST_SCORED))]
+    """Returns the validation images that pretraining scores itself on: at most 1,000, evenly spaced."""
+    return held_out[:: max(1, -(-len(held_out) // MAX_SCORED))]
 
 
 def _read(index: DatasetIndex[Record], folder: Folder, options: ReadOptions) -> None:
-    _fill(index, folder, _given_splits(folder, index))
+    _fill_splits(index, folder, _given_splits(folder, index))
     if not index.is_rgb:
         index.problem('A teacher takes 8-bit colour or grey images, and these are not.')
 
 
 def list_images(root: str | Path, holdout: Callable[[list[Path]], set[Path]] | None = None) -> dict[str, list[Path]]:
-    """The training and the validation images below a folder. If it has a validation split, no image is opened.
+    """Returns the training and the validation images below a folder.
 
-    If it has none, `holdout` may choose the validation images in place of the usual rule.
+    If the folder has a validation split, no image is opened. If it has none, `holdout` may choose the validation
+    images from the training images, instead of the usual rule.
     """
     index: DatasetIndex[Record] = DatasetIndex(Path(root).expanduser().absolute())
     if not index.root.is_dir():
@@ -89,11 +92,11 @@ def list_images(root: str | Path, holdout: Callable[[list[Path]], set[Path]] | N
         chosen = holdout(train)
         train, val = [image for image in train if image not in chosen], [image for image in train if image in chosen]
     elif train and not val:
-        _fill(index, folder, splits)
+        _fill_splits(index, folder, splits)
         train, val = ([record.image for record in index.splits[name]] for name in SPLITS)
     if index.problems or not train:
         raise InputError('\n'.join(index.problems) or f'{root} has no training images')
     return {TRAIN: train, VAL: val}
 
 
-LAYOUT = Layout('unlabelled images', DISTILLATION, lambda folder: bool(folder.images), _read)
+FORMAT = Format('unlabelled images', DISTILLATION, lambda folder: bool(folder.images), _read)

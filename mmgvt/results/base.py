@@ -8,15 +8,19 @@ from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
+from PIL import Image
 
-from ..viz.drawing import Picture, encode_jpeg
+from ..viz.drawing import encode_jpeg
 
-_NOTEBOOK_WIDTHS = (384, 1280)  # the least and the most
+_NOTEBOOK_WIDTHS = (384, 1280)  # the minimum and the maximum
 
 
 @dataclass(eq=False)
 class Result(ABC):
-    """`image` is the file or the (H, W, C) pixels that the model was given, and `classes` has all of its classes."""
+    """A prediction for one image.
+
+    `image` is the file or the (H, W, C) pixels that the model was given, and `classes` names all the model's classes.
+    """
 
     image: Path | np.ndarray = field(repr=False)
     width: int
@@ -24,23 +28,23 @@ class Result(ABC):
     classes: Sequence[str] = field(repr=False)
 
     @abstractmethod
-    def draw(self, width: int | None = None) -> Picture:
-        """A PIL image of the result over its image, at that image's size or at `width`."""
+    def draw(self, width: int | None = None) -> Image.Image:
+        """Draws the result over its image, and returns a PIL image of that image's size or of `width`."""
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """What `mmgvt predict` writes as JSON."""
+        """Returns what `mmgvt predict` writes as JSON."""
 
     @abstractmethod
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
-        """Entries for a COCO results file."""
+        """Returns entries for a COCO results file."""
 
     @abstractmethod
     def to_supervision(self) -> Any:
-        """The same for Roboflow's supervision, which must be installed."""
+        """Returns the result as a type of Roboflow's supervision, which must be installed."""
 
     def jpeg(self, width: int | None = None) -> bytes:
-        """`draw`, as a file's content."""
+        """Returns the drawing as the content of a JPEG file."""
         return encode_jpeg(self.draw(width))
 
     def _repr_jpeg_(self) -> bytes:
@@ -48,5 +52,5 @@ class Result(ABC):
 
 
 def caption(name: str, score: float) -> str:
-    """A label has NaN for its score, and shows none."""
+    """Returns the text for a class and its score. A ground-truth label has NaN for its score, and shows none."""
     return name if np.isnan(score) else f'{name} {score:.2f}'

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from ..viz.drawing import Picture, palette, picture_of, with_title
+from ..viz.drawing import draw_title, palette, to_rgb_image
 from .base import Result, caption
 
 TOP_CLASSES = 5
@@ -15,33 +16,30 @@ TOP_CLASSES = 5
 
 @dataclass(eq=False)
 class ClassificationResult(Result):
-    """The five likeliest classes in order: `class_ids` has their places in `classes`."""
+    """The five likeliest classes, in order. `class_ids` are indices into `classes`."""
 
     class_ids: np.ndarray
     scores: np.ndarray
 
     @property
     def names(self) -> list[str]:
-        """The likeliest classes."""
+        """The names of the likeliest classes."""
         return [self.classes[index] for index in self.class_ids]
 
-    def draw(self, width: int | None = None) -> Picture:
-        """The likeliest class goes in the corner."""
+    def draw(self, width: int | None = None) -> Image.Image:
         colour = palette(len(self.classes))[self.class_ids[0]]
-        return with_title(picture_of(self.image), caption(self.names[0], self.scores[0]), colour, width)
+        return draw_title(to_rgb_image(self.image), caption(self.names[0], self.scores[0]), colour, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """The likeliest classes, with their scores."""
         classes = [dict(name=name, score=score) for name, score in zip(self.names, self.scores.tolist())]
         return dict(width=self.width, height=self.height, classes=classes)
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
-        """One entry for each of the likeliest classes, whose id is its place in `classes`."""
+        """Returns one entry for each of the likeliest classes, with its index in `classes` as its category id."""
         pairs = zip(self.class_ids.tolist(), self.scores.tolist())
         return [dict(image_id=image_id, category_id=index, score=score) for index, score in pairs]
 
     def to_supervision(self) -> Any:
-        """`supervision.Classifications`."""
         from supervision import Classifications
 
         return Classifications(self.class_ids, self.scores)

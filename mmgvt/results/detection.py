@@ -7,21 +7,22 @@ from functools import cached_property
 from typing import Any, Sequence
 
 import numpy as np
+from PIL import Image
 
 from ..data.records import Mask
-from ..data.validate.geometry import pixels_of
-from ..viz.drawing import Mark, Picture, picture_of, with_objects
+from ..data.validate.geometry import decode_mask
+from ..viz.drawing import Mark, draw_objects, to_rgb_image
 from .base import Result, caption
 
 
 @dataclass(eq=False)
 class DetectionResult(Result):
-    """The objects of one image, the surest first.
+    """The objects of one image, the highest score first.
 
     Attributes:
         boxes: (N, 4): left, top, right and bottom, in the image's pixels.
         scores: (N,).
-        class_ids: (N,) places in `classes`.
+        class_ids: (N,) indices into `classes`.
         encoded_masks: Each mask in COCO's RLE; None if the model has no masks.
         category_ids: For each of `classes`, its id in the COCO file that the model was trained on.
     """
@@ -37,7 +38,7 @@ class DetectionResult(Result):
 
     @property
     def names(self) -> list[str]:
-        """Each object's class."""
+        """The name of each object's class."""
         return [self.classes[index] for index in self.class_ids]
 
     @cached_property
@@ -47,20 +48,19 @@ class DetectionResult(Result):
             return None
         masks = np.zeros((len(self), self.height, self.width), bool)
         for mask, encoded in zip(masks, self.encoded_masks):
-            mask[:] = pixels_of(encoded or [], (self.width, self.height))
+            mask[:] = decode_mask(encoded or [], (self.width, self.height))
         return masks
 
     def _objects(self) -> list[tuple[int, float, list[float], Mask | None]]:
         masks = self.encoded_masks or [None] * len(self)
         return list(zip(self.class_ids.tolist(), self.scores.tolist(), self.boxes.tolist(), masks))
 
-    def draw(self, width: int | None = None) -> Picture:
-        """Each object has its own colour, a box, and an outlined mask."""
+    def draw(self, width: int | None = None) -> Image.Image:
         marks = [Mark(box, caption(self.classes[label], score), mask) for label, score, box, mask in self._objects()]
-        return with_objects(picture_of(self.image), marks, width)
+        return draw_objects(to_rgb_image(self.image), marks, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """Each object's class, score and box, and its mask in COCO's RLE."""
+        """Returns each object's class, score and box, and its mask in COCO's RLE."""
         objects = [
             dict(name=self.classes[label], score=score, box_xyxy=box, **(dict(mask=mask) if mask else {}))
             for label, score, box, mask in self._objects()
@@ -68,7 +68,7 @@ class DetectionResult(Result):
         return dict(width=self.width, height=self.height, objects=objects)
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
-        """One entry for each object, with the category ids of the training data."""
+        """Returns one entry for each object, with the category ids of the training data."""
         entries: list[dict[str, Any]] = []
         for label, score, (left, top, right, bottom), mask in self._objects():
             box = [left, top, right - left, bottom - top]
@@ -77,7 +77,7 @@ class DetectionResult(Result):
         return entries
 
     def to_supervision(self) -> Any:
-        """`supervision.Detections`, with the names as its `class_name`."""
+        """Returns `supervision.Detections`, with the names as its `class_name`."""
         from supervision import Detections
 
         names = dict(class_name=np.array(self.names, str))

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any, Sequence
 
 import numpy as np
+from PIL import Image
 
-from ..data.io.images import COLOUR, unpack
-from ..viz.drawing import Picture, picture_of, with_regions
+from ..data.io.images import COLOUR, unpack_colours
+from ..viz.drawing import draw_regions, to_rgb_image
 from .base import Result
 
 
@@ -18,7 +19,7 @@ class SegmentationResult(Result):
     """A class for each pixel.
 
     Attributes:
-        class_ids: (H, W) places in `classes`.
+        class_ids: (H, W) indices into `classes`.
         values: For each of `classes`, its value in the training masks.
         colours: (classes, 3), for drawing.
     """
@@ -29,28 +30,27 @@ class SegmentationResult(Result):
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """(H, W), in the training masks' own values; or (H, W, 3) if those were colours."""
+        """The label map: (H, W) in the values of the training masks, or (H, W, 3) if those were colours."""
         values = np.array(self.values)
-        table = unpack(values) if values.max() >= COLOUR else values.astype(np.min_scalar_type(values.max()))
+        table = unpack_colours(values) if values.max() >= COLOUR else values.astype(np.min_scalar_type(values.max()))
         return table[self.class_ids]
 
     @property
     def names(self) -> list[str]:
-        """The classes that the image shows."""
+        """The names of the classes that the image shows."""
         return [self.classes[index] for index in np.unique(self.class_ids)]
 
-    def draw(self, width: int | None = None) -> Picture:
-        """Each class has its colour, and the larger ones their name."""
-        return with_regions(picture_of(self.image), self.class_ids, self.classes, self.colours, width)
+    def draw(self, width: int | None = None) -> Image.Image:
+        return draw_regions(to_rgb_image(self.image), self.class_ids, self.classes, self.colours, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """The number of pixels of each class."""
+        """Returns the number of pixels of each class."""
         counts = np.bincount(self.class_ids.ravel()).tolist()
         pixels = {name: count for name, count in zip(self.classes, counts) if count}
         return dict(width=self.width, height=self.height, pixels=pixels)
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
-        """As for COCO's stuff: one mask for each class. Its id is its value in the masks, or for colours its place."""
+        """Returns one mask for each class, as for COCO's stuff. Its id is its mask value, or for colours its index."""
         from pycocotools import mask as rle
 
         entries = []
@@ -62,7 +62,7 @@ class SegmentationResult(Result):
         return entries
 
     def to_supervision(self) -> Any:
-        """`supervision.Detections`, with one mask for each class."""
+        """Returns `supervision.Detections`, with one mask for each class."""
         from supervision import Detections, mask_to_xyxy
 
         shown = np.unique(self.class_ids).astype(int)

@@ -1,1 +1,1 @@
-"""Pictures, videos and the report of a run."""
+"""Drawings, videos and the report of a run."""

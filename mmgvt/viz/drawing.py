@@ -1,4 +1,4 @@
-"""Colours for classes, and objects, regions and captions on pictures."""
+"""Drawing objects, regions and captions on images."""
 
 from __future__ import annotations
 
@@ -14,9 +14,8 @@ from ..data.io import rle
 from ..data.io.images import read_pixels
 from ..data.io.names import printable
 from ..data.records import Mask, Size
-from ..data.validate.geometry import pixels_of
+from ..data.validate.geometry import decode_mask
 
-Picture = Image.Image
 Colour = Tuple[int, ...]
 
 SCORE_THRESHOLD = 0.3
@@ -41,19 +40,19 @@ class Mark(NamedTuple):
 
 
 def palette(count: int) -> list[Colour]:
-    """Hues a golden angle apart, so that neighbours in the list differ most."""
+    """Returns `count` colours whose hues are a golden angle apart, so that neighbours in the list differ most."""
     colours = (colorsys.hsv_to_rgb(index * _GOLDEN_ANGLE % 1, 0.85, 1 - 0.25 * (index % 3)) for index in range(count))
     return [tuple(round(255 * part) for part in colour) for colour in colours]
 
 
 def class_colours(meta: Mapping[str, Sequence]) -> np.ndarray:
-    """(classes, 3): the dataset's own palette, if it has a whole one."""
+    """Returns (classes, 3) bytes: the dataset's palette if it covers every class, and otherwise `palette`."""
     colours, count = meta.get('palette'), len(meta['classes'])
     return np.array(colours if isinstance(colours, list) and len(colours) >= count else palette(count), np.uint8)
 
 
-def picture_of(image: Path | np.ndarray) -> Picture:
-    """A colour picture of a file or of (H, W, C) pixels, of any depth and any number of channels."""
+def to_rgb_image(image: Path | np.ndarray) -> Image.Image:
+    """Converts a file or (H, W, C) pixels, of any depth and any number of channels, to an 8-bit RGB image."""
     pixels = read_pixels(image) if isinstance(image, Path) else image
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
@@ -63,7 +62,7 @@ def picture_of(image: Path | np.ndarray) -> Picture:
     return Image.fromarray(np.array(pixels, np.uint8, order='C'))
 
 
-def encode_jpeg(image: Picture) -> bytes:
+def encode_jpeg(image: Image.Image) -> bytes:
     """Returns the content of a JPEG file. An image that is too long for that format is shrunk."""
     if max(image.size) > _MAX_JPEG_SIDE:
         image = image.reduce(max(image.size) // _MAX_JPEG_SIDE + 1)
@@ -72,31 +71,31 @@ def encode_jpeg(image: Picture) -> bytes:
     return file.getvalue()
 
 
-def _resized(picture: Picture, width: int | None) -> Picture:
+def _resized(canvas: Image.Image, width: int | None) -> Image.Image:
     if width is None:
-        return picture.copy()
-    return picture.resize((width, max(1, round(picture.height * width / picture.width))))
+        return canvas.copy()
+    return canvas.resize((width, max(1, round(canvas.height * width / canvas.width))))
 
 
-def _write(picture: Picture, text: str, left: float, bottom: float, colour: Colour) -> None:
-    """On a tag of `colour`, moved inside the picture if need be."""
-    text, draw = printable(str(text))[:_MAX_CAPTION_LENGTH], ImageDraw.Draw(picture)
+def _draw_caption(canvas: Image.Image, text: str, left: float, bottom: float, colour: Colour) -> None:
+    """Writes text on a tag of `colour`, which is moved inside the image if need be."""
+    text, draw = printable(str(text))[:_MAX_CAPTION_LENGTH], ImageDraw.Draw(canvas)
     if isinstance(draw.getfont(), ImageFont.ImageFont):  # the bitmap font of a Pillow without FreeType, or before 10.1
         text = text.encode('latin-1', 'backslashreplace').decode('latin-1')
     _, _, width, height = draw.textbbox((0, 0), f'{text}g')
     tag = Image.new('RGB', (int(width) - 2, int(height) + 1), colour)
     ImageDraw.Draw(tag).text((2, 0), text, 'black' if np.dot(colour, _LUMA) > _LIGHT else 'white')
-    zoom = 1 + max(picture.size) // _PIXELS_PER_TEXT_ZOOM
+    zoom = 1 + max(canvas.size) // _PIXELS_PER_TEXT_ZOOM
     tag = tag.resize((tag.width * zoom, tag.height * zoom))
-    picture.paste(
-        tag, (max(0, min(int(left), picture.width - tag.width)), max(0, min(int(bottom), picture.height) - tag.height))
+    canvas.paste(
+        tag, (max(0, min(int(left), canvas.width - tag.width)), max(0, min(int(bottom), canvas.height) - tag.height))
     )
 
 
-def _cut_out(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
-    """The columns that a mask may cover, and where they begin. Hundreds of whole masks would be slow to decode."""
+def _decode_cropped(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
+    """Decodes only the part of an RLE mask inside its box, and returns it with its corner. Whole masks are slow."""
     if not isinstance(mask, dict):
-        return pixels_of(mask, size), 0, 0
+        return decode_mask(mask, size), 0, 0
     runs = rle.runs_of(mask['counts'], size[0] * size[1])
     left, top, width, height = map(int, rle.box_of_runs(runs, size[1]))
     lengths = np.diff(np.clip(runs.cumsum() - left * size[1], 0, width * size[1]), prepend=0)
@@ -104,9 +103,9 @@ def _cut_out(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
     return columns.T[top : top + height], left, top
 
 
-def _paint_mask(picture: Picture, mask: Mask, size: Size, colour: Colour, line: int) -> None:
-    """A tint, with a solid outline."""
-    (patch, left, top), zoom = _cut_out(mask, size), picture.width / size[0]
+def _draw_mask(canvas: Image.Image, mask: Mask, size: Size, colour: Colour, line: int) -> None:
+    """Tints a mask, and gives it a solid outline."""
+    (patch, left, top), zoom = _decode_cropped(mask, size), canvas.width / size[0]
     if not patch.any():
         return
     stencil = Image.fromarray(patch.astype(np.uint8) * 255)
@@ -115,53 +114,53 @@ def _paint_mask(picture: Picture, mask: Mask, size: Size, colour: Colour, line: 
     stencil = stencil.crop((x - line, y - line, right + line, bottom + line))
     inside, core = np.asarray(stencil) > 127, np.asarray(stencil.filter(ImageFilter.MinFilter(2 * line + 1))) > 127
     opacity = np.where(core, 255 * _OPACITY, 255 * inside).astype(np.uint8)
-    picture.paste(colour, (round(left * zoom) + x - line, round(top * zoom) + y - line), Image.fromarray(opacity))
+    canvas.paste(colour, (round(left * zoom) + x - line, round(top * zoom) + y - line), Image.fromarray(opacity))
 
 
-def with_objects(image: Picture, marks: Sequence[Mark], width: int | None = None) -> Picture:
-    """Each object has a colour of its own, and the first go on top. `width` is the result's, if not the image's."""
-    picture = _resized(image, width)
-    zoom, widest = picture.width / image.width, 1 + min(picture.size) // _PIXELS_PER_LINE_WIDTH
+def draw_objects(image: Image.Image, marks: Sequence[Mark], width: int | None = None) -> Image.Image:
+    """Returns a copy, resized to `width`, with each object in a different colour. The first objects go on top."""
+    canvas = _resized(image, width)
+    zoom, widest = canvas.width / image.width, 1 + min(canvas.size) // _PIXELS_PER_LINE_WIDTH
     marks = [
         mark._replace(box=np.clip(mark.box, -_FAR, _FAR).tolist()) for mark in marks if not np.isnan(mark.box).any()
     ]
     # Colours go from left to right, so that neighbours differ and a video's objects mostly keep theirs.
-    places = np.argsort(np.argsort([mark.box[0] + mark.box[2] for mark in marks]))
+    ranks = np.argsort(np.argsort([mark.box[0] + mark.box[2] for mark in marks]))
     colours = palette(len(marks))
-    coloured = [(mark, colours[place]) for mark, place in zip(marks, places)][::-1]
+    coloured = [(mark, colours[rank]) for mark, rank in zip(marks, ranks)][::-1]
     for mark, colour in coloured:
         left, top, right, bottom = (zoom * edge for edge in mark.box)
         line = int(np.clip(min(right - left, bottom - top) // _SIDE_PER_LINE_WIDTH, 1, widest))
         if mark.mask is not None:
-            _paint_mask(picture, mark.mask, image.size, colour, line)
-        ImageDraw.Draw(picture).rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
+            _draw_mask(canvas, mark.mask, image.size, colour, line)
+        ImageDraw.Draw(canvas).rectangle((left, top, max(left, right), max(top, bottom)), outline=colour, width=line)
     for mark, colour in coloured:
-        _write(picture, mark.text, zoom * mark.box[0], zoom * mark.box[1], colour)
-    return picture
+        _draw_caption(canvas, mark.text, zoom * mark.box[0], zoom * mark.box[1], colour)
+    return canvas
 
 
-def with_regions(
-    image: Picture, class_ids: np.ndarray, names: Sequence[str], colours: np.ndarray, width: int | None = None
-) -> Picture:
-    """Tints each pixel by its class, and names the larger classes. An id beyond `names` leaves its pixel alone."""
-    picture = _resized(image, width)
-    rows, columns = (np.arange(new) * old // new for new, old in zip(picture.size[::-1], class_ids.shape))
+def draw_regions(
+    image: Image.Image, class_ids: np.ndarray, names: Sequence[str], colours: np.ndarray, width: int | None = None
+) -> Image.Image:
+    """Returns a copy with each pixel tinted by its class and the larger classes named. Unknown ids stay untinted."""
+    canvas = _resized(image, width)
+    rows, columns = (np.arange(new) * old // new for new, old in zip(canvas.size[::-1], class_ids.shape))
     class_ids = class_ids[rows][:, columns]
     known = class_ids < len(names)
-    tinted = Image.blend(picture, Image.fromarray(colours[np.where(known, class_ids, 0)]), _OPACITY)
-    picture.paste(tinted, mask=Image.fromarray(known))
-    step = max(1, min(picture.size) // _SAMPLED_SIDE)
+    tinted = Image.blend(canvas, Image.fromarray(colours[np.where(known, class_ids, 0)]), _OPACITY)
+    canvas.paste(tinted, mask=Image.fromarray(known))
+    step = max(1, min(canvas.size) // _SAMPLED_SIDE)
     sampled = class_ids[::step, ::step]
     for label, count in zip(*np.unique(sampled, return_counts=True)):
         if label < len(names) and count >= _SMALLEST_NAMED_SHARE * sampled.size:
             points = np.argwhere(sampled == label)
             y, x = step * points[np.square(points - np.median(points, 0)).sum(1).argmin()]
-            _write(picture, names[label], x, y, tuple(colours[label].tolist()))
-    return picture
+            _draw_caption(canvas, names[label], x, y, tuple(colours[label].tolist()))
+    return canvas
 
 
-def with_title(image: Picture, text: str, colour: Colour, width: int | None = None) -> Picture:
-    """The text goes in the corner."""
-    picture = _resized(image, width)
-    _write(picture, text, 0, 0, colour)
-    return picture
+def draw_title(image: Image.Image, text: str, colour: Colour, width: int | None = None) -> Image.Image:
+    """Returns a copy with the text in its top left corner."""
+    canvas = _resized(image, width)
+    _draw_caption(canvas, text, 0, 0, colour)
+    return canvas

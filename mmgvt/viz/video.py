@@ -17,7 +17,7 @@ _USUAL_RATE = 25.0
 
 
 def is_video(path: Path) -> bool:
-    """By its name."""
+    """Returns whether a file has the suffix of a video."""
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
@@ -33,7 +33,7 @@ def _opencv_path(path: Path) -> Iterator[str]:
 
 
 class Video:
-    """Iterating gives its frames once, as RGB arrays. `frames` is the header's count, which may be an estimate."""
+    """A video file, which yields its frames once as RGB arrays. `frames` is the header's count, often an estimate."""
 
     def __init__(self, path: Path) -> None:
         import cv2

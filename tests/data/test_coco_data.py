@@ -37,10 +37,10 @@ def result(folder):
     indices = list(Detection().index(dataset_index).values())
     for index in indices:  # which keeps the user's ids
         for key, field in ('categories', 'category_id'), ('images', 'image_id'):
-            places = {entry['id']: place for place, entry in enumerate(index[key], 1)}
+            positions = {entry['id']: position for position, entry in enumerate(index[key], 1)}
             for entries, name in (index[key], 'id'), (index['annotations'], field):
                 for entry in entries:
-                    entry[name] = places[entry[name]]
+                    entry[name] = positions[entry[name]]
     return indices
 
 

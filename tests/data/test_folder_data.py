@@ -20,10 +20,10 @@ def pairs(root, values, image='images/{}/{}.jpg', mask='masks/{}/{}.png', mode='
     if mode == 'P':
         labels.putpalette(list(range(255, -1, -1)) * 3)
     for split, name in ('train', 'a'), ('train', 'b é'), ('val', 'a'):
-        for template, picture in (image, Image.new('RGB', labels.size)), (mask, labels.convert(mode)):
+        for template, pil_image in (image, Image.new('RGB', labels.size)), (mask, labels.convert(mode)):
             path = root / template.format(split, name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            picture.save(path)
+            pil_image.save(path)
     return root
 
 
@@ -35,7 +35,7 @@ def as_trained(root, ignore=None):
 
 
 @pytest.mark.parametrize(
-    'layout',
+    'naming',
     [
         {},
         dict(mode='P'),
@@ -47,8 +47,8 @@ def as_trained(root, ignore=None):
     ],
     ids=str,
 )
-def test_usual_layouts(tmp_path, layout):
-    assert as_trained(pairs(tmp_path, [0, 1, 2, 255], **layout)) == [0, 1, 2, 255]
+def test_usual_names_of_masks(tmp_path, naming):
+    assert as_trained(pairs(tmp_path, [0, 1, 2, 255], **naming)) == [0, 1, 2, 255]
 
 
 @pytest.mark.parametrize(

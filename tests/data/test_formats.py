@@ -1,4 +1,4 @@
-"""One random data set gives the same labels in every layout that can hold it."""
+"""One random data set gives the same labels in every format that can hold it."""
 
 import json
 import tempfile
@@ -44,29 +44,29 @@ def pairs(index, scenes):
 @pytest.mark.parametrize('writer', [*BOXES, *INSTANCES], ids=named)
 @settings(max_examples=6)
 @given(st.integers(0, 1000), NAMES)
-def test_every_layout_gives_the_same_objects(writer, seed, names):
+def test_every_format_gives_the_same_objects(writer, seed, names):
     with tempfile.TemporaryDirectory() as root:
         scenes, names = written(writer, root, seed, names)
         index = check_dataset(root, 'detection')
-        assert (index.problems, index.layout) == ([], {**BOXES, **INSTANCES}[writer])
+        assert (index.problems, index.format) == ([], {**BOXES, **INSTANCES}[writer])
         assert (index.classes, index.has_masks) == (names, writer in INSTANCES)
         for record, scene in pairs(index, scenes):
             found = sorted(record.instances, key=lambda each: tuple(each.box))
             wanted = sorted(scene.things, key=lambda thing: thing.box)
             assert [(names[each.label], tuple(each.box), each.crowd) for each in found] == [(*x, False) for x in wanted]
             for each, thing in zip(found, wanted) if writer in INSTANCES else ():
-                assert np.array_equal(exports.pixels_of(each.mask, scene.size), thing.pixels(scene.size))
+                assert np.array_equal(exports.decode_mask(each.mask, scene.size), thing.pixels(scene.size))
         assert list_images(root) == {split: [r.image for r in index.splits[split]] for split in ('train', 'val')}
 
 
 @pytest.mark.parametrize('writer', SEMANTIC, ids=named)
 @settings(max_examples=6)
 @given(st.integers(0, 1000), NAMES)
-def test_every_layout_gives_the_same_label_maps(writer, seed, names):
+def test_every_format_gives_the_same_label_maps(writer, seed, names):
     with tempfile.TemporaryDirectory() as root:
         scenes, names = written(writer, root, seed, names)
         index, is_city = check_dataset(root), writer is exports.cityscapes
-        assert (index.problems, index.task, index.layout) == ([], 'segmentation', SEMANTIC[writer])
+        assert (index.problems, index.task, index.format) == ([], 'segmentation', SEMANTIC[writer])
         assert len(index.classes) == 19 if is_city else index.classes == ['background', *names]
         for record, scene in pairs(index, scenes):
             wanted = np.array([index.classes.index(x) for x in ('road' if is_city else 'background', *names)])
@@ -87,7 +87,7 @@ def test_every_layout_gives_the_same_label_maps(writer, seed, names):
     ],
     ids=lambda value: getattr(value, '__name__', value),
 )
-def test_each_layout_takes_a_training_step(tmp_path, kind, writer):
+def test_each_format_takes_a_training_step(tmp_path, kind, writer):
     written(writer, tmp_path / 'data', 0, ['cat', 'dog'])
     config, seen = small_config(kind, tmp_path, custom_hooks=[dict(type='At', step=1)]), []
     At.action = lambda runner: seen.append(runner.train_dataloader.dataset[0]['data_samples'])
@@ -134,9 +134,9 @@ def test_show_dir_tints_what_is_labelled_and_is_not_read_as_data(tmp_path, task)
     )
     assert mmgvt('check', tmp_path, *flags) == mmgvt('check', tmp_path, *flags) == 0
     for scene in scenes:
-        picture = np.asarray(Image.open(tmp_path / f'shown/{scene.split}/images/{scene.split}/{scene.name}.png.jpg'))
+        pil_image = np.asarray(Image.open(tmp_path / f'shown/{scene.split}/images/{scene.split}/{scene.name}.png.jpg'))
         is_thing = scene.numbers() > 0
-        assert np.median(picture.max(2)[is_thing]) > 60 > np.median(picture.max(2)[~is_thing])
+        assert np.median(pil_image.max(2)[is_thing]) > 60 > np.median(pil_image.max(2)[~is_thing])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_show_dir_tints_what_is_labelled_and_is_not_read_as_data(tmp_path, task)
 def test_another_format_is_refused_by_name(tmp_path, file, content, name):
     for number in range(3):
         exports.save(tmp_path / f'images/{number}.png', exports.noise(np.random.default_rng(number)))
-    assert check_dataset(tmp_path).layout == 'unlabelled images'
+    assert check_dataset(tmp_path).format == 'unlabelled images'
     exports.save(tmp_path / file, content)
     assert all(name in check_dataset(tmp_path, task).problems[0] for task in (None, 'detection', 'classification'))
 
@@ -172,6 +172,6 @@ def test_a_class_may_be_named_valid(tmp_path):
 
 
 @pytest.mark.parametrize('writer', [exports.voc_boxes, exports.cvat_masks, exports.cityscapes], ids=named)
-def test_no_other_layout_passes_as_classes(tmp_path, writer):
+def test_no_other_format_passes_as_classes(tmp_path, writer):
     written(writer, tmp_path, 0, ['cat', 'dog'])
     assert 'no classification data' in check_dataset(tmp_path, 'classification').problems[0]

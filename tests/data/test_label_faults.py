@@ -162,8 +162,8 @@ def with_masks(root, masks, suffix='png'):
 def discs(*values):
     for number in range(4):
         mask = Image.new('L', (192, 128))
-        for place, value in enumerate(values):
-            ImageDraw.Draw(mask).ellipse([10 + 90 * place, 10, 90 + 90 * place, 90 + 5 * number], value)
+        for position, value in enumerate(values):
+            ImageDraw.Draw(mask).ellipse([10 + 90 * position, 10, 90 + 90 * position, 90 + 5 * number], value)
         yield mask.resize((96, 64), Image.BILINEAR)
 
 
@@ -231,15 +231,15 @@ def test_numbered_objects_are_not_learned_as_classes(tmp_path):
 @given(arrays(bool, st.tuples(st.integers(1, 40), st.integers(1, 40))), st.integers(0, 3), st.integers(0, 3))
 def test_run_lengths_agree_with_pycocotools(patch, left, top):
     pixels = np.pad(patch, ((top, 3 - top), (left, 3 - left)) if top + left else 0)
-    theirs, ours = (
+    expected, encoded = (
         mask_utils.encode(np.asfortranarray(pixels, np.uint8)),
         rle.encode(patch, left, top, pixels.shape[::-1]),
     )
-    assert mask_utils.frPyObjects(ours, *pixels.shape)['counts'] == theirs['counts']
-    assert np.array_equal(rle.decode(dict(theirs, counts=theirs['counts'].decode())), pixels)
+    assert mask_utils.frPyObjects(encoded, *pixels.shape)['counts'] == expected['counts']
+    assert np.array_equal(rle.decode(dict(expected, counts=expected['counts'].decode())), pixels)
     rows, columns = np.nonzero(pixels)
     box = [columns.min(), rows.min(), np.ptp(columns) + 1, np.ptp(rows) + 1] if pixels.any() else [0] * 4
-    assert rle.box_of_runs(np.array(ours['counts']), len(pixels)) == box
+    assert rle.box_of_runs(np.array(encoded['counts']), len(pixels)) == box
 
 
 @pytest.mark.parametrize(

@@ -104,11 +104,11 @@ def test_pretraining_never_takes_an_image_that_a_validation_file_may_mean(tmp_pa
 
 
 COPIES = dict(
-    same=lambda picture: picture,
-    smaller=lambda picture: picture.resize((72, 48)),
-    flipped=lambda picture: picture.transpose(Image.FLIP_LEFT_RIGHT),
-    turned=lambda picture: picture.transpose(Image.ROTATE_90),
-    darker=lambda picture: picture.point(lambda value: value * 0.8).filter(ImageFilter.SMOOTH),
+    same=lambda pil_image: pil_image,
+    smaller=lambda pil_image: pil_image.resize((72, 48)),
+    flipped=lambda pil_image: pil_image.transpose(Image.FLIP_LEFT_RIGHT),
+    turned=lambda pil_image: pil_image.transpose(Image.ROTATE_90),
+    darker=lambda pil_image: pil_image.point(lambda value: value * 0.8).filter(ImageFilter.SMOOTH),
 )
 
 

@@ -22,7 +22,7 @@ def paths(index):
     return {split: {record.image for record in records} for split, records in index.splits.items() if split != 'test'}
 
 
-def picture(path, mode='RGB'):
+def save_image(path, mode='RGB'):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new(mode, (40, 36)).save(path, 'JPEG' if mode == 'CMYK' else 'PNG')
 
@@ -39,8 +39,8 @@ def test_labelled_folders_are_split_as_fine_tuning_splits_them(shapes, tmp_path)
 
 def test_splits_that_share_a_folder_are_told_apart_by_their_annotation_files(tmp_path):
     for name in 'abcd':
-        picture(tmp_path / 'images' / f'{name}.PNG')
-    picture(tmp_path / 'Test' / 'e.png')
+        save_image(tmp_path / 'images' / f'{name}.PNG')
+    save_image(tmp_path / 'Test' / 'e.png')
     for file, name in ('Valid.JSON', 'Images\\B.png'), ('image_info_test.json', 'c.PNG'):
         (tmp_path / file).write_text(json.dumps(dict(images=[dict(file_name=name)])), encoding='utf-8-sig')
     index = check_dataset(tmp_path, 'distillation')
@@ -55,7 +55,7 @@ def test_splits_that_share_a_folder_are_told_apart_by_their_annotation_files(tmp
 def test_no_image_is_both_trained_on_and_scored(tmp_path_factory, folders):
     root = tmp_path_factory.mktemp('set')
     for index, folder in enumerate(['train', 'train', 'test', *folders]):
-        picture(root / folder / f'{index}.jpg')
+        save_image(root / folder / f'{index}.jpg')
     train, val = ({path.relative_to(root) for path in found} for found in list_images(root).values())
     assert val and not train & val and {path.parts[0] for path in train} == {'train'}
     assert len(train | val) == 2 + folders.count('train') + folders.count('val2017')
@@ -67,14 +67,14 @@ def test_at_most_a_thousand_images_are_scored():
 
 def test_a_dataset_of_format_1_keeps_its_hold_out(tmp_path):
     for index in range(20):
-        picture(tmp_path / f'{index}.jpg')
+        save_image(tmp_path / f'{index}.jpg')
     held_out = UnlabelledImages(data_root=str(tmp_path), test_mode=True, holdout='format_1_holdout')
     assert [Path(row['img_path']).name for row in held_out] == FORMAT_1_HELD_OUT
 
 
 def test_any_8_bit_image_is_read_as_colour_and_other_files_are_named(tmp_path):
     for mode in 'L', 'LA', 'P', 'RGBA', 'CMYK':
-        picture(tmp_path / f'mixed/{mode}.jpg', mode)
+        save_image(tmp_path / f'mixed/{mode}.jpg', mode)
         assert LoadSquareCrop(32, True)(dict(img_path=tmp_path / f'mixed/{mode}.jpg'))['inputs'].shape == (3, 32, 32)
     assert not check_dataset(tmp_path / 'mixed', 'distillation').problems
     (tmp_path / 'mixed/cut.png').write_bytes(b'\x89PNG')

@@ -1,4 +1,4 @@
-"""report.html, its figures and its pictures."""
+"""report.html, its figures and its drawings."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from pycocotools.cocoeval import COCOeval
 from toolbox import mmgvt, small_config
 
 from mmgvt.utils import files
-from mmgvt.viz.drawing import Mark, with_objects
+from mmgvt.viz.drawing import Mark, draw_objects
 from mmgvt.viz.report.accumulators import Matches
 from mmgvt.viz.report.gallery import Example, Gallery
 from mmgvt.viz.report.history import History, Validation
@@ -45,8 +45,8 @@ def test_each_task_gets_a_whole_offline_page(trained, kind, title):
     assert len(page.sources) >= 6 and all(source.startswith('data:image/jpeg') for source in page.sources)
     history = json.loads((run / 'history.json').read_text())
     if kind == 'segmentor':
-        ours = np.mean([row[2] for row in history['details']['rows']])
-        assert ours == pytest.approx(history['validations'][-1][1]['mIoU'], abs=0.01)
+        reported = np.mean([row[2] for row in history['details']['rows']])
+        assert reported == pytest.approx(history['validations'][-1][1]['mIoU'], abs=0.01)
 
 
 @pytest.mark.integration
@@ -80,8 +80,8 @@ def test_ap50_is_pycocotools(seed):
     evaluation = COCOeval(truth, truth.loadRes(detections), 'bbox')
     evaluation.evaluate(), evaluation.accumulate()
     ranks[0].merge(ranks[1])
-    ours = [row[2] for row in ranks[0].details('ab', {})['rows']]
-    assert ours == pytest.approx(100 * evaluation.eval['precision'][0, :, :, 0, -1].mean(0))
+    reported = [row[2] for row in ranks[0].details('ab', {})['rows']]
+    assert reported == pytest.approx(100 * evaluation.eval['precision'][0, :, :, 0, -1].mean(0))
 
 
 @given(qualities=st.lists(st.floats(0, 1), min_size=8, max_size=40))
@@ -95,7 +95,7 @@ def test_the_gallery_keeps_both_ends(qualities):
 
 def test_objects_of_one_class_differ_in_colour_and_have_an_outline():
     marks = [Mark((x - 5, 25, x + 35, 65), 'a', [[x, 30, x + 30, 30, x + 30, 60, x, 60]]) for x in (10, 60)]
-    pixels = np.asarray(with_objects(Image.new('RGB', (110, 80)), marks)).astype(int)
+    pixels = np.asarray(draw_objects(Image.new('RGB', (110, 80)), marks)).astype(int)
     assert np.abs(pixels[45, 25] - pixels[45, 75]).sum() > 100
     assert pixels[45, 9:12].sum(1).max() > 2 * pixels[45, 25].sum() > 0 == pixels[45, 7].sum()
 

@@ -12,29 +12,31 @@ from ..io.pairing import CLASSES
 from ..io.text import read_lines
 from ..records import MaskedImage
 from ..validate.class_lists import ClassList, find_class_list
-from ..validate.mask_classes import Convention
-from ..validate.semantic import one_mask_each, read_semantic
-from .base import SEGMENTATION, Layout, ReadOptions
+from ..validate.mask_classes import MaskConvention
+from ..validate.semantic import pair_with_masks, read_semantic
+from .base import SEGMENTATION, Format, ReadOptions
 
 CLASS_COUNT = 150
 _TABLE = 'objectinfo150.txt'
-_OWN_NAME = re.compile(r'ade_(train|val)_\d{8}', re.IGNORECASE)
+_OFFICIAL_NAME = re.compile(r'ade_(train|val)_\d{8}', re.IGNORECASE)
 _ROW = re.compile(r'(\d+)\s+[\d.]+\s+\d+\s+\d+\s+(.+)')  # its label, three statistics, and its names
 
 
 def _recognises(folder: Folder) -> bool:
-    images = folder.masks.of.get(CLASSES, {})
-    return bool(images) and (bool(folder.named(_TABLE)) or all(_OWN_NAME.fullmatch(image.stem) for image in images))
+    images = folder.masks.by_image.get(CLASSES, {})
+    return bool(images) and (
+        bool(folder.named(_TABLE)) or all(_OFFICIAL_NAME.fullmatch(image.stem) for image in images)
+    )
 
 
 def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
-    """Each class goes by the first of its names, or by all of them if another has that one too."""
+    """Returns the 150 classes. Each has the first of its names, or all of them if another class has that one too."""
     names = {label: f'label {label}' for label in range(1, CLASS_COUNT + 1)}
     for file in folder.named(_TABLE)[:1]:
         try:
             rows = [row for row in map(_ROW.fullmatch, read_lines(folder.root / file)) if row]
         except Defect as defect:
-            index.refuse(defect, file)
+            index.add_defect(defect, file)
             break
         firsts = [row[2].split(',')[0] for row in rows]
         names = {int(row[1]): row[2] if firsts.count(first) > 1 else first for row, first in zip(rows, firsts)} or names
@@ -42,9 +44,9 @@ def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
 
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
-    pairs = one_mask_each(folder.masks.of[CLASSES], folder.masks.orphans[CLASSES], folder, index)
+    pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
     listed = find_class_list(folder, index) or _classes(folder, index)
-    read_semantic(pairs, folder, index, Convention(listed, options.ignore_label or '0'), options.channels)
+    read_semantic(pairs, folder, index, MaskConvention(listed, options.ignore_label or '0'), options.channels)
 
 
-LAYOUT = Layout('ADE20K', SEGMENTATION, _recognises, _read)
+FORMAT = Format('ADE20K', SEGMENTATION, _recognises, _read)

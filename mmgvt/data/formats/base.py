@@ -1,4 +1,4 @@
-"""What a layout consists of."""
+"""What a data set format consists of."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ class ReadOptions(NamedTuple):
     crowds: str = 'auto'  # what COCO's iscrowd means: one of CROWDS
 
 
-class Layout(NamedTuple):
-    """One way to arrange a data set in a folder. It is recognised only by positive evidence."""
+class Format(NamedTuple):
+    """A way to store a data set in a folder. It `recognises` a folder only by positive evidence."""
 
     name: str
     task: str
     recognises: Callable[[Folder], bool]
-    read: Callable[[DatasetIndex[Any], Folder, ReadOptions], None]  # fills the inventory with its kind of record
+    read: Callable[[DatasetIndex[Any], Folder, ReadOptions], None]  # fills the index with its kind of record

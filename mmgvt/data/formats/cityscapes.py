@@ -10,9 +10,9 @@ from ..io.names import TEST, folded
 from ..io.pairing import CLASSES
 from ..records import MaskedImage
 from ..validate.class_lists import ClassList, find_class_list
-from ..validate.mask_classes import Convention
-from ..validate.semantic import one_mask_each, read_semantic
-from .base import SEGMENTATION, Layout, ReadOptions
+from ..validate.mask_classes import MaskConvention
+from ..validate.semantic import pair_with_masks, read_semantic
+from .base import SEGMENTATION, Format, ReadOptions
 
 # By label id, in the order of their training ids.
 THINGS = {24: 'person', 25: 'rider', 26: 'car', 27: 'truck', 28: 'bus', 31: 'train', 32: 'motorcycle', 33: 'bicycle'}
@@ -23,7 +23,7 @@ _LABEL_IDS, _TRAINING_IDS = '_gtfine_labelids', '_gtfine_labeltrainids'
 
 
 def _masks_with(ending: str, folder: Folder) -> dict[Path, list[Path]]:
-    masks_of = folder.masks.of.get(CLASSES, {})
+    masks_of = folder.masks.by_image.get(CLASSES, {})
     found = {image: [mask for mask in masks if folded(mask.stem).endswith(ending)] for image, masks in masks_of.items()}
     return {image: masks for image, masks in found.items() if masks}
 
@@ -34,15 +34,17 @@ def _recognises(folder: Folder) -> bool:
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     by_label_id, by_training_id = _masks_with(_LABEL_IDS, folder), _masks_with(_TRAINING_IDS, folder)
-    own = find_class_list(folder, index)  # CVAT writes this layout for any classes, numbered as its list is
-    is_trained = len(by_training_id) >= len(by_label_id) if own is None else not by_label_id
+    class_list = find_class_list(folder, index)  # CVAT writes this layout for any classes, numbered as its list is
+    is_trained = len(by_training_id) >= len(by_label_id) if class_list is None else not by_label_id
     ending, masks = (_TRAINING_IDS, by_training_id) if is_trained else (_LABEL_IDS, by_label_id)
-    if own is None:  # the test split's labels are not published, and its masks are blank
+    if class_list is None:  # the test split's labels are not published, and its masks are blank
         masks = {image: each for image, each in masks.items() if folder.split_of(image) != TEST}
         listed = ClassList(Path('Cityscapes'), list(NAMES.values()), list(range(len(NAMES)) if is_trained else NAMES))
     orphans = [mask for mask in folder.masks.orphans[CLASSES] if folded(mask.stem).endswith(ending)]
-    convention = Convention(own or listed, options.ignore_label, ignores_the_rest=own is None and not is_trained)
-    read_semantic(one_mask_each(masks, orphans, folder, index), folder, index, convention, options.channels)
+    convention = MaskConvention(
+        class_list or listed, options.ignore_label, ignores_unlisted=class_list is None and not is_trained
+    )
+    read_semantic(pair_with_masks(masks, orphans, folder, index), folder, index, convention, options.channels)
 
 
-LAYOUT = Layout('Cityscapes', SEGMENTATION, _recognises, _read)
+FORMAT = Format('Cityscapes', SEGMENTATION, _recognises, _read)

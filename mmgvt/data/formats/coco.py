@@ -13,12 +13,12 @@ from ..io.folder import Folder
 from ..io.image_finder import ImageFinder
 from ..io.names import TEST, TRAIN, match_classes, printable
 from ..records import AnnotatedImage, Size
-from ..splits.declared import listed_splits, with_unnamed_settled
+from ..splits.declared import assign_unknown_splits, listed_splits
 from ..validate.images import check_images, has_size, stated_size
 from ..validate.label_files import note_unlabelled
-from ..validate.objects import Objects
-from .base import DETECTION, Layout, ReadOptions
-from .coco_files import CocoFile, annotation_files, class_names, identity, load
+from ..validate.objects import ObjectCollector
+from .base import DETECTION, Format, ReadOptions
+from .coco_files import CocoFile, annotation_files, class_names, load, normalize_id
 
 _YES = ('1', '1.0', 'true')
 _NO_MASK: tuple[object, ...] = (None, [], [[]], {}, '')
@@ -26,7 +26,7 @@ _CROWDS_PER_SINGLE = 2  # in a class with more, they are no crowds
 
 
 class _Listed(NamedTuple):
-    """An image as a file lists it."""
+    """An image, with the size that a COCO file gives it."""
 
     image: Path
     size: Size | None
@@ -35,15 +35,15 @@ class _Listed(NamedTuple):
 def _listed_images(
     file: CocoFile, split: str | None, find: ImageFinder, index: DatasetIndex
 ) -> dict[object, _Listed | None]:
-    """By image id; None for an image that has a problem."""
+    """Returns a file's images by their ids, with None for an image that has a problem."""
     listed: dict[object, _Listed | None] = {}
     for entry, found in zip(file.images, find([str(entry['file_name']) for entry in file.images], file.path, split)):
-        key = identity(entry['id'])
+        key = normalize_id(entry['id'])
         if key in listed:
             index.problem('Image ids appear twice', file.path, f'id {key}', 'Give each image a different id.')
             listed[key] = None
         elif isinstance(found, Defect):
-            index.refuse(found, file.path)
+            index.add_defect(found, file.path)
             listed[key] = None
         else:
             listed[key] = _Listed(found, stated_size(entry.get('width'), entry.get('height')))
@@ -55,7 +55,7 @@ def _is_set(flag: object) -> bool:
 
 
 def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, str]], index: DatasetIndex) -> set[str]:
-    """CVAT marks every mask that was painted with a brush as a crowd. These are the classes where that is the case.
+    """Returns the classes whose crowds are single objects: CVAT marks every mask painted with a brush as a crowd.
 
     A real crowd is rare, and comes with single objects of its class.
     """
@@ -64,7 +64,7 @@ def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, st
     is_cvats = False
     for file in files:
         for annotation in file.annotations:
-            name = names[file.path].get(identity(annotation.get('category_id')))
+            name = names[file.path].get(normalize_id(annotation.get('category_id')))
             if not _is_set(annotation.get('iscrowd')):
                 single[name] += 1
             elif isinstance(annotation.get('segmentation'), dict):
@@ -86,12 +86,12 @@ def _add_objects(
     records: dict[object, AnnotatedImage | None],
     labels: dict[object, int | None],
     learned: set[int],
-    objects: Objects,
+    objects: ObjectCollector,
 ) -> None:
-    """Crowds of the classes `learned` count as single objects."""
+    """Adds a file's annotations to their records. Crowds of the classes in `learned` count as single objects."""
     title = f'Checking {len(file.annotations)} annotations in {printable(file.path.name)}'
     for annotation in track(file.annotations, title):
-        image, category = identity(annotation.get('image_id')), identity(annotation.get('category_id'))
+        image, category = normalize_id(annotation.get('image_id')), normalize_id(annotation.get('category_id'))
         try:
             if image not in records or category not in labels:
                 unknown = f'image_id {image}' if image not in records else f'category_id {category}'
@@ -119,7 +119,7 @@ def _labels(file: CocoFile, names: dict[object, str], index: DatasetIndex) -> di
 
 
 def _splits_of_images(images: Iterable[Path], folder: Folder, index: DatasetIndex) -> Mapping[Path, str]:
-    """For files that name no split, which leaves it to the lists and to the images' folders."""
+    """Returns each image's split by the list files and its folders, for COCO files that name no split."""
     splits = {**{image: folder.split_of(image) or TRAIN for image in images}, **listed_splits(folder, index)}
     return splits if TRAIN in splits.values() else {}
 
@@ -127,11 +127,11 @@ def _splits_of_images(images: Iterable[Path], folder: Folder, index: DatasetInde
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
     named = {path: folder.split_of(path, with_name=True) for path in annotation_files(folder)}
     files = []
-    for path, split in with_unnamed_settled(named, index).items():
+    for path, split in assign_unknown_splits(named, index).items():
         try:
             files.append(load(path, split, folder.root))
         except Defect as defect:
-            index.refuse(defect, path)
+            index.add_defect(defect, path)
     if not any(file.split == TRAIN for file in files):
         if not index.problems:
             index.problem('No COCO file is of a training split.', remedy='Is it empty, or not named as train.json is?')
@@ -142,27 +142,27 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     brushed = _brushed_categories(files, names, index) if options.crowds == 'auto' else set()
     learned = {label for label, name in enumerate(index.classes) if name in brushed or options.crowds == 'train'}
 
-    find, objects = ImageFinder(folder), Objects(index)
+    find, objects = ImageFinder(folder), ObjectCollector(index)
     listed = {file.path: _listed_images(file, named[file.path], find, index) for file in files}
     images = {entry.image: file.split for file in files for entry in listed[file.path].values() if entry}
     moved = _splits_of_images(images, folder, index) if set(named.values()) == {None} else {}
     index.test_files.update(image for image, split in images.items() if moved.get(image, split) == TEST)
     note_unlabelled(images, folder, index)
-    pictures, seen = check_images(images, folder, index, options.channels), set()
+    image_infos, seen = check_images(images, folder, index, options.channels), set()
     for file in files:
         records: dict[object, AnnotatedImage | None] = dict.fromkeys(listed[file.path])
         for key, (image, size) in ((key, entry) for key, entry in listed[file.path].items() if entry):
             if (image, file.split) in seen:
                 index.problem('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
-            elif image in pictures and has_size(image, pictures[image], size, file.path, index):
-                records[key] = record = objects.image(image, pictures[image].size, moved.get(image, file.split))
+            elif image in image_infos and has_size(image, image_infos[image], size, file.path, index):
+                records[key] = record = objects.add_image(image, image_infos[image].size, moved.get(image, file.split))
                 record.own_id = key
             seen.add((image, file.split))
         labels = _labels(file, names[file.path], index)
-        own_ids = {index.classes[label]: key for key, label in labels.items() if label is not None}
-        index.category_ids.setdefault(file.split, own_ids)
+        category_ids = {index.classes[label]: key for key, label in labels.items() if label is not None}
+        index.category_ids.setdefault(file.split, category_ids)
         _add_objects(file, records, labels, learned, objects)
     objects.finish()
 
 
-LAYOUT = Layout('COCO', DETECTION, lambda folder: bool(annotation_files(folder)), _read)
+FORMAT = Format('COCO', DETECTION, lambda folder: bool(annotation_files(folder)), _read)

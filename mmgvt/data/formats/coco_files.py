@@ -13,16 +13,16 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import AMBIGUOUS, ImageFinder
-from ..io.names import TRAIN, stem_of, tidy, words
+from ..io.names import TRAIN, clean_name, stem_of, words
 from ..io.text import read_json
 
-LARGEST_FILE = 1 << 33  # bytes; COCO's training file has a sixteenth of that
+MAX_FILE_BYTES = 1 << 33  # bytes; COCO's training file has a sixteenth of that
 _OTHER_TASKS = {'captions', 'keypoints', 'stuff', 'panoptic', 'info'}
 _FEW_FILES = 8  # with more, they are likely to be one for each image
 
 
 class CocoFile(NamedTuple):
-    """One file's three lists, and the split that it is of."""
+    """A COCO file's three lists, and its split."""
 
     path: Path
     split: str
@@ -31,12 +31,12 @@ class CocoFile(NamedTuple):
     categories: list[dict]
 
     def used_categories(self) -> set[object]:
-        """The ids of those that have objects."""
-        return {identity(annotation.get('category_id')) for annotation in self.annotations}
+        """Returns the ids of the categories that have objects."""
+        return {normalize_id(annotation.get('category_id')) for annotation in self.annotations}
 
 
 def _lists_images(path: Path) -> bool:
-    """Without parsing, so that a file which was cut short is recognised too."""
+    """Returns whether a JSON file lists images. It does not parse, so that a truncated file is recognised too."""
     with suppress(OSError, ValueError), open(path, 'rb') as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
         keys = '"images"', '"file_name"'
         return any(all(text.find(key.encode(code)) >= 0 for key in keys) for code in ('utf-8', 'utf-16-le'))
@@ -50,14 +50,14 @@ def _files_with_images(folder: Folder) -> list[Path]:
 
 
 def annotation_files(folder: Folder) -> list[Path]:
-    """The folder's COCO files of objects."""
+    """Returns the folder's COCO files of objects, without those of captions, keypoints and other tasks."""
     files = [path for path in _files_with_images(folder) if not _OTHER_TASKS & set(words(path.name))]
     named = [path for path in files if 'instances' in words(path.name)]  # Datumaro writes labels_train.json beside it
     return [path for path in files if not (named and words(path.name)[:1] == ('labels',))]
 
 
-def identity(value: object) -> object:
-    """Ids may be written 7, 7.0 or "7"."""
+def normalize_id(value: object) -> object:
+    """Returns one key for an id that may be written as 7, 7.0 or "7"."""
     if type(value) is int:
         return value
     text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
@@ -65,7 +65,7 @@ def identity(value: object) -> object:
 
 
 def _compact(entry: dict) -> dict:
-    """Polygons are most of a large file, and arrays hold them in a quarter of the memory."""
+    """Stores an annotation's polygons as arrays. They are most of a large file, and take a quarter of the memory."""
     polygons = entry.get('segmentation')
     if type(polygons) is list and polygons != [[]]:
         with suppress(TypeError, OverflowError):
@@ -74,8 +74,8 @@ def _compact(entry: dict) -> dict:
 
 
 def load(path: Path, split: str, root: Path) -> CocoFile:
-    """Raises a `Defect` unless the file has the three lists."""
-    document = read_json(root / path, LARGEST_FILE, _compact)
+    """Reads a COCO file. Raises a `Defect` unless it lists images, annotations and categories."""
+    document = read_json(root / path, MAX_FILE_BYTES, _compact)
     for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
         entries = document.get(key)
         if not isinstance(entries, list) or not all(isinstance(e, dict) and e.keys() >= needed for e in entries):
@@ -85,17 +85,17 @@ def load(path: Path, split: str, root: Path) -> CocoFile:
 
 
 def _is_parent(category: dict, groups: Counter) -> bool:
-    """Whether it is in no group itself, and names the group of another category."""
+    """Returns whether a category has no supercategory itself, and is the supercategory of another."""
     is_root = str(category.get('supercategory')).lower() in ('none', '')
     return is_root and groups[str(category['name'])] > (category.get('supercategory') == category['name'])
 
 
 def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
-    """From id to name, in the order of the ids. Roboflow's parent of all the classes is left out."""
+    """Returns each category's name by its id, in the order of the ids. Roboflow's parent category is left out."""
     used, names = file.used_categories(), {}
     groups = Counter(str(category.get('supercategory')) for category in file.categories)
     for category in file.categories:
-        key, name = identity(category['id']), '' if category['name'] is None else tidy(str(category['name']))
+        key, name = normalize_id(category['id']), '' if category['name'] is None else clean_name(str(category['name']))
         if name and key not in used and _is_parent(category, groups):
             index.note(f'The category {name!r} has no objects and only groups the others, so it is no class.')
         elif key in names or not name:
@@ -112,20 +112,20 @@ def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
 
 
 def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
-    """The images that a validation or a test file lists, each with its split. All splits may share one folder."""
+    """Returns the split of each image that a validation or a test file lists. All splits may share one folder."""
     splits = {path: folder.split_of(path, with_name=True) for path in _files_with_images(folder)}
     held_out = {path: split for path, split in splits.items() if split and split != TRAIN}
     find, found = ImageFinder(folder), {}
     for path, split in held_out.items():
         try:
-            images = read_json(folder.root / path, LARGEST_FILE, _compact).get('images')
+            images = read_json(folder.root / path, MAX_FILE_BYTES, _compact).get('images')
         except Defect as defect:
-            index.refuse(defect, path)
+            index.add_defect(defect, path)
             continue
         entries = images if isinstance(images, list) else []
         for image in find([str(entry.get('file_name')) for entry in entries if isinstance(entry, dict)], path, split):
             if isinstance(image, Path):
                 found[image] = split
             elif image.what == AMBIGUOUS:  # either might be trained on
-                index.refuse(image, path)
+                index.add_defect(image, path)
     return found

@@ -17,15 +17,15 @@ from ..index import DatasetIndex
 from ..io import rle
 from ..io.folder import Folder
 from ..io.images import require_readable_size
-from ..io.names import stem_of, tidy
+from ..io.names import clean_name, stem_of
 from ..io.text import read_json
 from ..records import AnnotatedImage, Size
 from ..validate.class_lists import listed_class_names
-from ..validate.geometry import numbers, pixels_of
+from ..validate.geometry import decode_mask, parse_numbers
 from ..validate.images import has_size, stated_size
-from ..validate.label_files import labelled_pictures, pair_with_images, sample_of
-from ..validate.objects import Objects
-from .base import DETECTION, Layout, ReadOptions
+from ..validate.label_files import pair_with_images, read_labelled_images, sample_of
+from ..validate.objects import ObjectCollector
+from .base import DETECTION, Format, ReadOptions
 
 _NO_CLASS = ('__ignore__', '_background_')
 _WITH_AREA = ('polygon', 'rectangle', 'circle', 'mask', 'rotation', 'oriented_rectangle')
@@ -57,7 +57,7 @@ def _points(shape: dict[str, Any]) -> list[float]:
     points = shape.get('points')
     if not isinstance(points, list) or len(points) < 2 or not all(isinstance(x, list) and len(x) == 2 for x in points):
         raise Defect('Shapes lack their points', points)
-    return list(numbers([value for point in points for value in point]))
+    return list(parse_numbers([value for point in points for value in point]))
 
 
 def _outline(shape: dict[str, Any]) -> list[float]:
@@ -71,8 +71,8 @@ def _outline(shape: dict[str, Any]) -> list[float]:
     return points
 
 
-def _painted(shape: dict[str, Any], size: Size) -> np.ndarray:
-    """A shape of the type 'mask' holds a picture, whose corner is its first point."""
+def _decode_painted(shape: dict[str, Any], size: Size) -> np.ndarray:
+    """Decodes a shape of the type 'mask' to (H, W) booleans. It holds an image, whose corner is its first point."""
     left, top = (int(np.clip(value, -max(size), max(size))) for value in _points(shape)[:2])
     canvas = Image.new('L', size)
     try:
@@ -85,48 +85,50 @@ def _painted(shape: dict[str, Any], size: Size) -> np.ndarray:
 
 
 def _shape_of(shapes: list[dict[str, Any]], size: Size) -> dict[str, Any]:
-    """One object's box or mask, from all of its shapes."""
+    """Returns one object's `box` or `mask`, from all of its shapes."""
     outlines = [_outline(shape) for shape in shapes if shape.get('shape_type') != 'mask']
     if all(shape.get('shape_type') == 'rectangle' for shape in shapes):
         xs, ys = ([value for outline in outlines for value in outline[axis::2]] for axis in (0, 1))
         return dict(box=[min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)])
     if len(outlines) == len(shapes):
         return dict(mask=outlines)
-    pixels = pixels_of(list(outlines), size)
+    pixels = decode_mask(list(outlines), size)
     for shape in (shape for shape in shapes if shape.get('shape_type') == 'mask'):
-        pixels |= _painted(shape, size)
+        pixels |= _decode_painted(shape, size)
     return dict(mask=rle.encode(pixels, 0, 0, size))
 
 
-def _add_objects(shapes: list[dict[str, Any]], record: AnnotatedImage, file: Path, objects: Objects) -> None:
+def _add_objects(shapes: list[dict[str, Any]], record: AnnotatedImage, file: Path, objects: ObjectCollector) -> None:
     grouped: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for place, shape in enumerate(shapes):
-        name, group = tidy(str(shape.get('label') or '')), shape.get('group_id')
+    for position, shape in enumerate(shapes):
+        name, group = clean_name(str(shape.get('label') or '')), shape.get('group_id')
         if (shape.get('shape_type') or 'polygon') not in _WITH_AREA:
             objects.index.note('Points and lines are no objects, and are left out', file, shape['shape_type'])
         elif name not in _NO_CLASS:
-            grouped.setdefault((name, f'shape {place + 1}' if group is None else f'group {group}'), []).append(shape)
-    for (name, where), own in grouped.items():
-        has_outline = any(shape.get('shape_type') != 'rectangle' for shape in own)
-        own = [shape for shape in own if shape.get('shape_type') != 'rectangle'] if has_outline else own  # its box
+            grouped.setdefault((name, f'shape {position + 1}' if group is None else f'group {group}'), []).append(shape)
+    for (name, location), parts in grouped.items():
+        has_outline = any(shape.get('shape_type') != 'rectangle' for shape in parts)
+        parts = (
+            [shape for shape in parts if shape.get('shape_type') != 'rectangle'] if has_outline else parts
+        )  # its box
         try:
-            objects.add(record, objects.label_for(name), **_shape_of(own, record.size))
+            objects.add(record, objects.label_for(name), **_shape_of(parts, record.size))
         except Defect as defect:
-            objects.drop(defect, file, where)
+            objects.drop(defect, file, location)
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    labels_of, objects = pair_with_images(_candidates(folder), folder, index), Objects(index)
-    for image, picture, split in labelled_pictures(labels_of, folder, index, options.channels):
+    labels_of, objects = pair_with_images(_candidates(folder), folder, index), ObjectCollector(index)
+    for image, info, split in read_labelled_images(labels_of, folder, index, options.channels):
         file = labels_of[image]
         try:
             document = _parse(folder.root / file)
         except Defect as defect:
-            index.refuse(defect, file)
+            index.add_defect(defect, file)
             continue
-        if has_size(image, picture, stated_size(document.get('imageWidth'), document.get('imageHeight')), file, index):
-            _add_objects(document['shapes'], objects.image(image, picture.size, split), file, objects)
+        if has_size(image, info, stated_size(document.get('imageWidth'), document.get('imageHeight')), file, index):
+            _add_objects(document['shapes'], objects.add_image(image, info.size, split), file, objects)
     objects.finish(listed_class_names(folder))
 
 
-LAYOUT = Layout('labelme', DETECTION, _recognises, _read)
+FORMAT = Format('labelme', DETECTION, _recognises, _read)

@@ -7,15 +7,15 @@ from ..io.folder import Folder
 from ..io.pairing import CLASSES
 from ..records import MaskedImage
 from ..validate.class_lists import find_class_list
-from ..validate.mask_classes import Convention
-from ..validate.semantic import one_mask_each, read_semantic
-from .base import SEGMENTATION, Layout, ReadOptions
+from ..validate.mask_classes import MaskConvention
+from ..validate.semantic import pair_with_masks, read_semantic
+from .base import SEGMENTATION, Format, ReadOptions
 
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
-    pairs = one_mask_each(folder.masks.of[CLASSES], folder.masks.orphans[CLASSES], folder, index)
-    convention = Convention(find_class_list(folder, index), options.ignore_label)
+    pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
+    convention = MaskConvention(find_class_list(folder, index), options.ignore_label)
     read_semantic(pairs, folder, index, convention, options.channels)
 
 
-LAYOUT = Layout('masks', SEGMENTATION, lambda folder: bool(folder.masks.of.get(CLASSES)), _read)
+FORMAT = Format('masks', SEGMENTATION, lambda folder: bool(folder.masks.by_image.get(CLASSES)), _read)

@@ -25,11 +25,11 @@ _FORMATS = (
 )
 
 
-def foreign_labels(folder: Folder) -> tuple[Path, str] | None:
-    """A file in such a format, and the format's name."""
+def find_unsupported_labels(folder: Folder) -> tuple[Path, str] | None:
+    """Returns a label file in an unsupported format, and that format's name. Returns None if there is none."""
     for suffix, pattern, name in _FORMATS:
         for file in sample_of(folder.with_suffix(suffix)):
-            with suppress(OSError), open(folder.root / file, 'rb') as opened:
-                if re.search(pattern, opened.read(_BYTES_READ)):
+            with suppress(OSError), open(folder.root / file, 'rb') as stream:
+                if re.search(pattern, stream.read(_BYTES_READ)):
                     return file, name
     return None

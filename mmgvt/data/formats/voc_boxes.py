@@ -11,14 +11,14 @@ from xml.etree import ElementTree
 from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.names import tidy
+from ..io.names import clean_name
 from ..io.text import read_bytes
 from ..records import AnnotatedImage
 from ..validate.class_lists import listed_class_names
 from ..validate.images import has_size, stated_size
-from ..validate.label_files import labelled_pictures, pair_with_images, sample_of
-from ..validate.objects import Objects
-from .base import DETECTION, Layout, ReadOptions
+from ..validate.label_files import pair_with_images, read_labelled_images, sample_of
+from ..validate.objects import ObjectCollector
+from .base import DETECTION, Format, ReadOptions
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
 
@@ -56,7 +56,7 @@ def _object(element: ElementTree.Element) -> _Object:
     ]
     corners = [_number(element, f'bndbox/{corner}') for corner in _CORNERS]
     is_difficult = (element.findtext('difficult') or '').strip().lower() in ('1', 'true')
-    return _Object(tidy(element.findtext('name') or ''), corners, polygons, is_difficult)
+    return _Object(clean_name(element.findtext('name') or ''), corners, polygons, is_difficult)
 
 
 def _recognises(folder: Folder) -> bool:
@@ -68,19 +68,19 @@ def _recognises(folder: Folder) -> bool:
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    files = [file for file in folder.with_suffix('.xml') if not file.name.lower().endswith('.aux.xml')]  # a GIS's own
-    labels_of, objects = pair_with_images(files, folder, index), Objects(index)
+    files = [file for file in folder.with_suffix('.xml') if not file.name.lower().endswith('.aux.xml')]  # GIS metadata
+    labels_of, objects = pair_with_images(files, folder, index), ObjectCollector(index)
     found: list[tuple[AnnotatedImage, Path, _Object]] = []
-    for image, picture, split in labelled_pictures(labels_of, folder, index, options.channels):
+    for image, info, split in read_labelled_images(labels_of, folder, index, options.channels):
         file = labels_of[image]
         try:
             root = _parse(folder.root / file)
         except Defect as defect:
-            index.refuse(defect, file)
+            index.add_defect(defect, file)
             continue
         size = stated_size(root.findtext('size/width'), root.findtext('size/height'))
-        if has_size(image, picture, size, file, index):
-            record = objects.image(image, picture.size, split)
+        if has_size(image, info, size, file, index):
+            record = objects.add_image(image, info.size, split)
             for element in root.findall('object'):
                 try:
                     found.append((record, file, _object(element)))
@@ -100,4 +100,4 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     objects.finish(listed_class_names(folder))
 
 
-LAYOUT = Layout('Pascal VOC XML', DETECTION, _recognises, _read)
+FORMAT = Format('Pascal VOC XML', DETECTION, _recognises, _read)

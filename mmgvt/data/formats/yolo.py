@@ -14,29 +14,29 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder, parts_of
-from ..io.names import TEST, TRAIN, VAL, folded, stem_of, tidy
+from ..io.names import TEST, TRAIN, VAL, clean_name, folded, stem_of
 from ..io.text import read_bytes, read_lines
 from ..records import AnnotatedImage
-from ..splits.declared import given_splits, images_listed_in, list_files_of, listed_splits
+from ..splits.declared import find_list_files, given_splits, images_listed_in, listed_splits
 from ..validate.class_lists import PLAIN_LISTS, find_class_list, require_distinct
 from ..validate.images import check_images
 from ..validate.label_files import pair_with_images, sample_of
-from ..validate.objects import Objects
-from .base import DETECTION, Layout, ReadOptions
+from ..validate.objects import ObjectCollector
+from .base import DETECTION, Format, ReadOptions
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 _BOX, _BOX_AND_SCORE = 4, 5  # numbers after the class
-_MOST_FRACTION = 2
+_MAX_FRACTION = 2
 _KEYS = {TRAIN: ('train',), TEST: ('test',), VAL: ('val', 'valid', 'validation')}  # the last wins an image
 
 
-class _Description(NamedTuple):
+class _DataYaml(NamedTuple):
     file: Path
     settings: dict[str, Any]  # whose scalars are all text, so that a class may be named `no` or `007`
 
 
-def _description(folder: Folder, index: DatasetIndex | None = None) -> _Description | None:
-    """The highest YAML file that has `names`, and of those first data.yaml."""
+def _read_data_yaml(folder: Folder, index: DatasetIndex | None = None) -> _DataYaml | None:
+    """Reads the shallowest YAML file that has `names`, and of several prefers data.yaml."""
     files = folder.with_suffix('.yaml', '.yml')
     for file in sorted(files, key=lambda file: (len(file.parts), stem_of(file.name) != 'data')):
         import yaml
@@ -48,70 +48,70 @@ def _description(folder: Folder, index: DatasetIndex | None = None) -> _Descript
                 index.problem('Files are not valid YAML in UTF-8', file, ' '.join(str(error).split()))
             continue
         if isinstance(settings, dict) and 'names' in (settings := {folded(key): x for key, x in settings.items()}):
-            return _Description(file, settings)
+            return _DataYaml(file, settings)
         if index and stem_of(file.name) == 'data':
             index.problem('data.yaml has no `names`', file, remedy='List the classes there, or remove it.')
     return None
 
 
-def _described_names(settings: dict[str, Any]) -> dict[int, str]:
+def _names_in_yaml(settings: dict[str, Any]) -> dict[int, str]:
     given = settings['names']
     pairs = list(enumerate(given) if isinstance(given, list) else given.items() if isinstance(given, dict) else ())
     if not pairs or not all(re.fullmatch(r'\d{1,8}', str(key)) and isinstance(name, str) for key, name in pairs):
         raise Defect('`names` is neither a list of names nor a mapping from numbers to names')
-    names = dict(sorted((int(key), tidy(name)) for key, name in pairs))
+    names = dict(sorted((int(key), clean_name(name)) for key, name in pairs))
     require_distinct(list(names.values()))
     if isinstance(settings.get('nc'), str) and settings['nc'].isdecimal() and int(settings['nc']) != len(names):
         raise Defect('`nc` is not the number of `names`', f'{settings["nc"]} against {len(names)}', 'Is a name lost?')
     return names
 
 
-def _locate(entry: str, description: _Description, places: dict[tuple[str, ...], Path]) -> Path | None:
-    """The folder or list that an entry means. Its leading folders are often those of another machine."""
-    root = description.settings.get('path')
+def _locate(entry: str, data_yaml: _DataYaml, known_paths: dict[tuple[str, ...], Path]) -> Path | None:
+    """Returns the folder or list that an entry means. Its leading folders are often those of another machine."""
+    root = data_yaml.settings.get('path')
     parts = tuple(map(folded, (parts_of(root) if isinstance(root, str) and root.strip('./') else []) + parts_of(entry)))
-    home = tuple(map(folded, description.file.parts[:-1]))
+    home = tuple(map(folded, data_yaml.file.parts[:-1]))
     tails = (start + parts[first:] for first in range(len(parts)) for start in (home, ()))
-    return next((places[tail] for tail in tails if tail in places), None)
+    return next((known_paths[tail] for tail in tails if tail in known_paths), None)
 
 
 def described_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
-    """The split of each image that data.yaml names by a folder or a list."""
-    return _splits_of(_description(folder), folder, index)
+    """Returns the split of each image that data.yaml names by a folder or a list."""
+    return _splits_of(_read_data_yaml(folder), folder, index)
 
 
-def _splits_of(description: _Description | None, folder: Folder, index: DatasetIndex) -> dict[Path, str]:
-    if description is None:
+def _splits_of(data_yaml: _DataYaml | None, folder: Folder, index: DatasetIndex) -> dict[Path, str]:
+    if data_yaml is None:
         return {}
     paths = {parent for home in {image.parent for image in folder.photos} for parent in (home, *home.parents)}
     lists = set(folder.with_suffix('.txt'))
-    places = {tuple(map(folded, path.parts)): path for path in paths | lists}
+    known_paths = {tuple(map(folded, path.parts)): path for path in paths | lists}
     members: dict[str, set[Path]] = {split: set() for split in _KEYS}
     for split, keys in _KEYS.items():
-        given: object = next((description.settings[key] for key in keys if description.settings.get(key)), [])
+        given: object = next((data_yaml.settings[key] for key in keys if data_yaml.settings.get(key)), [])
         for entry in (entry for entry in (given if isinstance(given, list) else [given]) if isinstance(entry, str)):
-            place = _locate(entry, description, places)
-            if place and place in lists:
-                members[split].update(images_listed_in(place, split, folder, ImageFinder(folder), index))
-            elif place is not None:
-                members[split].update(x for x in folder.photos if x.parts[: len(place.parts)] == place.parts)
+            target = _locate(entry, data_yaml, known_paths)
+            if target and target in lists:
+                members[split].update(images_listed_in(target, split, folder, ImageFinder(folder), index))
+            elif target is not None:
+                members[split].update(x for x in folder.photos if x.parts[: len(target.parts)] == target.parts)
             elif split != TEST:
                 what = 'data.yaml names paths that are not here, so folder names give those splits'
-                index.note(what, description.file, entry)
+                index.note(what, data_yaml.file, entry)
     for split in (split for split in (VAL, TEST) if members[TRAIN] and members[split] >= members[TRAIN]):
-        index.note(f'{description.file} gives the training images as the {split} split too, which is not followed.')
+        index.note(f'{data_yaml.file} gives the training images as the {split} split too, which is not followed.')
         members[split] -= members[TRAIN]
     return {image: split for split, images in members.items() for image in images}
 
 
 def _numbers(line: str) -> list[float]:
-    """Separated by spaces, tabs, semicolons or commas. Beside another separator, a comma is a decimal one."""
+    """Splits a line at spaces, tabs, semicolons or commas. Beside another separator, a comma is a decimal point."""
     cells = [cell.strip(',"') for cell in re.split(r'[\s;]+', line.strip(';,\t '))]
     return [float(cell.replace(',', '.').strip('"')) for cell in (cells if len(cells) > 1 else cells[0].split(','))]
 
 
 def _label_files(folder: Folder) -> list[Path]:
-    others = {*folder.named(*PLAIN_LISTS, 'labelmap.txt'), *list_files_of(folder)}
+    others = {*folder.named(*PLAIN_LISTS, 'labelmap.txt'), *find_list_files(folder)}
     files = [file for file in folder.with_suffix('.txt') if file not in others]
     stems = {stem_of(image.name) for image in folder.photos} if files else set()
     homes = {file.parent for file in files if stem_of(file.name) in stems}
@@ -126,13 +126,13 @@ def _recognises(folder: Folder) -> bool:
         with suppress(ValueError, IndexError):
             if len(_numbers(read_lines(path)[-1])) > _BOX:
                 return True
-    return bool(files) and _description(folder) is not None
+    return bool(files) and _read_data_yaml(folder) is not None
 
 
 def _shape(values: list[float], record: AnnotatedImage, has_keypoints: bool) -> dict[str, Any]:
-    if values and max(values[:_BOX]) > _MOST_FRACTION:
+    if values and max(values[:_BOX]) > _MAX_FRACTION:
         raise Defect('Lines hold pixels', values[:_BOX], "YOLO's numbers are fractions of the image, from 0 to 1.")
-    pixels = [value * record.size[place % 2] for place, value in enumerate(values)]
+    pixels = [value * record.size[position % 2] for position, value in enumerate(values)]
     if len(values) in (_BOX, _BOX_AND_SCORE) or (has_keypoints and len(values) > _BOX):
         x, y, width, height = pixels[:_BOX]
         return dict(box=[round(value, 2) for value in (x - width / 2, y - height / 2, width, height)])
@@ -141,18 +141,18 @@ def _shape(values: list[float], record: AnnotatedImage, has_keypoints: bool) -> 
     return dict(mask=[[round(value, 2) for value in pixels]])
 
 
-def _read_rows(file: Path, folder: Folder, objects: Objects) -> list[tuple[int, list[float]]]:
-    """Each object's class number and its other numbers."""
+def _read_rows(file: Path, folder: Folder, objects: ObjectCollector) -> list[tuple[int, list[float]]]:
+    """Returns each object's class number and its coordinates."""
     rows = []
     try:
         lines = read_lines(folder.root / file)
     except Defect as defect:
-        objects.index.refuse(defect, file)
+        objects.index.add_defect(defect, file)
         return []
     for line in (line for line in lines if not line.startswith('#') and line.strip(',;\t')):
         try:
             number, *values = _numbers(line)
-            if not (0 <= number < MOST_CLASSES and number.is_integer()):
+            if not (0 <= number < MAX_CLASSES and number.is_integer()):
                 raise ValueError
             rows.append((int(number), values))
         except ValueError:
@@ -160,22 +160,22 @@ def _read_rows(file: Path, folder: Folder, objects: Objects) -> list[tuple[int, 
     return rows
 
 
-def _class_names(folder: Folder, index: DatasetIndex, description: _Description | None) -> dict[int, str] | None:
-    if description is None:
+def _class_names(folder: Folder, index: DatasetIndex, data_yaml: _DataYaml | None) -> dict[int, str] | None:
+    if data_yaml is None:
         listed = find_class_list(folder, index, PLAIN_LISTS)
         return dict(enumerate(listed.names)) if listed else None
     try:
-        return _described_names(description.settings)
+        return _names_in_yaml(data_yaml.settings)
     except Defect as defect:
-        index.refuse(defect, description.file)
+        index.add_defect(defect, data_yaml.file)
         return None
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    description = _description(folder, index)
-    names, objects = _class_names(folder, index, description), Objects(index)
+    data_yaml = _read_data_yaml(folder, index)
+    names, objects = _class_names(folder, index, data_yaml), ObjectCollector(index)
     labels_of = pair_with_images(_label_files(folder), folder, index)
-    listed = _splits_of(description, folder, index) or listed_splits(folder, index)
+    listed = _splits_of(data_yaml, folder, index) or listed_splits(folder, index)
     labelled_folders = {image.parent for image in labels_of}
     for image in (image for image in folder.photos if image not in labels_of and folder.split_of(image) != TEST):
         if image.parent in labelled_folders:  # YOLO's own rule
@@ -184,27 +184,27 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
             index.note('Images have no labels, and are left out', image)
     splits = given_splits([x for x in folder.photos if x.parent in labelled_folders], folder, index, listed)
     index.test_files.update(labels_of[x] for x, split in splits.items() if split == TEST and x in labels_of)
-    pictures = check_images(splits, folder, index, options.channels)
-    rows = {image: _read_rows(labels_of[image], folder, objects) for image in pictures if image in labels_of}
+    image_infos = check_images(splits, folder, index, options.channels)
+    rows = {image: _read_rows(labels_of[image], folder, objects) for image in image_infos if image in labels_of}
 
-    used = {number for image, own in rows.items() if splits[image] != TEST for number, _ in own}
+    used = {number for image, image_rows in rows.items() if splits[image] != TEST for number, _ in image_rows}
     if names is None:
         names = {number: f'class {number}' for number in sorted(used)}
         index.note('No data.yaml or classes.txt names the classes, so they go by their numbers.')
     elif min(names) not in used and max(names) + 1 in used:
         index.problem(f'The class numbers run to {max(names) + 1} and lack {min(names)}.', remedy='YOLO counts from 0.')
     index.classes, labels = list(names.values()), {number: label for label, number in enumerate(names)}
-    has_keypoints = description is not None and 'kpt_shape' in description.settings
-    for image, picture in pictures.items():
-        record = objects.image(image, picture.size, splits[image])
-        for place, (number, values) in enumerate(rows.get(image, ()), 1):
+    has_keypoints = data_yaml is not None and 'kpt_shape' in data_yaml.settings
+    for image, info in image_infos.items():
+        record = objects.add_image(image, info.size, splits[image])
+        for number_in_file, (number, values) in enumerate(rows.get(image, ()), 1):
             try:
                 if number not in labels:
                     raise Defect('Objects have a class number with no name', number, 'Add it to the list of classes.')
                 objects.add(record, labels[number], **_shape(values, record, has_keypoints))
             except Defect as defect:
-                objects.drop(defect, labels_of[image], f'object {place}')
+                objects.drop(defect, labels_of[image], f'object {number_in_file}')
     objects.finish()
 
 
-LAYOUT = Layout('YOLO', DETECTION, _recognises, _read)
+FORMAT = Format('YOLO', DETECTION, _recognises, _read)

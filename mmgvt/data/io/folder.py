@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...errors import InputError
 from ...utils.files import our_files
-from .image_info import Pictures
+from .image_info import ImageInfoCache
 from .names import IMAGE_WORDS, MASK_WORDS, folded, is_image, is_split_folder, split_of, words
 from .pairing import Masks, find_masks
 
@@ -21,7 +21,7 @@ _split_of_folders = lru_cache(maxsize=4096)(split_of)
 
 
 def _is_log_folder(folder: Path) -> bool:
-    """mmengine keeps each run's logs and pictures in a folder named after its time."""
+    """Returns whether this is the folder, named after its time, in which mmengine keeps a run's logs and images."""
     return bool(re.fullmatch(r'\d{8}_\d{6}', folder.name)) and (folder / f'{folder.name}.log').exists()
 
 
@@ -36,7 +36,10 @@ def _is_run_index(folder: Path) -> bool:
 
 
 def list_files(root: Path) -> list[Path]:
-    """Sorted paths relative to `root`. Follows links, but not in circles. Skips hidden files and our own outputs."""
+    """Returns the sorted paths below `root`, relative to it, without hidden files and mmgvt's outputs.
+
+    Links are followed, but not in circles.
+    """
     found = []
 
     def visit(folder: Path, above: frozenset[Path]) -> None:
@@ -63,46 +66,48 @@ def list_files(root: Path) -> list[Path]:
 
 
 class Folder:
-    """A data folder's files, as paths from its `root`, and what has been read of its images."""
+    """A data folder's files, as paths from its `root`, and a cache of its images' properties."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.files, self.pictures = root, list_files(root), Pictures(root)
+        self.root, self.files, self.image_infos = root, list_files(root), ImageInfoCache(root)
         self.images = list(filter(is_image, self.files))
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
         for path in self.files:
             self._by_suffix[path.suffix.lower()].append(path)
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
-        """The files that have one of these lower-case suffixes."""
+        """Returns the files that have one of these lower-case suffixes."""
         return [path for suffix in suffixes for path in self._by_suffix.get(suffix, [])]
 
     def named(self, *names: str) -> list[Path]:
-        """The files that have one of these lower-case names: by the order of the names, and then the highest first."""
+        """Returns the files that have one of these lower-case names, in the names' order and then shallowest first."""
         files = self.with_suffix(*{Path(name).suffix for name in names})
         found = [path for path in files if folded(path.name) in names]
         return sorted(found, key=lambda path: (names.index(folded(path.name)), len(path.parts), path))
 
     @cached_property
-    def wrappers(self) -> int:
-        """How many folders hold all the images and say nothing, as the one that an archive unpacks to does."""
+    def wrapper_depth(self) -> int:
+        """The number of leading folders that hold all the images and mean nothing, as an unpacked archive's does."""
         shared = os.path.commonprefix(list({image.parts[:-1] for image in self.images}))
         roles = IMAGE_WORDS | MASK_WORDS
         says = [is_split_folder(name) or bool(words(name)) and set(words(name)) <= roles for name in shared]
         return says.index(True) if any(says) else len(says)
 
     def split_of(self, path: Path, with_name: bool = False) -> str | None:
-        """The split that a file's folders name, or `with_name` also the file itself."""
-        wrappers = self.wrappers if self.images and path.parts[: self.wrappers] == self._wrapper_names else 0
-        return _split_of_folders(path.parts[wrappers : None if with_name else -1])
+        """Returns the split that a file's folders name. `with_name` lets the file's name count too."""
+        wrapper_depth = (
+            self.wrapper_depth if self.images and path.parts[: self.wrapper_depth] == self._wrapper_names else 0
+        )
+        return _split_of_folders(path.parts[wrapper_depth : None if with_name else -1])
 
     @cached_property
     def _wrapper_names(self) -> tuple[str, ...]:
-        return self.images[0].parts[: self.wrappers]
+        return self.images[0].parts[: self.wrapper_depth]
 
     @cached_property
     def masks(self) -> Masks:
-        """The images that are labels of others."""
-        return find_masks(self.images, self.wrappers)
+        """The images that are masks of other images."""
+        return find_masks(self.images, self.wrapper_depth)
 
     @cached_property
     def photos(self) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Finding the images that a label file or a list names. A missing one is never replaced by a namesake."""
+"""Finding the images that a label file or a list names. A missing one is never replaced by one of the same name."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ _PUT_BACK = 'Put them in the data folder, or remove their labels.'
 
 
 def parts_of(name: str) -> list[str]:
-    """A path as any system writes it."""
+    """Splits a POSIX or Windows path into its names, without `.` and `..`."""
     return [part for part in name.strip().replace('\\', '/').split('/') if part not in ('', '.', '..')] or ['']
 
 
 class ImageFinder:
-    """Matches a name by its tail, whatever its separators, letter case or leading folders."""
+    """Finds an image by the end of its path, whatever its separators, letter case or leading folders."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -37,7 +37,7 @@ class ImageFinder:
         return by_tail
 
     def _matches(self, parts: list[str]) -> tuple[list[Path], bool]:
-        """The images with the longest matching tail, and whether a folder is part of it."""
+        """Returns the images whose paths end most like `parts`, and whether a folder's name matched too."""
         name = folded(parts[-1])
         name = name if (name,) in self._by_tail else folded(unquote(parts[-1]))  # as Label Studio writes them
         in_folder = self._by_tail.get((folded(parts[-2]), name)) if len(parts) > 1 else None
@@ -52,10 +52,12 @@ class ImageFinder:
         return in_folder, True
 
     def _home(self, candidates: Sequence[list[Path]], source: Path, split: str | None) -> Callable[[Path], bool]:
-        """Where a file's images are: in its own folder if any is, or in its split's, or in one of no split."""
-        own, split_of = source.parts[:-1], self._folder.split_of
+        """Returns a test for where the images of `source` lie: in its folder, in its split's, or in no split's."""
+        source_folder, split_of = source.parts[:-1], self._folder.split_of
         homes: list[Callable[[Path], bool]] = [
-            lambda path: len(own) > self._folder.wrappers and path.parts[: len(own)] == own,
+            lambda path: (
+                len(source_folder) > self._folder.wrapper_depth and path.parts[: len(source_folder)] == source_folder
+            ),
             lambda path: split is not None and split_of(path) == split,
             lambda path: split is None or split_of(path) is None,
             lambda path: split_of(path) == TRAIN,  # a validation list that was cut from the training images
@@ -63,7 +65,7 @@ class ImageFinder:
         return next((home for home in homes if any(any(map(home, paths)) for paths in candidates)), homes[1])
 
     def __call__(self, names: Sequence[str], source: Path, split: str | None) -> list[Path | Defect]:
-        """For each of the `names` that the file `source` gives for a split, its image or why there is none."""
+        """Returns the image of each of the `names` that the file `source` lists, or why there is none."""
         wanted = list(map(parts_of, names))
         matches = list(map(self._matches, wanted))
         is_at_home = self._home([paths for paths, _ in matches], source, split)

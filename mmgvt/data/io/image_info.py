@@ -1,4 +1,4 @@
-"""Examining many image files at once."""
+"""Reading the properties of many image files at once."""
 
 from __future__ import annotations
 
@@ -16,57 +16,57 @@ from ...utils.progress import track
 from ..findings import Defect
 from ..records import Size
 from . import jpeg
-from .images import EXIF_ORIENTATION, as_array, channels_of, is_deep, opened
-from .signature import Signature, signature_of
+from .images import EXIF_ORIENTATION, channels_of, is_deep, open_image, read_array
+from .signature import Signature, compute_signature
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _BATCH = 256  # files that a process reads at a time, at most
-_READ_ALONE = 200  # for fewer files, starting processes does not pay
-_MOST_PROCESSES = 16
-_LOT_BYTES = 1 << 14
+_MAX_SERIAL_JOBS = 200  # for fewer files, starting processes does not pay
+_MAX_PROCESSES = 16
+_HASHED_BYTES = 1 << 14
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
 
 
-class Picture(NamedTuple):
-    """What reading an image file found."""
+class ImageInfo(NamedTuple):
+    """The properties of an image file."""
 
     size: Size  # as shown, after any EXIF rotation
-    turned: bool  # whether EXIF swaps the two
+    is_transposed: bool  # whether EXIF swaps the two
     channels: int
     is_8_bit: bool  # and not an array
     signature: Signature
-    lot: bytes  # a digest of the file's size and middle, which no decoder's version changes
+    split_hash: bytes  # a digest of the file's size and middle, which no decoder's version changes
 
 
-def _lot_of(path: Path) -> bytes:
+def _split_hash(path: Path) -> bytes:
     with open(path, 'rb') as file:
         size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size // 2 - _LOT_BYTES // 2))
-        return hashlib.blake2b(b'%d' % size + file.read(_LOT_BYTES), digest_size=8).digest()
+        file.seek(max(0, size // 2 - _HASHED_BYTES // 2))
+        return hashlib.blake2b(b'%d' % size + file.read(_HASHED_BYTES), digest_size=8).digest()
 
 
-def describe(path: Path) -> Picture:
-    """Decodes the whole file, since a damaged one has a good header."""
-    array = as_array(path)
+def describe(path: Path) -> ImageInfo:
+    """Reads an image's properties. It decodes the whole file, since a damaged file may have a good header."""
+    array = read_array(path)
     if array is not None:
         grey = Image.fromarray(array.mean(2, dtype=np.float32))
-        return Picture(grey.size, False, array.shape[2], False, signature_of(grey), _lot_of(path))
-    with opened(path) as image:
+        return ImageInfo(grey.size, False, array.shape[2], False, compute_signature(grey), _split_hash(path))
+    with open_image(path) as image:
         (width, height), channels = image.size, channels_of(image)
-        turned = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
+        is_transposed = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
         small = jpeg.decode_small(path) if image.format in ('JPEG', 'MPO') and jpeg.can_find_damage() else None
         if small is None:
             image.draft('L', (1, 1))  # a JPEG then decodes at an eighth of its size
             grey = image.convert('F' if is_deep(image) else 'L')
         else:
             grey = Image.fromarray(small)
-        size = (height, width) if turned else (width, height)
-        return Picture(size, turned, channels, not is_deep(image), signature_of(grey), _lot_of(path))
+        size = (height, width) if is_transposed else (width, height)
+        return ImageInfo(size, is_transposed, channels, not is_deep(image), compute_signature(grey), _split_hash(path))
 
 
-def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Defect:
+def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | Defect:
     try:
         return function(job)
     except Defect as defect:
@@ -76,35 +76,37 @@ def _attempt(function: Callable[[Job], Result], job: Job) -> Result | Defect:
         return Defect('Files are damaged or unreadable', detail, 'Copy them again, or remove them and their labels.')
 
 
-def examine(function: Callable[[Job], Result], jobs: Sequence[Job], what: str) -> list[Result | Defect]:
-    """`function` of each job, or why it failed, with a progress bar."""
-    processes = min(os.cpu_count() or 1, _MOST_PROCESSES)
+def map_files(function: Callable[[Job], Result], jobs: Sequence[Job], what: str) -> list[Result | Defect]:
+    """Returns `function` of each job, or the `Defect` that it failed with. Many jobs run in several processes."""
+    processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
     with ProcessPoolExecutor(processes) as pool:
-        attempt, batch = partial(_attempt, function), min(_BATCH, len(jobs) // (4 * processes) + 1)
-        results = pool.map(attempt, jobs, chunksize=batch) if len(jobs) > _READ_ALONE else map(attempt, jobs)
+        attempt, batch = partial(_result_or_defect, function), min(_BATCH, len(jobs) // (4 * processes) + 1)
+        results = pool.map(attempt, jobs, chunksize=batch) if len(jobs) > _MAX_SERIAL_JOBS else map(attempt, jobs)
         return [result for _, result in zip(track(jobs, f'Reading {len(jobs)} {what}'), results)]
 
 
-def _describe_below(root: str, name: str) -> Picture:
+def _describe_below(root: str, name: str) -> ImageInfo:
     return describe(Path(root, name))
 
 
-class Pictures:
-    """Describes each of a folder's images once, however many layouts ask."""
+class ImageInfoCache:
+    """Reads each of a folder's images once, however many formats ask for it."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._known: dict[Path, Picture | Defect] = {}
+        self._known: dict[Path, ImageInfo | Defect] = {}
 
-    def __getitem__(self, image: Path) -> Picture:
-        """Of an image that has been `read`."""
-        picture = self._known[image]
-        assert isinstance(picture, Picture)
-        return picture
+    def __getitem__(self, image: Path) -> ImageInfo:
+        """Returns the properties of an image that `read` has found readable."""
+        info = self._known[image]
+        assert isinstance(info, ImageInfo)
+        return info
 
-    def read(self, images: Iterable[Path]) -> dict[Path, Picture | Defect]:
+    def read(self, images: Iterable[Path]) -> dict[Path, ImageInfo | Defect]:
         """Returns each image's properties, or the reason why it cannot be read."""
         images = list(dict.fromkeys(images))
         new = [image for image in images if image not in self._known]
-        self._known.update(zip(new, examine(partial(_describe_below, str(self._root)), list(map(str, new)), 'images')))
+        self._known.update(
+            zip(new, map_files(partial(_describe_below, str(self._root)), list(map(str, new)), 'images'))
+        )
         return {image: self._known[image] for image in images}

@@ -15,8 +15,8 @@ from .names import UNREADABLE_SUFFIXES
 
 Window = Tuple[int, int, int, int]  # left, top, right, bottom
 
-MOST_PIXELS = 100_000_000
-MOST_VALUES = 4 * MOST_PIXELS  # of an array with many channels
+MAX_PIXELS = 100_000_000
+MAX_VALUES = 4 * MAX_PIXELS  # of an array with many channels
 COLOUR = 1 << 24  # marks a label as a colour, whose red, green and blue are the three bytes below
 UNREADABLE, CONVERT = 'Images are in a format that cannot be read', 'Convert them to JPEG or PNG.'
 EXIF_ORIENTATION = 274
@@ -25,15 +25,15 @@ _PNG_DEPTH_BYTE = 24
 
 
 def require_readable_size(pixels: int, values: int = 0) -> None:
-    """Refuses an image before any memory is taken for it."""
-    if pixels > MOST_PIXELS or values > MOST_VALUES:
-        what = f'Images have more than {MOST_PIXELS:,} pixels, or {MOST_VALUES:,} values'
+    """Raises a `Defect` if an image is too large, before any memory is taken for it."""
+    if pixels > MAX_PIXELS or values > MAX_VALUES:
+        what = f'Images have more than {MAX_PIXELS:,} pixels, or {MAX_VALUES:,} values'
         raise Defect(what, f'{max(pixels, values):,}', 'Cut them into smaller ones.')
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    """A file whose header has been read."""
+def open_image(path: Path) -> Iterator[Image.Image]:
+    """Opens an image with Pillow, which reads only its header. Raises a `Defect` for its format or its size."""
     if path.suffix.lower() in UNREADABLE_SUFFIXES:
         raise Defect(UNREADABLE, path.suffix, CONVERT)
     try:
@@ -41,7 +41,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
             warnings.simplefilter('ignore', Image.DecompressionBombWarning)
             image = Image.open(path)
     except Image.DecompressionBombError:
-        require_readable_size(2 * MOST_PIXELS)
+        require_readable_size(2 * MAX_PIXELS)
         raise
     with image:
         require_readable_size(image.width * image.height)
@@ -49,8 +49,8 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _deep_colour_png(path: Path) -> np.ndarray | None:
-    """Pillow would keep only the high byte of each value."""
-    with opened(path) as image, open(path, 'rb') as file:
+    """Reads a 16-bit colour PNG, of which Pillow would keep only the high bytes. Returns None for other files."""
+    with open_image(path) as image, open(path, 'rb') as file:
         if image.format != 'PNG' or image.mode not in ('RGB', 'RGBA') or file.read(32)[_PNG_DEPTH_BYTE] != 16:
             return None
     import cv2
@@ -62,7 +62,7 @@ def _deep_colour_png(path: Path) -> np.ndarray | None:
 
 
 def _deep_tiff(path: Path) -> np.ndarray | None:
-    with suppress(UnidentifiedImageError), opened(path) as any_image:
+    with suppress(UnidentifiedImageError), open_image(path) as any_image:
         if any_image.format != 'TIFF':  # another kind of file under that name
             return None
         image = cast(TiffImagePlugin.TiffImageFile, any_image)
@@ -76,8 +76,11 @@ def _deep_tiff(path: Path) -> np.ndarray | None:
         return file.asarray()
 
 
-def as_array(path: Path) -> np.ndarray | None:
-    """(H, W, C) for the files that Pillow would refuse or truncate: NumPy's, and deep or many-channel ones."""
+def read_array(path: Path) -> np.ndarray | None:
+    """Reads the files that Pillow would refuse or truncate, as (H, W, C). Returns None for any other file.
+
+    They are NumPy's files, and images with more than 8 bits in several channels or with unusual channels.
+    """
     suffix, array = path.suffix.lower(), None
     if suffix == '.npy':
         array = np.load(path, mmap_mode='r', allow_pickle=False)
@@ -95,14 +98,14 @@ def as_array(path: Path) -> np.ndarray | None:
 
 
 def channels_of(image: Image.Image) -> int:
-    """An alpha channel counts only if it is used."""
+    """Returns an image's number of channels. An alpha channel counts only if it is used."""
     if image.mode == 'RGBA' and image.getchannel('A').getextrema() != (255, 255):
         return 4
     return 1 if image.mode in ('1', 'L', 'LA', 'F') or image.mode.startswith('I') else 3
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether its values are more than bytes."""
+    """Returns whether an image's values have more than 8 bits."""
     return image.mode == 'F' or image.mode.startswith('I')
 
 
@@ -112,12 +115,15 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def read_pixels(path: Path, channels: int | None = None, window: Window | None = None) -> np.ndarray:
-    """(H, W, C), upright, colours in RGB order. With `window`, only that part of the upright image."""
-    array = as_array(path)
+    """Reads an image as (H, W, C), with its EXIF rotation applied and its colours in RGB order.
+
+    `channels` converts between grey and colour, and `window` crops the rotated image.
+    """
+    array = read_array(path)
     if array is not None and window:
         array = array[window[1] : window[3], window[0] : window[2]]
     elif array is None:
-        with opened(path) as stored:
+        with open_image(path) as stored:
             image = _upright(stored).crop(window) if window else _upright(stored)
             mode = {1: 'L', 3: 'RGB', 4: 'RGBA'}.get(channels or channels_of(image))
             converts = mode not in (None, 'RGBA', image.mode) and not is_deep(image)
@@ -127,30 +133,30 @@ def read_pixels(path: Path, channels: int | None = None, window: Window | None =
     return array
 
 
-def pack(colours: np.ndarray | Sequence[int]) -> np.ndarray:
-    """(..., 3) bytes to labels."""
+def pack_colours(colours: np.ndarray | Sequence[int]) -> np.ndarray:
+    """Packs (..., 3) RGB bytes into one label each, with the `COLOUR` bit set."""
     red, green, blue = np.moveaxis(np.asarray(colours).astype(np.uint32), -1, 0)
     return COLOUR | red << 16 | green << 8 | blue
 
 
-def unpack(labels: np.ndarray | int) -> np.ndarray:
-    """Labels that are colours, as (..., 3) bytes."""
+def unpack_colours(labels: np.ndarray | int) -> np.ndarray:
+    """Unpacks labels that are colours into (..., 3) RGB bytes."""
     return np.stack([np.asarray(labels) >> shift & 255 for shift in (16, 8, 0)], -1).astype(np.uint8)
 
 
-def read_labels(path: Path, by_colour: bool = False) -> np.ndarray:
-    """(H, W) uint32. Grey gives its values, a palette its indices and colour its `pack`ed colours.
+def read_label_map(path: Path, by_colour: bool = False) -> np.ndarray:
+    """Reads a mask as (H, W) uint32: grey values, palette indices, or colours as `pack_colours` gives them.
 
-    With `by_colour`, all three give their colours.
+    With `by_colour`, grey masks and masks with a palette give their colours too.
     """
-    array = as_array(path)
+    array = read_array(path)
     if array is None:
-        with opened(path) as stored:
+        with open_image(path) as stored:
             image = _upright(stored)
             array = np.atleast_3d(np.asarray(image.convert('RGB') if by_colour else image))
             array = array[..., :-1] if image.mode in ('LA', 'RGBA') and not by_colour else array
     if array.shape[2] == 3 and array.dtype == np.uint8 and (by_colour or (array != array[..., :1]).any()):
-        return pack(array)
+        return pack_colours(array)
     labels = array[..., 0].astype(np.uint16)
     is_exact = array.dtype in (np.uint8, np.uint16) and array.shape[2] == 1
     if not is_exact and (labels[..., None] != array).any():

@@ -20,7 +20,7 @@ _DAMAGE = re.compile(rb'Premature end of JPEG|Corrupt JPEG data: (?!\d{1,2} extr
 
 @lru_cache(maxsize=None)
 def can_find_damage() -> bool:
-    """OpenCV comes with every OpenMMLab. Without it, only a file that was cut short is found."""
+    """Returns whether OpenCV is installed, as with any OpenMMLab. Without it, only a truncated file is found."""
     return can_import('cv2')
 
 
@@ -30,23 +30,23 @@ def _warnings_file(process: int) -> IO[bytes]:
 
 
 def decode_small(path: Path) -> np.ndarray | None:
-    """The image in grey, at an eighth of its size; None if Pillow is to decide. Raises OSError if it is damaged.
+    """Decodes a JPEG in grey, at an eighth of its size. Returns None to leave it to Pillow.
 
-    libjpeg reports damage only on standard error, so that is listened to for the length of the call.
+    Raises OSError if the file is damaged. libjpeg says so only on standard error, which is captured during the call.
     """
     import cv2
 
-    content, heard, original = np.fromfile(path, np.uint8), _warnings_file(os.getpid()), os.dup(_STANDARD_ERROR)
-    os.dup2(heard.fileno(), _STANDARD_ERROR)
+    content, captured, original = np.fromfile(path, np.uint8), _warnings_file(os.getpid()), os.dup(_STANDARD_ERROR)
+    os.dup2(captured.fileno(), _STANDARD_ERROR)
     try:
         small = cv2.imdecode(content, cv2.IMREAD_REDUCED_GRAYSCALE_8 | cv2.IMREAD_IGNORE_ORIENTATION)
     finally:
         os.dup2(original, _STANDARD_ERROR)
         os.close(original)
-    if heard.tell():
-        heard.seek(0)
-        said = heard.read()
-        heard.truncate(heard.seek(0))
-        if damage := _DAMAGE.search(said):
+    if captured.tell():
+        captured.seek(0)
+        messages = captured.read()
+        captured.truncate(captured.seek(0))
+        if damage := _DAMAGE.search(messages):
             raise OSError(damage[0].decode(errors='replace'))
     return small if content[-len(_END) :].tobytes() == _END else None  # OpenCV 4.10 passes over a cut

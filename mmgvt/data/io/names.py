@@ -29,12 +29,12 @@ _IMAGE_SUFFIXES = frozenset(READABLE_SUFFIXES + UNREADABLE_SUFFIXES)
 
 
 def is_image(path: PurePath) -> bool:
-    """By its suffix."""
+    """Returns whether a file has the suffix of an image, readable or not."""
     return path.suffix.lower() in _IMAGE_SUFFIXES
 
 
-def tidy(name: str) -> str:
-    """A name with its accents composed, and with single plain spaces only between its words."""
+def clean_name(name: str) -> str:
+    """Returns a name with its accents composed, and with single plain spaces only between its words."""
     return ' '.join(unicodedata.normalize('NFC', name).split())
 
 
@@ -45,8 +45,8 @@ def printable(text: str) -> str:
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only as Windows, macOS and Linux spell them."""
-    return tidy(name).casefold()
+    """Returns a key that is equal for names that differ only in case, spacing or the encoding of accents."""
+    return clean_name(name).casefold()
 
 
 def match_classes(names: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
@@ -57,7 +57,7 @@ def match_classes(names: Iterable[str], classes: Sequence[str]) -> dict[str, int
 
 
 def stem_of(name: str) -> str:
-    """A file's folded name without its suffix. A label file may keep its image's too, as in a.jpg.json."""
+    """Returns a file's folded name without its suffix, and without an image's suffix before that: a.jpg.json is a."""
     stem = folded(name).rpartition('.')[0] or folded(name)
     shorter, dot, suffix = stem.rpartition('.')
     return shorter if shorter and dot + suffix in _IMAGE_SUFFIXES else stem
@@ -65,16 +65,16 @@ def stem_of(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """In lower case. A word ends at a capital, as in JPEGImages. SegNet's CamVid joins two, as in valannot."""
+    """Splits a name into lower-case words: JPEGImages is jpeg and images, and CamVid's valannot is val and annot."""
     pattern = '(?:train|val|test)(?=annot)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+'
     return tuple(word.lower() for word in re.findall(pattern, name))
 
 
 def split_of(parts: Iterable[str]) -> str | None:
-    """'train', 'val' or 'test', by the first name that says so, such as `val2017` or `instances_train.json`."""
+    """Returns 'train', 'val' or 'test', by the first part that names a split, as `instances_val.json` does."""
     return next((_SPLIT_WORDS[word] for part in parts for word in words(part) if word in _SPLIT_WORDS), None)
 
 
 def is_split_folder(name: str) -> bool:
-    """Whether a name says nothing but a split, as `val2017` does."""
+    """Returns whether a name says nothing but a split, as `val2017` does."""
     return len(words(name)) == 1 and split_of([name]) is not None

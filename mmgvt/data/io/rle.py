@@ -10,29 +10,29 @@ from ..records import Box, RunLengths, Size
 BROKEN = 'RLE masks are broken'
 # A character of compressed counts: its offset, its digit's bits, a last digit's sign, and the mark that more follow.
 _FIRST_CHARACTER, _DIGIT_BITS, _SIGN, _MORE = 48, 5, 16, 32
-_MOST_DIGITS = 7  # enough for any image, and few enough for no sum to overflow
+_MAX_DIGITS = 7  # enough for any image, and few enough for no sum to overflow
 
 
-def _decompressed(text: str) -> np.ndarray:
-    """Signed base-32 digits, each number after the third relative to two before it."""
+def _decompress(text: str) -> np.ndarray:
+    """Decodes compressed counts: signed base-32 digits, each number after the third relative to two before it."""
     codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64) - _FIRST_CHARACTER
     if not len(codes) or codes.min() < 0 or codes.max() >= 2 * _MORE or codes[-1] & _MORE:
         raise Defect(BROKEN, 'the counts are malformed')
     ends = np.flatnonzero(codes < _MORE)
     starts = np.concatenate([[0], ends[:-1] + 1])
-    place = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
-    if place.max() >= _MOST_DIGITS:
+    digit_index = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
+    if digit_index.max() >= _MAX_DIGITS:
         raise Defect(BROKEN, 'a count is too large')
-    runs = np.add.reduceat((codes % _MORE) << _DIGIT_BITS * place, starts)
-    runs -= (codes[ends] & _SIGN) << _DIGIT_BITS * place[ends] + 1
+    runs = np.add.reduceat((codes % _MORE) << _DIGIT_BITS * digit_index, starts)
+    runs -= (codes[ends] & _SIGN) << _DIGIT_BITS * digit_index[ends] + 1
     runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
     return runs
 
 
 def runs_of(counts: object, pixels: int) -> np.ndarray:
-    """Compressed or plain counts, which must cover that many pixels."""
+    """Returns the run lengths of compressed or plain counts. Raises a `Defect` unless they sum to `pixels`."""
     try:
-        runs = _decompressed(counts) if isinstance(counts, str) else np.array(counts, np.float64)
+        runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise Defect(BROKEN, getattr(error, 'detail', 'the counts are not numbers')) from error
     if runs.ndim != 1 or not len(runs) or not (0 <= runs.min() <= runs.max() <= pixels) or (runs % 1).any():
@@ -43,7 +43,7 @@ def runs_of(counts: object, pixels: int) -> np.ndarray:
 
 
 def box_of_runs(runs: np.ndarray, height: int) -> Box:
-    """The box around a mask, or zeros if it is empty."""
+    """Returns the box around a mask as [x, y, width, height], or zeros if the mask is empty."""
     ends = runs.cumsum()
     filled = runs[1::2] > 0
     first, last = ends[:-1:2][filled], ends[1::2][filled] - 1
@@ -56,7 +56,7 @@ def box_of_runs(runs: np.ndarray, height: int) -> Box:
 
 
 def from_spans(starts: np.ndarray, ends: np.ndarray, size: Size) -> RunLengths:
-    """A mask that is 1 from each start up to its end, counted down the columns."""
+    """Encodes a mask that is 1 from each start up to its end, counted down the columns."""
     apart = starts[1:] > ends[:-1]
     edges = np.stack([starts[np.append(True, apart)], ends[np.append(apart, True)]], 1) if len(starts) else starts
     counts = np.diff(np.concatenate([[0], np.ravel(edges), [size[0] * size[1]]]).astype(np.int64)).tolist()
@@ -64,14 +64,14 @@ def from_spans(starts: np.ndarray, ends: np.ndarray, size: Size) -> RunLengths:
 
 
 def encode(patch: np.ndarray, left: int, top: int, size: Size) -> RunLengths:
-    """The mask of an image of `size` that is empty but for a boolean `patch` inside it, at that corner."""
+    """Encodes the mask of an image of `size` that is empty but for a boolean `patch` at (`left`, `top`)."""
     columns, rows = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
     edges = (columns + left) * size[1] + rows + top
     return from_spans(edges[::2], edges[1::2], size)
 
 
 def decode(mask: RunLengths) -> np.ndarray:
-    """(H, W) booleans."""
+    """Decodes a mask to (H, W) booleans."""
     height, width = mask['size']
     runs = runs_of(mask['counts'], height * width)
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T

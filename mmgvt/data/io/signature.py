@@ -15,17 +15,17 @@ _EMPHASIS = np.hypot(_RANKS[:, None], _RANKS)  # fine detail is faint, and tells
 
 
 class Signature(NamedTuple):
-    """Both are empty for an image of one flat tone, which is no photo of anything."""
+    """Two hashes of an image. Both are empty for an image of one flat tone, which is a duplicate of nothing."""
 
-    pixels: bytes  # a digest
-    look: bytes  # that resizing and compressing hardly change
+    digest: bytes  # of the exact pixels
+    phash: bytes  # a perceptual hash, which resizing and compressing hardly change
 
 
-def signature_of(grey: Image.Image) -> Signature:
-    """Of an image with one channel."""
+def compute_signature(grey: Image.Image) -> Signature:
+    """Hashes an image that has one channel."""
     lowest, highest = grey.getextrema()
     if lowest == highest:
         return Signature(b'', b'')
-    look = _COSINES @ np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32) @ _COSINES.T * _EMPHASIS
-    scaled = (look * (127 / (np.abs(look).max() + 1e-9))).round().astype(np.int8)
+    dct = _COSINES @ np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32) @ _COSINES.T * _EMPHASIS
+    scaled = (dct * (127 / (np.abs(dct).max() + 1e-9))).round().astype(np.int8)
     return Signature(hashlib.blake2b(grey.tobytes(), digest_size=8).digest(), scaled.tobytes())

@@ -8,21 +8,21 @@ from typing import Any, Callable
 
 from ..findings import Defect
 
-LARGEST_TEXT = 1 << 28  # bytes, of any label file or list but COCO's
+MAX_TEXT_BYTES = 1 << 28  # bytes, of any label file or list but COCO's
 
 
-def read_bytes(path: Path, most: int = LARGEST_TEXT) -> bytes:
-    """A whole file of at most `most` bytes."""
+def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Reads a whole file. Raises a `Defect` if it is unreadable or larger than `max_bytes`."""
     try:
-        if path.stat().st_size > most:
-            raise Defect(f'Label files are larger than {most:,} bytes', remedy='Divide them into several.')
+        if path.stat().st_size > max_bytes:
+            raise Defect(f'Label files are larger than {max_bytes:,} bytes', remedy='Divide them into several.')
         return path.read_bytes()
     except OSError as error:
         raise Defect('Files are damaged or unreadable', error.strerror) from error
 
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not empty, without the spaces around them."""
+    """Returns the lines of a UTF-8 file that are not empty, without the spaces around them."""
     try:
         text = read_bytes(path).decode('utf-8-sig')
         if '\0' in text:
@@ -32,7 +32,7 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def read_json(path: Path, max_bytes: int = LARGEST_TEXT, object_hook: Callable[[dict], Any] | None = None) -> dict:
+def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES, object_hook: Callable[[dict], Any] | None = None) -> dict:
     """Returns the object that a JSON file holds, or an empty one if the file holds another kind of value."""
     content = read_bytes(path, max_bytes)
     try:

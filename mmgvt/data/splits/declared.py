@@ -18,12 +18,12 @@ _IMAGE_THEN_MORE = re.compile(r'(.+?\.(?:jpe?g|png|bmp|tiff?|webp))[\s,;].*', re
 
 
 def _is_list(path: Path) -> bool:
-    said = [word for word in words(path.stem) if word not in _LIST_WORDS]
-    return len(said) == 1 and is_split_folder(said[0]) and not re.search(r'[_-]\d+$', path.stem)
+    name_words = [word for word in words(path.stem) if word not in _LIST_WORDS]
+    return len(name_words) == 1 and is_split_folder(name_words[0]) and not re.search(r'[_-]\d+$', path.stem)
 
 
-def list_files_of(folder: Folder, image_set: str = 'Main') -> list[Path]:
-    """Files such as val.txt. Of the folders in VOC's ImageSets, `image_set` is taken if it has any."""
+def find_list_files(folder: Folder, image_set: str = 'Main') -> list[Path]:
+    """Returns the list files, such as val.txt. Of the folders in VOC's ImageSets, `image_set` is preferred."""
     lists = list(filter(_is_list, folder.with_suffix('.txt')))
     if lists:
         stems = {stem_of(image.name) for image in folder.images}  # train.txt may be the labels of train.jpg
@@ -34,25 +34,25 @@ def list_files_of(folder: Folder, image_set: str = 'Main') -> list[Path]:
 
 
 def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, index: DatasetIndex) -> list[Path]:
-    """The images that a list file names, one on each line, with or without their folders and suffixes."""
+    """Returns the images that a list file names, one on each line, with or without their folders and suffixes."""
     try:
         lines = read_lines(folder.root / path)
     except Defect as defect:
-        index.refuse(defect, path)
+        index.add_defect(defect, path)
         return []
     names = [(match[1] if (match := _IMAGE_THEN_MORE.fullmatch(line)) else line).strip('"') for line in lines]
     found = find(names, path, split)
-    for fault in (entry for entry in found if isinstance(entry, Defect)):
-        if split != TEST and fault.what == AMBIGUOUS:
-            index.refuse(fault, path)
+    for defect in (entry for entry in found if isinstance(entry, Defect)):
+        if split != TEST and defect.what == AMBIGUOUS:
+            index.add_defect(defect, path)
         else:
-            index.note('Lines of list files name no image that is here', path, fault.detail)
+            index.note('Lines of list files name no image that is here', path, defect.detail)
     return [entry for entry in found if isinstance(entry, Path)]
 
 
 def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') -> dict[Path, str]:
-    """The split of each image that a list file names. One that is in two lists is not trained on."""
-    lists = {path: split_of([path.stem]) or TRAIN for path in list_files_of(folder, image_set)}
+    """Returns the split of each image that a list file names. An image in two lists is not trained on."""
+    lists = {path: split_of([path.stem]) or TRAIN for path in find_list_files(folder, image_set)}
     find, listed = ImageFinder(folder), {}
     for split in TRAIN, TEST, VAL:
         paths = [path for path in lists if lists[path] == split]
@@ -61,8 +61,8 @@ def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') 
     return listed
 
 
-def with_unnamed_settled(named: Mapping[Path, str | None], index: DatasetIndex) -> dict[Path, str]:
-    """Files of no known split are the training split, unless there is one. They are never merged into it."""
+def assign_unknown_splits(named: Mapping[Path, str | None], index: DatasetIndex) -> dict[Path, str]:
+    """Decides on the files of no known split: they are left out if there is a training split, and else form it."""
     has_training = TRAIN in named.values()
     for path in (path for path, split in named.items() if split is None and has_training):
         remedy = 'To use them, move them into a split or add them to its list.'
@@ -79,8 +79,8 @@ def given_splits(
     listed: Mapping[Path, str] | None = None,
     by_name: Callable[[Path], str | None] | None = None,
 ) -> dict[Path, str]:
-    """Each image's split: by the list files, or where a split has no list, by the names of its folders."""
+    """Returns each image's split: by the list files, or where a split has no list, by the names of its folders."""
     listed = listed_splits(folder, index) if listed is None else listed
     have_lists, by_name = set(listed.values()), by_name or folder.split_of
     named = {image: listed.get(image) or (None if by_name(image) in have_lists else by_name(image)) for image in images}
-    return with_unnamed_settled(named, index)
+    return assign_unknown_splits(named, index)

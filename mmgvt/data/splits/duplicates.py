@@ -1,4 +1,4 @@
-"""Telling which images are copies of one photo, by their pixels and by their names."""
+"""Finding the images that are duplicates of one photo, by their pixels and by their names."""
 
 from __future__ import annotations
 
@@ -13,95 +13,102 @@ from ..io.names import stem_of
 from ..io.signature import FREQUENCIES, Signature
 
 _MIRROR = 1 - 2 * (np.arange(FREQUENCIES, dtype=np.float32) % 2)
-_CLOSE_CALL = 8  # of the 127 that a look's largest value has
-_ALIKE = 0.97  # the correlation of two copies' transforms, at least
+_CLOSE_CALL = 8  # of the 127 that a phash's largest value has
+_MIN_CORRELATION = 0.97  # the correlation of two copies' transforms, at least
 _BANDS, _COMPARED = 4, 4  # parts of the signs that bring candidates together, and candidates tried for each
-_ONE_SCENE, _MOST_COPIES = 0.2, 12  # a larger share and number of alike images are a fixed camera's, and no copies
+_ONE_SCENE, _MAX_COPIES = 0.2, 12  # a larger share and number of similar images are a fixed camera's, and no copies
 # What Roboflow, augmenting scripts and file managers add to a name.
-_ADDED = re.compile(
+_COPY_SUFFIX = re.compile(
     r'(.+?)(\.rf\.[0-9a-z]{20,}|[_-](?:aug|augmented|[hv]?flip|flipped|rot|rotated)[_-]?\d*| - copy| copy)'
 )
 
 
 def original_name(image: Path) -> str | None:
-    """The name of the photo that a copy's own name points to."""
-    found = _ADDED.fullmatch(stem_of(image.name))
+    """Returns the name of the photo that a duplicate was made from, as `a_flipped.jpg` gives `a`; or None."""
+    found = _COPY_SUFFIX.fullmatch(stem_of(image.name))
     return found[1] if found else None
 
 
 def without_likely_copies(images: list[Path], others: Sequence[Path]) -> list[Path]:
-    """The images that differ from all `others` by name and in their number of bytes. It opens no file."""
+    """Returns the images that differ from all `others` by name and by file size. It opens no file."""
     names, sizes = set(map(original_name, others)) - {None}, {x.stat().st_size for x in others if x.exists()}
     images = [image for image in images if original_name(image) not in names] or images
     kept = [image for image in images if not image.exists() or image.stat().st_size not in sizes]
     return kept if 2 * len(kept) >= len(images) else images  # uncompressed files are all of a size
 
 
-def _upright_looks(signatures: Sequence[Signature]) -> tuple[np.ndarray, np.ndarray]:
-    """Each look, turned so that it is brightest to the left and then to the top; and whose it is.
+def _upright_phashes(signatures: Sequence[Signature]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the perceptual hashes in a standard orientation, and the index of the image that each is of.
 
-    Where that is a close call, each way is given.
+    Each hash is flipped and rotated to be brightest at the left, then at the top. A close call gives several rows.
     """
-    places = np.array([place for place, signature in enumerate(signatures) if signature.look], int)
-    stored = np.frombuffer(b''.join(signature.look for signature in signatures), np.int8)
-    stored, looks, owners = stored.reshape(-1, FREQUENCIES, FREQUENCIES), [], []
+    indices = np.array([index for index, signature in enumerate(signatures) if signature.phash], int)
+    stored = np.frombuffer(b''.join(signature.phash for signature in signatures), np.int8)
+    stored, phashes, owners = stored.reshape(-1, FREQUENCIES, FREQUENCIES), [], []
     for turned in stored, stored.transpose(0, 2, 1):
         for signs in 1, _MIRROR, _MIRROR[:, None], _MIRROR * _MIRROR[:, None]:
-            look = turned * np.float32(signs)
-            is_upright = (look[:, 1, 0] >= -_CLOSE_CALL) & (look[:, 0, 1] >= look[:, 1, 0] - _CLOSE_CALL)
-            looks.append(look[is_upright].reshape(-1, FREQUENCIES**2))
-            owners.append(places[is_upright])
-    return np.concatenate(looks), np.concatenate(owners)
+            phash = turned * np.float32(signs)
+            is_upright = (phash[:, 1, 0] >= -_CLOSE_CALL) & (phash[:, 0, 1] >= phash[:, 1, 0] - _CLOSE_CALL)
+            phashes.append(phash[is_upright].reshape(-1, FREQUENCIES**2))
+            owners.append(indices[is_upright])
+    return np.concatenate(phashes), np.concatenate(owners)
 
 
-def _alike_pairs(signatures: Sequence[Signature]) -> Iterable[tuple[int, int]]:
-    """Only images whose transforms share a band of signs are compared, so the time grows with their number."""
-    looks, owners = _upright_looks(signatures)
-    looks /= np.linalg.norm(looks, axis=1, keepdims=True) + 1e-9
+def _similar_pairs(signatures: Sequence[Signature]) -> Iterable[tuple[int, int]]:
+    """Yields pairs of similar images. Only hashes that share a band of signs are compared, to keep it linear."""
+    phashes, owners = _upright_phashes(signatures)
+    phashes /= np.linalg.norm(phashes, axis=1, keepdims=True) + 1e-9
     for band in range(_BANDS):
-        signs = looks[:, band::_BANDS] > 0
-        order = np.lexsort((looks[:, 1], signs @ (1 << np.arange(signs.shape[1]))))
-        in_order = looks[order]
+        signs = phashes[:, band::_BANDS] > 0
+        order = np.lexsort((phashes[:, 1], signs @ (1 << np.arange(signs.shape[1]))))
+        in_order = phashes[order]
         for gap in range(1, _COMPARED + 1):
-            are_alike = np.einsum('ij,ij->i', in_order[:-gap], in_order[gap:]) >= _ALIKE
-            yield from zip(owners[order[:-gap][are_alike]].tolist(), owners[order[gap:][are_alike]].tolist())
+            are_similar = np.einsum('ij,ij->i', in_order[:-gap], in_order[gap:]) >= _MIN_CORRELATION
+            yield from zip(owners[order[:-gap][are_similar]].tolist(), owners[order[gap:][are_similar]].tolist())
 
 
-def _same_pairs(images: Sequence[Path], signatures: Sequence[Signature]) -> Iterable[tuple[int, int]]:
+def _duplicate_pairs(images: Sequence[Path], signatures: Sequence[Signature]) -> Iterable[tuple[int, int]]:
+    """Yields pairs of images that have the same pixels, or whose names point to the same photo."""
     first_with: dict[Hashable, int] = {}
     by_name: dict[str, list[int]] = defaultdict(list)
-    for place, (image, signature) in enumerate(zip(images, signatures)):
-        if signature.pixels:
-            yield place, first_with.setdefault(signature.pixels, place)
+    for index, (image, signature) in enumerate(zip(images, signatures)):
+        if signature.digest:
+            yield index, first_with.setdefault(signature.digest, index)
         if name := original_name(image):
-            by_name[name].append(place)
+            by_name[name].append(index)
     if by_name:
-        for place, image in enumerate(images):  # the original itself, if it lies beside its copies
+        for index, image in enumerate(images):  # the original itself, if it lies beside its copies
             copies = by_name.get(stem_of(image.name), [])
-            yield from ((place, copy) for copy in copies if images[copy].parent == image.parent)
-    for name, places in by_name.items():
-        for place in places:  # Roboflow's names hold across folders; a script's may start again in each
-            is_roboflows = '.rf.' in images[place].name
-            yield place, first_with.setdefault((name, is_roboflows or images[place].parent), place)
+            yield from ((index, copy) for copy in copies if images[copy].parent == image.parent)
+    for name, indices in by_name.items():
+        for index in indices:  # Roboflow's names hold across folders; a script's may start again in each
+            is_roboflows = '.rf.' in images[index].name
+            yield index, first_with.setdefault((name, is_roboflows or images[index].parent), index)
 
 
-def _joined(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
-    leaders = list(range(count))
+def _connected_groups(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
+    """Returns a group number for each of `count` items, where each pair is in one group (union-find)."""
+    parents = list(range(count))
 
-    def leader(place: int) -> int:
-        while leaders[place] != place:
-            leaders[place] = leaders[leaders[place]]
-            place = leaders[place]
-        return place
+    def root(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
 
     for first, second in pairs:
-        leaders[leader(first)] = leader(second)
-    return list(map(leader, range(count)))
+        parents[root(first)] = root(second)
+    return list(map(root, range(count)))
 
 
-def group_copies(images: Sequence[Path], signatures: Sequence[Signature]) -> tuple[list[int], list[int]]:
-    """Two numbers for each image. Sure copies share the first; images that merely look the same share the second."""
-    sure = _joined(len(images), _same_pairs(images, signatures))
-    alike = _joined(len(images), (pair for pairs in (enumerate(sure), _alike_pairs(signatures)) for pair in pairs))
-    sizes, most = Counter(alike), max(_MOST_COPIES, _ONE_SCENE * len(images))
-    return sure, [group if sizes[group] <= min(most, len(images) - 1) else own for own, group in zip(sure, alike)]
+def group_duplicates(images: Sequence[Path], signatures: Sequence[Signature]) -> tuple[list[int], list[int]]:
+    """Returns two group numbers for each image: one shared by duplicates, and one shared by similar images too."""
+    duplicates = _connected_groups(len(images), _duplicate_pairs(images, signatures))
+    similar = _connected_groups(
+        len(images), (pair for pairs in (enumerate(duplicates), _similar_pairs(signatures)) for pair in pairs)
+    )
+    sizes, max_size = Counter(similar), max(_MAX_COPIES, _ONE_SCENE * len(images))
+    return duplicates, [
+        group if sizes[group] <= min(max_size, len(images) - 1) else duplicate_group
+        for duplicate_group, group in zip(duplicates, similar)
+    ]

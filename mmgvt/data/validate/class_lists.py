@@ -1,4 +1,4 @@
-"""The files in which labelling tools name their classes."""
+"""Reading the files in which labelling tools list their classes."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import NamedTuple, Sequence
 from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.images import pack
-from ..io.names import folded, is_image, tidy
+from ..io.images import pack_colours
+from ..io.names import clean_name, folded, is_image
 from ..io.text import read_lines
 
 PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
@@ -38,18 +38,18 @@ def _unclear(line: str) -> Defect:
     return Defect('Lists of classes have lines that cannot be read', line, remedy)
 
 
-def _whole_numbers(cells: Sequence[str], count: int, most: int, line: str) -> list[int]:
+def _whole_numbers(cells: Sequence[str], count: int, maximum: int, line: str) -> list[int]:
     try:
         numbers = [float(cell) for cell in cells]
     except ValueError:
         raise _unclear(line) from None
-    if len(numbers) != count or not all(0 <= number <= most and number.is_integer() for number in numbers):
+    if len(numbers) != count or not all(0 <= number <= maximum and number.is_integer() for number in numbers):
         raise _unclear(line)
     return list(map(int, numbers))
 
 
 def _colour(cells: Sequence[str], line: str) -> int:
-    return int(pack(_whole_numbers(cells, 3, 255, line)))
+    return int(pack_colours(_whole_numbers(cells, 3, 255, line)))
 
 
 def _colour_list(file: Path, lines: list[str]) -> ClassList:
@@ -61,7 +61,7 @@ def _colour_list(file: Path, lines: list[str]) -> ClassList:
             name, colour = found.groups()
         else:
             name, colour = line, ''  # a labelmap.txt may be a plain list
-        names.append(tidy(name))
+        names.append(clean_name(name))
         colours.append(_colour(re.split(r'[,;\s]+', colour.strip()), line) if colour.strip() else None)
     if None in colours and any(colours):
         raise _unclear(lines[colours.index(None)])
@@ -69,23 +69,25 @@ def _colour_list(file: Path, lines: list[str]) -> ClassList:
 
 
 def _table(file: Path, lines: list[str]) -> ClassList:
-    """Rows above the header are a title. With no header, the columns are a value and a name."""
+    """Parses a CSV file. Rows above the header are a title. With no header, the columns are a value and a name."""
     separator = max(_SEPARATORS, key=lambda mark: sum(mark in line for line in lines))
     rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-    places = dict(value=0, name=1)
+    columns = dict(value=0, name=1)
     for number, row in enumerate(rows):
         titles = [re.sub('[^a-z]', '', cell.lower()) for cell in row]
-        found = {key: place for key, words in _COLUMNS.items() for place, title in enumerate(titles) if title in words}
+        found = {
+            key: column for key, words in _COLUMNS.items() for column, title in enumerate(titles) if title in words
+        }
         if 'name' in found and ('value' in found or {'red', 'green', 'blue'} <= set(found)):
-            places, rows = found, rows[number + 1 :]
+            columns, rows = found, rows[number + 1 :]
             break
-    if short := [row for row in rows if len(row) <= max(places.values())]:
+    if short := [row for row in rows if len(row) <= max(columns.values())]:
         raise _unclear(separator.join(short[0]))
-    names = [tidy(row[places['name']]) for row in rows]
-    if 'value' in places:
-        values = [_whole_numbers([row[places['value']]], 1, 65535, separator.join(row))[0] for row in rows]
+    names = [clean_name(row[columns['name']]) for row in rows]
+    if 'value' in columns:
+        values = [_whole_numbers([row[columns['value']]], 1, 65535, separator.join(row))[0] for row in rows]
         return ClassList(file, names, values)
-    colours = [_colour([row[places[key]] for key in ('red', 'green', 'blue')], separator.join(row)) for row in rows]
+    colours = [_colour([row[columns[key]] for key in ('red', 'green', 'blue')], separator.join(row)) for row in rows]
     return ClassList(file, names, colours=colours)
 
 
@@ -97,16 +99,16 @@ def _parse(file: Path, lines: list[str]) -> ClassList:
         return _table(file, lines)
     if folded(file.name) in _COLOUR_LISTS:
         return _colour_list(file, [line for line in lines if not line.startswith('#')])
-    return ClassList(file, list(map(tidy, lines)))
+    return ClassList(file, list(map(clean_name, lines)))
 
 
 def require_distinct(names: Sequence[str]) -> None:
-    """Raises if a class has no name, or another's."""
+    """Raises a `Defect` if a class has no name, or the name of another."""
     seen = set()
-    for place, name in enumerate(names):
+    for class_id, name in enumerate(names):
         if not name or name in seen:
             raise Defect(
-                'Classes are unnamed, or repeat a name', f'class {place}, {name!r}', 'Give each a different name.'
+                'Classes are unnamed, or repeat a name', f'class {class_id}, {name!r}', 'Give each a different name.'
             )
         seen.add(name)
 
@@ -114,7 +116,7 @@ def require_distinct(names: Sequence[str]) -> None:
 def find_class_list(
     folder: Folder, index: DatasetIndex, names: Sequence[str] = (*_COLOUR_LISTS, *_TABLES, *PLAIN_LISTS)
 ) -> ClassList | None:
-    """The folder's list, if it has a sound one. Copies in several splits must agree."""
+    """Returns the folder's list of classes, or None. A faulty list is a problem, and so are copies that disagree."""
     files = folder.named(*names)
     lists = []
     for file in (file for file in files if folded(file.name) == folded(files[0].name)):
@@ -131,7 +133,7 @@ def find_class_list(
             if lists[-1][1:] != lists[0][1:]:
                 raise Defect('Lists of classes disagree', f'against {lists[0].file}', 'Make them the same.')
         except Defect as defect:
-            index.refuse(defect, file)
+            index.add_defect(defect, file)
             return None
     return lists[0] if lists else None
 

@@ -18,8 +18,8 @@ _OVERSHOOT_PIXELS, _OVERSHOOT_SHARE = 2, 0.05  # how far a box may leave its ima
 _SLACK = 2  # pixels
 
 
-def numbers(values: object) -> Sequence[float]:
-    """Numbers may have been written as text."""
+def parse_numbers(values: object) -> Sequence[float]:
+    """Returns a list's values as finite numbers. They may have been written as text."""
     with suppress(TypeError, ValueError, OverflowError):
         found = [float(value) for value in values] if isinstance(values, list) else values
         if isinstance(found, (list, array)) and math.isfinite(sum(found)):
@@ -27,8 +27,8 @@ def numbers(values: object) -> Sequence[float]:
     raise Defect('Shapes are not lists of finite numbers', values)
 
 
-def clipped(box: Box, size: Size) -> Box:
-    """The part of a box that is inside the image. It must be a pixel across, or mmdet would skip it."""
+def clip_box(box: Box, size: Size) -> Box:
+    """Returns the part of a box that is inside the image. It must be a pixel across, or mmdet would skip it."""
     x, y, width, height = box
     if x < 0 or y < 0 or x + width > size[0] or y + height > size[1]:
         left, top = max(x, 0), max(y, 0)
@@ -40,8 +40,8 @@ def clipped(box: Box, size: Size) -> Box:
 
 
 def clean_box(values: object, size: Size) -> Box:
-    """A box may overshoot the image a little, as labelling tools allow; it is then clipped."""
-    box = numbers(values)
+    """Returns a checked box. One that overshoots the image a little, as labelling tools allow, is clipped."""
+    box = parse_numbers(values)
     if len(box) != 4:
         raise Defect('Boxes do not have four numbers', values)
     x, y, width, height = box
@@ -49,20 +49,22 @@ def clean_box(values: object, size: Size) -> Box:
     if overshoot > 0 and overshoot > _OVERSHOOT_PIXELS + _OVERSHOOT_SHARE * max(size):
         remedy = 'Were they written as corners or centres, or for images of another size?'
         raise Defect('Boxes leave their images', f'{[round(side, 1) for side in box]} in {size[0]}x{size[1]}', remedy)
-    return clipped(box, size)
+    return clip_box(box, size)
 
 
 def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
-    """Polygons, or run lengths that cover the image; and the box around them."""
+    """Returns checked polygons or RLE, and the box around them."""
     width, height = size
     if isinstance(mask, dict):
         if mask.get('size') != [height, width]:
             raise Defect(rle.BROKEN, f'its size is {mask.get("size")}, and the image is [{height}, {width}]')
         runs = rle.runs_of(mask.get('counts'), width * height)
         counts = mask['counts'] if isinstance(mask['counts'], str) else runs.tolist()
-        return RunLengths(size=[height, width], counts=counts), clipped(rle.box_of_runs(runs, height), size)
+        return RunLengths(size=[height, width], counts=counts), clip_box(rle.box_of_runs(runs, height), size)
     listed = mask if isinstance(mask, list) and isinstance(mask[0], (list, array)) else [mask]
-    polygons = [polygon for polygon in map(numbers, listed) if len(polygon) >= 6]  # a stray point or line is no loss
+    polygons = [
+        polygon for polygon in map(parse_numbers, listed) if len(polygon) >= 6
+    ]  # a stray point or line is no loss
     if not polygons or any(len(polygon) % 2 for polygon in polygons):
         raise Defect('Polygons lack an x and a y for each of 3 points or more', f'{len(listed[0])} numbers')  # type: ignore[arg-type]
     joined = polygons[0] if len(polygons) == 1 else [value for polygon in polygons for value in polygon]
@@ -70,26 +72,26 @@ def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
     left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
     if left < -width or top < -height or right > 2 * width or bottom > 2 * height:
         raise Defect('Polygons lie far outside their images', f'to ({right:.0f}, {bottom:.0f}) in {width}x{height}')
-    return polygons, clipped([left, top, right - left, bottom - top], size)
+    return polygons, clip_box([left, top, right - left, bottom - top], size)
 
 
-def overlap(first: Box, second: Box) -> float:
-    """Two boxes' intersection over their union, with both a little grown so that rounding counts for less."""
+def box_iou(first: Box, second: Box) -> float:
+    """Returns two boxes' intersection over their union, with both a little grown so that rounding counts for less."""
     across = min(first[0] + first[2], second[0] + second[2]) - max(first[0], second[0]) + _SLACK
     down = min(first[1] + first[3], second[1] + second[3]) - max(first[1], second[1]) + _SLACK
     both = (first[2] + _SLACK) * (first[3] + _SLACK) + (second[2] + _SLACK) * (second[3] + _SLACK)
     return across * down / (both - across * down) if across > 0 and down > 0 else 0.0
 
 
-def other_readings(box: Box, size: Size) -> list[Box]:
-    """What four numbers mean if they are corners or a centre and a size, in pixels or in fractions of the image."""
+def other_box_formats(box: Box, size: Size) -> list[Box]:
+    """Returns the boxes that four numbers mean as corners or as a centre and a size, in pixels or in fractions."""
     scaled = [value * side for value, side in zip(box, size * 2)]
     corners_and_centres = [([a, b, c - a, d - b], [a - c / 2, b - d / 2, c, d]) for a, b, c, d in (box, scaled)]
     return [scaled, *corners_and_centres[0], *corners_and_centres[1]]
 
 
-def pixels_of(mask: Mask, size: Size) -> np.ndarray:
-    """(H, W) booleans."""
+def decode_mask(mask: Mask, size: Size) -> np.ndarray:
+    """Decodes polygons or RLE to (H, W) booleans."""
     if isinstance(mask, dict):
         return rle.decode(mask)
     canvas = Image.new('1', size)

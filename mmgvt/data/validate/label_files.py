@@ -1,4 +1,4 @@
-"""What the layouts with one label file for each image share."""
+"""Pairing label files with images, for the formats that have one label file for each image."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Iterator, Mapping, Sequence
 from ..findings import Findings
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.image_info import Picture
+from ..io.image_info import ImageInfo
 from ..io.names import TEST
 from ..io.pairing import pair_label_files
 from ..splits.declared import given_splits
@@ -19,15 +19,15 @@ SAMPLED = 20  # files that are opened to recognise a layout
 
 
 def sample_of(files: Sequence[Path]) -> Sequence[Path]:
-    """A few, evenly spaced."""
+    """Returns a few of the files, evenly spaced."""
     return files[:: max(1, len(files) // SAMPLED)]
 
 
 def pair_with_images(files: Sequence[Path], folder: Folder, index: DatasetIndex) -> dict[Path, Path]:
-    """From image to label file. A few files whose image is gone are left out."""
+    """Returns the label file of each image. A few files whose image is missing are left out."""
     labels_of: dict[Path, Path] = {}
     orphans = Findings()
-    for file, images in pair_label_files(folder.photos, files, folder.wrappers).items():
+    for file, images in pair_label_files(folder.photos, files, folder.wrapper_depth).items():
         if not images:
             if folder.split_of(file) != TEST:
                 orphans.add('Label files have no image of their name', file.as_posix(), remedy=ADD_IMAGES)
@@ -35,27 +35,27 @@ def pair_with_images(files: Sequence[Path], folder: Folder, index: DatasetIndex)
             index.problem('Label files fit several images', file, f'{images[0]} or {images[1]}', 'Rename them.')
         elif labels_of.setdefault(images[0], file) != file:
             index.problem('Images have two label files', images[0], f'{labels_of[images[0]]} and {file}', 'Keep one.')
-    index.tolerate(orphans, len(files), 'label files')
+    index.add_dropped(orphans, len(files), 'label files')
     return labels_of
 
 
 def note_unlabelled(labelled: Mapping[Path, object], folder: Folder, index: DatasetIndex) -> None:
-    """Says which images were passed over for want of labels."""
+    """Records a note for the images that are left out because they have no labels."""
     for image in folder.photos:
         if image not in labelled and folder.split_of(image) != TEST:
             index.note('Images have no labels, and are left out', image)
 
 
-def labelled_pictures(
+def read_labelled_images(
     labels_of: Mapping[Path, Path],
     folder: Folder,
     index: DatasetIndex,
     channels: int | None,
     listed: Mapping[Path, str] | None = None,
-) -> Iterator[tuple[Path, Picture, str]]:
-    """Each labelled image that is in a split and can be read, with its picture and that split."""
+) -> Iterator[tuple[Path, ImageInfo, str]]:
+    """Yields each labelled image that is in a split and can be read, with its properties and its split."""
     note_unlabelled(labels_of, folder, index)
     splits = given_splits(labels_of, folder, index, listed)
     index.test_files.update(labels_of[image] for image, split in splits.items() if split == TEST)
-    for image, picture in check_images(splits, folder, index, channels).items():
-        yield image, picture, splits[image]
+    for image, info in check_images(splits, folder, index, channels).items():
+        yield image, info, splits[image]

@@ -1,4 +1,4 @@
-"""Which of the masks' values are classes, what those are called, and which values are void."""
+"""Deciding which of the masks' values are classes, what those are called, and which values are void."""
 
 from __future__ import annotations
 
@@ -19,21 +19,21 @@ _LEVELS_SHOWN = 8
 Counts = Mapping[Path, Mapping[int, int]]  # for each mask, its pixels by value
 
 
-class Convention(NamedTuple):
-    """What a layout knows of its masks' values."""
+class MaskConvention(NamedTuple):
+    """What a format knows about its masks' values."""
 
     listed: ClassList | None = None
     void: str | None = None  # as --ignore-label would give it
-    ignores_the_rest: bool = False  # every value that is not listed is void
+    ignores_unlisted: bool = False  # every value that is not listed is void
 
 
-def name_of(label: int) -> str:
-    """A value, or a colour as #rrggbb."""
+def label_name(label: int) -> str:
+    """Formats a label as its number, or as #rrggbb if it is a colour."""
     return f'#{label - COLOUR:06x}' if label >= COLOUR else str(label)
 
 
 def _looks_like_a_class(others: list[int]) -> bool:
-    """255 is a grey level, not "ignore", in masks such as 0/255 or 0/128/255."""
+    """Returns whether 255 continues the other values as a grey level, as in 0/255 or 0/128/255 masks."""
     return len(others) < 2 or abs(2 * others[-1] - others[-2] - IGNORED) <= 2
 
 
@@ -47,24 +47,24 @@ def _names_by_value(listed: ClassList, present: list[int], void: str | None, by_
     return dict(enumerate(listed.names, int(void == '0' and highest == len(listed.names))))
 
 
-def _would_erase_a_class(present: list[int], convention: Convention) -> bool:
+def _would_erase_a_class(present: list[int], convention: MaskConvention) -> bool:
     listed = convention.listed
     is_listed = listed and (IGNORED in (listed.values or ()) or present[0] != 0)
-    if convention.void is not None or convention.ignores_the_rest or is_listed or present[-1] != IGNORED:
+    if convention.void is not None or convention.ignores_unlisted or is_listed or present[-1] != IGNORED:
         return False
     return _looks_like_a_class(present[:-1])
 
 
-def _void_values(names: dict[int, str], convention: Convention, by_colour: bool, index: DatasetIndex) -> set[int]:
-    """What --ignore-label gives; and 255 or its colour in VOC, unless the list of classes names that."""
+def _void_values(names: dict[int, str], convention: MaskConvention, by_colour: bool, index: DatasetIndex) -> set[int]:
+    """Returns the values to ignore: that of --ignore-label, and 255 or its VOC colour unless a class has it."""
     listed, void, usual = convention.listed, convention.void, VOC_VOID if by_colour else IGNORED
     if void == 'none':
         return set()
     if void is None:
         return set() if listed and usual in (listed.values or listed.colours or ()) else {usual}
-    given = {value for value, name in names.items() if void in (name_of(value), folded(name))}
+    given = {value for value, name in names.items() if void in (label_name(value), folded(name))}
     for value in given if listed else ():
-        index.note(f'Label {name_of(value)}, {names[value]!r}, is ignored.')
+        index.note(f'Label {label_name(value)}, {names[value]!r}, is ignored.')
     if void.isdecimal() and not by_colour:
         given.add(int(void))
     elif by_colour and re.fullmatch('#[0-9a-f]{6}', void):
@@ -74,9 +74,11 @@ def _void_values(names: dict[int, str], convention: Convention, by_colour: bool,
     return {usual, *given}
 
 
-def settle_classes(index: DatasetIndex, counts: Counts, convention: Convention, by_colour: bool) -> None:
-    """Sets the inventory's `labels` and `classes`. A value that is neither a class nor void is a problem."""
-    present = sorted({value for path, own in counts.items() if path not in index.test_files for value in own})
+def assign_classes(index: DatasetIndex, counts: Counts, convention: MaskConvention, by_colour: bool) -> None:
+    """Sets the index's `labels` and `classes`. A value that is neither a class nor void is a problem."""
+    present = sorted(
+        {value for path, mask_counts in counts.items() if path not in index.test_files for value in mask_counts}
+    )
     if convention.listed and by_colour and not convention.listed.colours:
         index.note(f'{convention.listed.file} cannot name the colours of the masks. A labelmap.txt can.')
         convention = convention._replace(listed=None)
@@ -84,19 +86,19 @@ def settle_classes(index: DatasetIndex, counts: Counts, convention: Convention, 
         kind = '/'.join(map(str, present)) if len(present) <= _LEVELS_SHOWN else 'grey-level'
         index.problem(
             f'These are {kind} masks, and 255 would be erased as "ignore"',
-            next(path for path, own in counts.items() if IGNORED in own),
+            next(path for path, mask_counts in counts.items() if IGNORED in mask_counts),
             remedy='Pass --ignore-label none to make it a class, or --ignore-label 255 to ignore it.',
         )
         return
     if convention.listed:
         names = _names_by_value(convention.listed, present, convention.void, by_colour)
     else:
-        names = {value: name_of(value) if by_colour else f'label {value}' for value in present}
+        names = {value: label_name(value) if by_colour else f'label {value}' for value in present}
     ignored = _void_values(names, convention, by_colour, index)
     names = {value: name for value, name in names.items() if value not in ignored}
     source = convention.listed.file.name if convention.listed else 'the training masks'
-    for path, own in () if convention.ignores_the_rest else counts.items():
-        if beyond := list(map(name_of, sorted(own.keys() - names.keys() - ignored))):
+    for path, mask_counts in () if convention.ignores_unlisted else counts.items():
+        if beyond := list(map(label_name, sorted(mask_counts.keys() - names.keys() - ignored))):
             remedy = f'If {beyond[0]} means void, pass --ignore-label {shlex.quote(beyond[0])}.'
             index.problem(f'Masks hold labels that are not in {source}', path, ', '.join(beyond), remedy)
     index.labels, index.classes = list(names), list(names.values())

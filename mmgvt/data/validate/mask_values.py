@@ -1,4 +1,4 @@
-"""What the values in a set of masks are: indices or colours, smoothed or exact, classes or objects' numbers."""
+"""Telling what the values of masks are: indices or colours, smoothed or exact, classes or instance ids."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ import numpy as np
 
 from ..findings import Defect
 from ..index import DatasetIndex
-from ..io.images import COLOUR, opened, pack, read_labels
+from ..io.images import COLOUR, open_image, pack_colours, read_label_map
 from ..records import Size
 from .class_lists import ClassList
 
 IGNORED = 255  # the usual void label
-VOC_VOID = int(pack((224, 224, 192)))  # its colour in VOC's palette
-_MOST_VALUES = 4096
-_FEWEST_BLENDS = 3  # values that lie only on edges, in smoothed masks
-_MOST_EDGE = 0.3  # the share of the pixels that those have
+VOC_VOID = int(pack_colours((224, 224, 192)))  # its colour in VOC's palette
+_MAX_VALUES = 4096
+_MIN_BLENDS = 3  # values that lie only on edges, in smoothed masks
+_MAX_EDGE = 0.3  # the share of the pixels that those have
 _GREY_MARGIN = 32  # JPEG's noise stays this near to black and to white
-_FEWEST_NUMBERED, _FEWEST_COUNTS, _FEWEST_OBJECTS = 6, 3, 4
+_MIN_NUMBERED, _MIN_COUNTS, _MIN_OBJECTS = 6, 3, 4
 SMOOTHED = Defect(
     'Masks were smoothed or compressed, so their edges hold blends of labels',
     remedy='Export them again as PNG, and resize them only by nearest neighbour.',
@@ -27,43 +27,49 @@ SMOOTHED = Defect(
 
 
 class MaskValues(NamedTuple):
-    """What one mask holds."""
+    """The values that one mask holds."""
 
     size: Size
-    counts: dict[int, int]  # pixels by value, as `read_labels` gives them
+    counts: dict[int, int]  # pixels by value, as `read_label_map` gives them
     palette: dict[int, int] | None  # the colour of each of those values
     is_lossy: bool
 
     def by_colour(self) -> dict[int, int]:
-        """Pixels by colour."""
+        """Returns the number of pixels of each colour."""
         counts: dict[int, int] = {}
         for value, count in self.counts.items():
-            colour = self.palette[value] if self.palette else value if value >= COLOUR else int(pack([value & 255] * 3))
+            colour = (
+                self.palette[value]
+                if self.palette
+                else value
+                if value >= COLOUR
+                else int(pack_colours([value & 255] * 3))
+            )
             counts[colour] = counts.get(colour, 0) + count
         return counts
 
 
-def values_of(path: Path) -> MaskValues:
-    """Reads a mask."""
-    labels = read_labels(path)
+def read_mask_values(path: Path) -> MaskValues:
+    """Reads a mask, and counts the pixels of each value."""
+    labels = read_label_map(path)
     flat = labels.ravel()
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))  # a mask has far fewer runs than pixels
     values, runs = np.unique(flat[starts], return_inverse=True)
-    if len(values) > _MOST_VALUES:
+    if len(values) > _MAX_VALUES:
         raise SMOOTHED
     counts = dict(zip(values.tolist(), np.bincount(runs, np.diff(starts, append=len(flat))).astype(int).tolist()))
     palette, is_lossy = None, False
     if path.suffix.lower() not in ('.npy', '.tif', '.tiff'):
-        with opened(path) as image:
+        with open_image(path) as image:
             is_lossy = image.format == 'JPEG'
             if image.mode == 'P':
-                colours = pack(np.reshape(((image.getpalette() or []) + [0] * 768)[:768], (256, 3)))
+                colours = pack_colours(np.reshape(((image.getpalette() or []) + [0] * 768)[:768], (256, 3)))
                 palette = {value: int(colours[value]) for value in counts}
     return MaskValues((labels.shape[1], labels.shape[0]), counts, palette, is_lossy)
 
 
-def goes_by_colour(masks: Mapping[Path, MaskValues], listed: ClassList | None, index: DatasetIndex) -> bool:
-    """Whether a pixel's colour is its label. If not, its grey value or its index in the palette is."""
+def labels_are_colours(masks: Mapping[Path, MaskValues], listed: ClassList | None, index: DatasetIndex) -> bool:
+    """Returns whether a pixel's colour is its label. If not, its grey value or its index in the palette is."""
     if any(max(mask.counts) >= COLOUR for mask in masks.values()):
         for path, mask in masks.items():
             if not mask.palette and any(0 < value < _GREY_MARGIN for value in mask.counts) and not mask.is_lossy:
@@ -91,7 +97,7 @@ def goes_by_colour(masks: Mapping[Path, MaskValues], listed: ClassList | None, i
 
 
 def _solid_values(labels: np.ndarray) -> set[int]:
-    """Those that fill a square of 3 x 3 somewhere."""
+    """Returns the values that fill a square of 3 x 3 pixels somewhere."""
     across = (labels[:, :-2] == labels[:, 1:-1]) & (labels[:, 2:] == labels[:, 1:-1])
     centre = labels[1:-1, 1:-1]
     is_solid = across[:-2] & across[1:-1] & across[2:] & (labels[:-2, 1:-1] == centre) & (labels[2:, 1:-1] == centre)
@@ -99,15 +105,15 @@ def _solid_values(labels: np.ndarray) -> set[int]:
 
 
 def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, bool] | None:
-    """A mask that was smoothed, and whether it is plainly black and white; or None."""
+    """Returns a mask that was smoothed, and whether it is plainly black and white. Returns None if none was."""
     if masks:
         path = max(masks, key=lambda path: len(masks[path].counts))
         counts, total = masks[path].counts, sum(masks[path].counts.values())
-        solid = _solid_values(read_labels(root / path))
+        solid = _solid_values(read_label_map(root / path))
         blends = {value for value in counts if value not in solid}
         greys = {value for value in counts if _GREY_MARGIN <= value <= IGNORED - _GREY_MARGIN}
-        is_thin = sum(counts[value] for value in blends) <= _MOST_EDGE * total
-        is_blended = len(blends) >= max(_FEWEST_BLENDS, len(solid) + 1) and len(solid) > 1 and is_thin
+        is_thin = sum(counts[value] for value in blends) <= _MAX_EDGE * total
+        is_blended = len(blends) >= max(_MIN_BLENDS, len(solid) + 1) and len(solid) > 1 and is_thin
         if is_blended and not masks[path].palette or masks[path].is_lossy:
             is_grey = all(max(mask.counts) <= IGNORED for mask in masks.values())
             ends = min(counts) < _GREY_MARGIN and max(counts) > IGNORED - _GREY_MARGIN
@@ -115,10 +121,10 @@ def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, 
     return next(((path, False) for path, mask in masks.items() if mask.is_lossy), None)
 
 
-def are_numbered_objects(masks: Iterable[MaskValues]) -> bool:
-    """Whether every mask counts from 1 without a gap, to numbers that vary. Classes would come in any combination."""
+def are_instance_ids(masks: Iterable[MaskValues]) -> bool:
+    """Returns whether the values are instance ids: each mask counts from 1 without a gap, to numbers that vary."""
     ids = [mask.counts.keys() - {0, IGNORED} for mask in masks]
-    if len(ids) < _FEWEST_NUMBERED or any(max(each, default=0) != len(each) for each in ids):
+    if len(ids) < _MIN_NUMBERED or any(max(each, default=0) != len(each) for each in ids):
         return False
     counts = set(map(len, ids))
-    return len(counts) >= _FEWEST_COUNTS and max(counts) >= _FEWEST_OBJECTS
+    return len(counts) >= _MIN_COUNTS and max(counts) >= _MIN_OBJECTS

@@ -1,4 +1,4 @@
-"""Collects the objects that any detection layout reads, and settles what can be learned from them."""
+"""Collecting the objects that a detection format reads, and deciding what can be learned from them."""
 
 from __future__ import annotations
 
@@ -10,45 +10,45 @@ from ..findings import Defect, Findings
 from ..index import SPLITS, DatasetIndex
 from ..io.names import TEST, folded
 from ..records import AnnotatedImage, Box, Instance, Size
-from .geometry import clean_box, clean_mask, numbers, other_readings, overlap
+from .geometry import box_iou, clean_box, clean_mask, other_box_formats, parse_numbers
 
-_MOST_WITHOUT_MASKS = 0.1  # of the objects, for masks to be learned
-_EXACT, _LEAST_OVERLAP = 0.97, 0.5  # of a box with its mask's
+_MAX_WITHOUT_MASKS = 0.1  # of the objects, for masks to be learned
+_EXACT_IOU, _MIN_IOU = 0.97, 0.5  # of a box with its mask's
 _PLACEHOLDERS = ('null', 'none', 'nan', 'undefined')
 
 
-class Objects:
-    """Give it each image and each object, and then `finish`.
+class ObjectCollector:
+    """Fills an index with images and their objects. Call `add_image` and `add` for each, and then `finish`.
 
     A defect drops its object. Too many defects mean that the files are misread, and become a problem.
     """
 
     def __init__(self, index: DatasetIndex[AnnotatedImage]) -> None:
         self.index = index
-        self._dropped, self._offered = Findings(), 0
+        self._dropped, self._total = Findings(), 0
         self._spellings: dict[str, Counter] = {}  # by folded name, for layouts that declare no classes
         self._numbers: dict[str, int] = {}
 
-    def image(self, image: Path, size: Size, split: str) -> AnnotatedImage:
-        """A new record, for `add`."""
+    def add_image(self, image: Path, size: Size, split: str) -> AnnotatedImage:
+        """Adds an image to a split, and returns its record."""
         record = AnnotatedImage(self.index.root / image, size)
         self.index.splits.setdefault(split, []).append(record)
         return record
 
     def label_for(self, name: str) -> int:
-        """A number for a class that only its objects name. `finish` puts such classes in order."""
+        """Returns a provisional label for a class that only its objects name. `finish` orders such classes."""
         if not name:
             raise Defect('Objects have no class name')
         self._spellings.setdefault(folded(name), Counter())[name] += 1
         return self._numbers.setdefault(folded(name), len(self._numbers))
 
-    def drop(self, defect: Defect, source: Path, place: str = '') -> None:
-        """Counts an object that cannot be used. `place` says where it is in the file `source`."""
-        detail = ': '.join(filter(None, (place, defect.detail)))
+    def drop(self, defect: Defect, source: Path, location: str = '') -> None:
+        """Counts an object that cannot be used. `location` says where it is in the file `source`."""
+        detail = ': '.join(filter(None, (location, defect.detail)))
         if source in self.index.test_files:
             self.index.problem(defect.what, source, detail, defect.remedy)
         else:
-            self._offered += 1
+            self._total += 1
             self._dropped.add(defect.what, self.index.relative(source), detail, defect.remedy)
 
     def add(
@@ -60,23 +60,25 @@ class Objects:
         crowd: bool = False,
         area: float = 0,
     ) -> None:
-        """Takes a box as [x, y, width, height], or a mask, or both. Raises the object's `Defect`, for `drop`."""
+        """Adds an object with a box as [x, y, width, height], a mask, or both. Raises a `Defect` to pass to `drop`."""
         clean, around = (None, None) if mask is None else clean_mask(mask, record.size)
         if around is None:
-            settled = clean_box(box, record.size)
+            checked_box = clean_box(box, record.size)
         else:
-            settled = self._box_of_masked(record, box, around) if box else around
-        record.instances.append(Instance(label, settled, area if area > 0 else settled[2] * settled[3], crowd, clean))
-        self._offered += 1
+            checked_box = self._box_of_masked(record, box, around) if box else around
+        record.instances.append(
+            Instance(label, checked_box, area if area > 0 else checked_box[2] * checked_box[3], crowd, clean)
+        )
+        self._total += 1
 
     def _box_of_masked(self, record: AnnotatedImage, box: object, around: Box) -> Box:
-        given = numbers(box)
-        fit = overlap(given, around) if len(given) == 4 else 1
-        if fit < _EXACT:
-            if max(overlap(reading, around) for reading in other_readings(given, record.size)) >= _EXACT:
+        given = parse_numbers(box)
+        iou = box_iou(given, around) if len(given) == 4 else 1
+        if iou < _EXACT_IOU:
+            if max(box_iou(reading, around) for reading in other_box_formats(given, record.size)) >= _EXACT_IOU:
                 self.index.note('Boxes are corners, centres or fractions, and are rebuilt from masks', record.image)
                 return around
-            if fit < _LEAST_OVERLAP:
+            if iou < _MIN_IOU:
                 detail = f'{[round(side) for side in given]} against {[round(side) for side in around]}'
                 raise Defect('Boxes lie far from their masks', detail, 'Were only the one or the other resized?')
         try:
@@ -88,12 +90,12 @@ class Objects:
         return (record for split in splits for record in self.index.splits.get(split, []))
 
     def finish(self, order: Sequence[str] = ()) -> None:
-        """Classes from `label_for` take the places that `order` gives their names, or else the alphabet's."""
+        """Completes the index. Classes from `label_for` are sorted as in `order`, and otherwise by the alphabet."""
         index = self.index
         if self._numbers:
-            self._name_the_classes(order)
-        index.tolerate(self._dropped, self._offered, 'objects')
-        self._settle_masks()
+            self._order_classes(order)
+        index.add_dropped(self._dropped, self._total, 'objects')
+        self._decide_on_masks()
         for records in index.splits.values():
             records.sort(key=lambda record: str(record.image))
         for name in (name for name in index.classes if folded(name) in _PLACEHOLDERS):
@@ -105,11 +107,11 @@ class Objects:
                 index.problem(f'The {split} split has no usable object.')
         index.note_unseen_classes('have no training object')
 
-    def _name_the_classes(self, order: Sequence[str]) -> None:
+    def _order_classes(self, order: Sequence[str]) -> None:
         used = {instance.label for record in self._records(SPLITS) for instance in record.instances}
-        places = {folded(name): place for place, name in enumerate(order)}
+        positions = {folded(name): position for position, name in enumerate(order)}
         keys = [key for key, number in self._numbers.items() if number in used]
-        keys.sort(key=lambda key: (places.get(key, len(places)), key))
+        keys.sort(key=lambda key: (positions.get(key, len(positions)), key))
         self.index.classes = [self._spellings[key].most_common(1)[0][0] for key in keys]
         for key in (key for key in keys if len(self._spellings[key]) > 1):
             self.index.note(f'The names {sorted(self._spellings[key])} are read as one class.')
@@ -120,21 +122,21 @@ class Objects:
                 self.index.note('Test objects are of classes that only that split has, and are left out', record.image)
             record.instances = kept
 
-    def _settle_masks(self) -> None:
-        """A mask head needs a mask for every object, and a rectangle in its place would teach it nonsense."""
+    def _decide_on_masks(self) -> None:
+        """Decides whether masks are learned. An object without one is then ignored: its box would teach nonsense."""
         usable = (each for record in self._records(SPLITS) for each in record.instances if not each.crowd)
         counts = Counter(each.mask is None for each in usable)
         with_masks, without = counts[False], counts[True]
-        self.index.has_masks = without < with_masks and without <= max(1, _MOST_WITHOUT_MASKS * with_masks)
+        self.index.has_masks = without < with_masks and without <= max(1, _MAX_WITHOUT_MASKS * with_masks)
         if with_masks and not self.index.has_masks:
             self.index.note(f'{without} objects have only a box and {with_masks} a mask, so only boxes are learned.')
         for record in self._records():
-            for place, instance in enumerate(record.instances):
+            for position, instance in enumerate(record.instances):
                 if instance.mask is not None and not self.index.has_masks:
-                    record.instances[place] = instance._replace(mask=None)
+                    record.instances[position] = instance._replace(mask=None)
                 elif instance.mask is None and self.index.has_masks:
                     if not instance.crowd:
                         self.index.note('Objects have no mask though the others do, and are ignored', record.image)
                     x, y, width, height = instance.box
                     outline = [x, y, x + width, y, x + width, y + height, x, y + height]
-                    record.instances[place] = instance._replace(crowd=True, mask=[outline])
+                    record.instances[position] = instance._replace(crowd=True, mask=[outline])

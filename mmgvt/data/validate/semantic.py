@@ -1,4 +1,4 @@
-"""Reads the pairs of images and masks that any segmentation layout finds, and settles their classes."""
+"""Reading the pairs of images and masks that a segmentation format finds, and deciding on their classes."""
 
 from __future__ import annotations
 
@@ -11,33 +11,33 @@ import numpy as np
 from ..findings import Defect, Findings
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.image_info import examine
-from ..io.images import COLOUR, read_labels
+from ..io.image_info import map_files
+from ..io.images import COLOUR, read_label_map
 from ..io.names import TEST, TRAIN
 from ..records import MaskedImage
 from .class_lists import ClassList
 from .images import has_size
-from .label_files import ADD_IMAGES, labelled_pictures
-from .mask_classes import Convention, name_of, settle_classes
+from .label_files import ADD_IMAGES, read_labelled_images
+from .mask_classes import MaskConvention, assign_classes, label_name
 from .mask_values import (
     IGNORED,
     SMOOTHED,
     VOC_VOID,
     MaskValues,
-    are_numbered_objects,
+    are_instance_ids,
     find_smoothing,
-    goes_by_colour,
-    values_of,
+    labels_are_colours,
+    read_mask_values,
 )
 
 BLACK_AND_WHITE, MID_GREY = [0, 255], 128
 _SHARES_SHOWN = 40
 
 
-def one_mask_each(
+def pair_with_masks(
     masks_of: Mapping[Path, Sequence[Path]], orphans: Sequence[Path], folder: Folder, index: DatasetIndex
 ) -> dict[Path, Path]:
-    """From image to mask. labelme writes each mask as a picture and as an array, and the picture is taken."""
+    """Returns the one mask of each image. labelme writes each as an image and as an array; the image is taken."""
     pairs: dict[Path, Path] = {}
     images_of: dict[Path, Path] = {}
     for image, masks in masks_of.items():
@@ -51,7 +51,7 @@ def one_mask_each(
     lost = Findings()
     for mask in (mask for mask in orphans if folder.split_of(mask) != TEST):
         lost.add('Masks have no image of their name', mask.as_posix(), remedy=ADD_IMAGES)
-    index.tolerate(lost, len(pairs) + len(orphans), 'masks')
+    index.add_dropped(lost, len(pairs) + len(orphans), 'masks')
     return pairs
 
 
@@ -59,53 +59,55 @@ def read_semantic(
     pairs: Mapping[Path, Path],
     folder: Folder,
     index: DatasetIndex[MaskedImage],
-    convention: Convention,
+    convention: MaskConvention,
     channels: int | None,
     listed_splits: Mapping[Path, str] | None = None,
 ) -> None:
-    """Fills the inventory from a mapping of images to masks."""
-    found = list(labelled_pictures(pairs, folder, index, channels, listed_splits))
+    """Fills the index from a mapping of images to masks."""
+    found = list(read_labelled_images(pairs, folder, index, channels, listed_splits))
     masks: dict[Path, MaskValues] = {}
     splits: dict[Path, str] = {}
-    read = examine(values_of, [folder.root / pairs[image] for image, _, _ in found], 'masks')
-    for (image, picture, split), values in zip(found, read):
+    read = map_files(read_mask_values, [folder.root / pairs[image] for image, _, _ in found], 'masks')
+    for (image, info, split), values in zip(found, read):
         if isinstance(values, Defect):
-            index.refuse(values, pairs[image])
-        elif has_size(image, picture, values.size, pairs[image], index):
+            index.add_defect(values, pairs[image])
+        elif has_size(image, info, values.size, pairs[image], index):
             masks[pairs[image]], splits[image] = values, split
     used = {path: mask for path, mask in masks.items() if path not in index.test_files}
     if not used:
         return
-    by_colour = goes_by_colour(used, convention.listed, index)
+    by_colour = labels_are_colours(used, convention.listed, index)
     counts = {path: mask.by_colour() if by_colour else mask.counts for path, mask in masks.items()}
-    smoothing = None if convention.ignores_the_rest else find_smoothing(used, folder.root)
+    smoothing = None if convention.ignores_unlisted else find_smoothing(used, folder.root)
     if smoothing and smoothing[1]:
         index.is_smoothed, convention = True, convention._replace(void='none')
         index.note('The masks are black and white with smoothed edges. Each pixel is read as the nearer of the two.')
-        for path, own in counts.items():
+        for path, mask_counts in counts.items():
             counts[path] = Counter()
-            for value, count in own.items():
+            for value, count in mask_counts.items():
                 counts[path][BLACK_AND_WHITE[value >= MID_GREY]] += count
     elif smoothing and not _are_all_listed(counts[smoothing[0]], convention.listed, used[smoothing[0]]):
-        index.refuse(SMOOTHED, smoothing[0])
+        index.add_defect(SMOOTHED, smoothing[0])
         return
-    if not convention.listed and are_numbered_objects(used.values()):
+    if not convention.listed and are_instance_ids(used.values()):
         remedy = 'To learn the objects, use a detection config. If the values are classes, name them in classes.txt.'
         index.problem('Each mask counts 1, 2, 3 and on, as instance masks number their objects.', remedy=remedy)
-    settle_classes(index, counts, convention, by_colour)
+    assign_classes(index, counts, convention, by_colour)
 
     classes = {value: label for label, value in enumerate(index.labels)}
     pixels: Counter[int] = Counter()
     for image, split in splits.items():
-        own = counts[pairs[image]]
-        shown = [classes[value] for value in own if value in classes]
-        index.splits.setdefault(split, []).append(MaskedImage(folder.root / image, folder.root / pairs[image], shown))
-        pixels.update(own if split == TRAIN else {})
+        mask_counts = counts[pairs[image]]
+        class_ids = [classes[value] for value in mask_counts if value in classes]
+        index.splits.setdefault(split, []).append(
+            MaskedImage(folder.root / image, folder.root / pairs[image], class_ids)
+        )
+        pixels.update(mask_counts if split == TRAIN else {})
     _note_shares(index, pixels)
 
 
 def _are_all_listed(counts: Mapping[int, int], listed: ClassList | None, mask: MaskValues) -> bool:
-    """Thin classes are no blends if the list of classes has them."""
+    """Returns whether the list of classes has all of a mask's values, which are then thin classes and not blends."""
     known = set(listed.colours or ()) | set(listed.values or range(len(listed.names) + 1)) if listed else set()
     return not mask.is_lossy and counts.keys() <= known | {IGNORED, VOC_VOID}
 
@@ -115,15 +117,15 @@ def _note_shares(index: DatasetIndex, pixels: Mapping[int, int]) -> None:
     if total and index.labels:
         commonest = sorted(sorted(pixels, key=lambda value: -pixels[value])[:_SHARES_SHOWN])
         shares = (
-            f'{name_of(x)}: {pixels[x] / total:.1%}' + ('' if x in index.labels else ' (ignored)') for x in commonest
+            f'{label_name(x)}: {pixels[x] / total:.1%}' + ('' if x in index.labels else ' (ignored)') for x in commonest
         )
         index.note(f'Training pixels by label: {", ".join(shares)}')
         index.note_unseen_classes('are in no training mask')
 
 
 def read_classes(path: Path, labels: Sequence[int], is_smoothed: bool = False) -> np.ndarray:
-    """(H, W) bytes: the place in `labels` of each pixel's value, or IGNORED."""
-    values = read_labels(path, by_colour=max(labels, default=0) >= COLOUR)
+    """Reads a mask as (H, W) uint8 class ids: the index in `labels` of each pixel's value, or `IGNORED`."""
+    values = read_label_map(path, by_colour=max(labels, default=0) >= COLOUR)
     if is_smoothed:
         return (values >= MID_GREY).astype(np.uint8)
     table = np.full(COLOUR if max(labels, default=0) >= COLOUR else 1 << 16, IGNORED, np.uint8)

@@ -1,4 +1,4 @@
-"""What went right and wrong in a validation, class by class. Each rank keeps a tally, and they are then merged."""
+"""Accumulating a validation's hits and misses by class. Each rank has an accumulator, and they are then merged."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 
 from ..drawing import SCORE_THRESHOLD
 
-MATCHING_OVERLAP = 0.5
+IOU_THRESHOLD = 0.5
 _RECALLS = np.linspace(0, 1, 101)  # at which COCO reads a precision
 _CURVES_SHOWN, _MATRIX_SIDE = 7, 24
 
 
 class Accumulator(ABC):
-    """Its `add` takes one image, and returns how well that went: from 0 to 1, or None if it cannot be said."""
+    """A subclass's `add` takes one image, and returns its quality from 0 to 1, or None if it has none."""
 
     quality: str  # the name of that figure
 
@@ -26,7 +26,7 @@ class Accumulator(ABC):
 
     @abstractmethod
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
-        """The `columns` and `rows` of a table of the classes, and a confusion `matrix` or `precision` curves."""
+        """Returns the `columns` and `rows` of the class table, and a confusion `matrix` or `precision` curves."""
 
 
 def _percent(part: float, whole: float) -> float | None:
@@ -34,26 +34,24 @@ def _percent(part: float, whole: float) -> float | None:
 
 
 class Confusion(Accumulator):
-    """How often each class was taken for each, in pixels or in images."""
+    """A confusion matrix, in pixels or in images. Of many classes, the page shows those with the most mistakes."""
 
     def __init__(self, unit: str, quality: str) -> None:
         self.unit, self.quality = unit, quality
         self.counts: Counter[tuple[int, int]] = Counter()
 
     def add(self, pairs: Mapping[tuple[int, int], int]) -> float | None:
-        """Counts of (true, predicted) classes. The result is the mean IoU of the classes among them."""
+        """Adds one image's counts of (true, predicted) classes, and returns the mean IoU of the classes among them."""
         self.counts.update(pairs)
         true, predicted = _totals(pairs)
         shared = {label: pairs.get((label, label), 0) for label in true + predicted}
-        overlaps = [count / (true[label] + predicted[label] - count) for label, count in shared.items()]
-        return float(np.mean(overlaps)) if overlaps else None
+        ious = [count / (true[label] + predicted[label] - count) for label, count in shared.items()]
+        return float(np.mean(ious)) if ious else None
 
     def merge(self, other: Confusion) -> None:
-        """Adds another rank's images."""
         self.counts.update(other.counts)
 
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Of many classes, the matrix shows those with the most mistakes."""
         true, predicted = _totals(self.counts)
         rows, mistakes = [], {}
         for label, name in enumerate(classes):
@@ -77,7 +75,7 @@ def _totals(pairs: Mapping[tuple[int, int], int]) -> tuple[Counter[int], Counter
 
 
 def _precision_by_recall(hits: np.ndarray, objects: int) -> np.ndarray:
-    """COCO's interpolation. `hits` says of each detection, the surest first, whether it found an object."""
+    """Returns COCO's interpolated precision curve. `hits` says of each detection, by score, whether it is right."""
     right = hits.cumsum()
     best_later = np.maximum.accumulate((right / np.arange(1, len(hits) + 1))[::-1])[::-1]
     return np.append(best_later, 0)[np.searchsorted(right / objects, _RECALLS)]
@@ -93,44 +91,46 @@ class Matches(Accumulator):
         self.objects: Counter[int] = Counter()
 
     def add(self, found: np.ndarray, labelled: np.ndarray) -> float | None:
-        """Each row has a box as x, y, width and height, a class, and then a score or whether it is a crowd."""
+        """Adds one image, and returns its F1 score.
+
+        Each row is x, y, width, height and a class, followed in `found` by a score and in `labelled` by a crowd flag.
+        """
         from pycocotools import mask as rle
 
         found, is_crowd = found[np.argsort(-found[:, 5], kind='stable')], labelled[:, 5] > 0
-        overlaps = np.reshape(rle.iou(found[:, :4], labelled[:, :4], is_crowd.tolist()), (len(found), len(labelled)))
-        overlaps[~np.isfinite(found[:, :4]).all(1)] = 0
-        overlaps = np.where((found[:, 4:5] == labelled[:, 4]) & (overlaps >= MATCHING_OVERLAP), overlaps, 0)
+        ious = np.reshape(rle.iou(found[:, :4], labelled[:, :4], is_crowd.tolist()), (len(found), len(labelled)))
+        ious[~np.isfinite(found[:, :4]).all(1)] = 0
+        ious = np.where((found[:, 4:5] == labelled[:, 4]) & (ious >= IOU_THRESHOLD), ious, 0)
         is_free, hits = ~is_crowd, np.zeros(len(found), bool)
-        for row in np.flatnonzero(overlaps.any(1)):
-            hits[row] = (overlaps[row] * is_free).any()
-            is_free[(overlaps[row] * is_free).argmax()] &= not hits[row]
-        counted = hits | ~overlaps[:, is_crowd].any(1)
+        for row in np.flatnonzero(ious.any(1)):
+            hits[row] = (ious[row] * is_free).any()
+            is_free[(ious[row] * is_free).argmax()] &= not hits[row]
+        counted = hits | ~ious[:, is_crowd].any(1)
         self.detections.append(np.column_stack([found[:, 4:], hits])[counted])
         self.objects.update(labelled[~is_crowd, 4].astype(int).tolist())
-        is_sure = counted & (found[:, 5] >= SCORE_THRESHOLD)
-        total = is_sure.sum() + (~is_crowd).sum()
-        return float(2 * hits[is_sure].sum() / total) if total else None
+        is_confident = counted & (found[:, 5] >= SCORE_THRESHOLD)
+        total = is_confident.sum() + (~is_crowd).sum()
+        return float(2 * hits[is_confident].sum() / total) if total else None
 
     def merge(self, other: Matches) -> None:
-        """Adds another rank's images."""
         self.detections += other.detections
         self.objects.update(other.objects)
 
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
-        """With the metric's own AP of each class, if it gives them. The commonest classes get a curve."""
+        """Returns the table, with each class's AP if `metrics` has it, and curves for the commonest classes."""
         detections = np.concatenate(self.detections)
         detections = detections[np.argsort(-detections[:, 1], kind='stable')]
         kinds = {'Box AP': 'coco/{}_precision', 'Mask AP': 'coco/{}_segm_precision'}
         kinds = {title: key for title, key in kinds.items() if key.format(classes[0]) in metrics}
         rows, curves = [], {}
         for label, name in enumerate(classes):
-            own, objects = detections[detections[:, 0] == label], self.objects[label]
-            sure = own[own[:, 1] >= SCORE_THRESHOLD, 2]
+            of_class, objects = detections[detections[:, 0] == label], self.objects[label]
+            confident = of_class[of_class[:, 1] >= SCORE_THRESHOLD, 2]
             if objects:
-                curves[label] = 100 * _precision_by_recall(own[:, 2], objects)
+                curves[label] = 100 * _precision_by_recall(of_class[:, 2], objects)
             scored = [100 * metrics.get(key.format(name), np.nan) if objects else None for key in kinds.values()]
             at_half = float(curves[label].mean()) if objects else None
-            precision_and_recall = _percent(sure.sum(), len(sure)), _percent(sure.sum(), objects)
+            precision_and_recall = _percent(confident.sum(), len(confident)), _percent(confident.sum(), objects)
             rows.append([name, objects, *scored, at_half, *precision_and_recall])
         lines = [(classes[label], curves[label]) for label, _ in self.objects.most_common(_CURVES_SHOWN)]
         lines += [('mean of all classes', np.mean(list(curves.values()), 0))] if len(curves) > 1 else []

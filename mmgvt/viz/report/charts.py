@@ -14,7 +14,7 @@ Ticks = Sequence[Tuple[float, str]]
 
 
 class Chart(NamedTuple):
-    """Positions are in the plotted area, from its top left."""
+    """A line chart, laid out. Its positions are in the plotted area, from the top left."""
 
     title: str
     x_title: str
@@ -24,14 +24,14 @@ class Chart(NamedTuple):
 
 
 def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
-    """Round values from 0, and the length of one unit."""
+    """Returns ticks at round values from 0, and the length of one unit on the axis."""
     values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(0, highest if highest > _MIN_RANGE else 1)
     unit = length / values[-1]
     return [(round(value * unit, 1), f'{value:,.0f}' if whole else f'{value:.4g}') for value in values], unit
 
 
 def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Chart | None:
-    """Both axes begin at 0. Points that are not finite are left out, and without any there is no chart."""
+    """Lays out lines on axes that begin at 0. Points that are not finite are left out; with none left, returns None."""
     arrays = [(name, np.array(points, float).reshape(-1, 2)) for name, points in lines]
     arrays = [(name, points[(np.abs(points) < _MAX_VALUE).all(1)]) for name, points in arrays]
     arrays = [(name, points) for name, points in arrays if len(points)]
@@ -39,5 +39,5 @@ def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Char
         return None
     right, top = np.concatenate([points for _, points in arrays]).max(0)
     (x_ticks, x_unit), (y_ticks, y_unit) = _ticks(right, WIDTH, whole=True), _ticks(top, HEIGHT, whole=False)
-    placed = [(name, (points * (x_unit, -y_unit) + (0, HEIGHT)).round(1).tolist()) for name, points in arrays]
-    return Chart(title, x_title, x_ticks, [(HEIGHT - place, text) for place, text in y_ticks], placed)
+    scaled = [(name, (points * (x_unit, -y_unit) + (0, HEIGHT)).round(1).tolist()) for name, points in arrays]
+    return Chart(title, x_title, x_ticks, [(HEIGHT - position, text) for position, text in y_ticks], scaled)

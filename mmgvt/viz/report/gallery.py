@@ -20,7 +20,7 @@ class Drawable(Protocol):
 
 
 class Example(NamedTuple):
-    """An image, with what was found in it and what should have been."""
+    """A validation image, with the prediction that was `found` in it and its labels."""
 
     quality: float
     name: str
@@ -29,25 +29,25 @@ class Example(NamedTuple):
 
 
 class Gallery:
-    """Keeps only the examples at either end, so that its memory does not grow with the data."""
+    """Keeps only the best and the worst examples, so that its memory does not grow with the data."""
 
     def __init__(self) -> None:
         self.examples: list[Example] = []  # the worst first
 
     def admits(self, quality: float) -> bool:
-        """Whether an example of this quality would be kept."""
+        """Returns whether an example of this quality would be kept. NaN counts as the worst."""
         kept = [_rank(example.quality) for example in self.examples]
         return len(kept) < 2 * SHOWN or not kept[SHOWN - 1] <= _rank(quality) <= kept[-SHOWN]
 
     def add(self, examples: Sequence[Example]) -> None:
-        """Those in the middle are dropped."""
+        """Adds examples, and drops those that are no longer among the best or the worst."""
         ranked = sorted([*self.examples, *examples], key=lambda example: (_rank(example.quality), example.name))
         self.examples = ranked if len(ranked) <= 2 * SHOWN else ranked[:SHOWN] + ranked[-SHOWN:]
 
     def details(self) -> dict[str, list[dict[str, object]]]:
-        """The `worst` and the `best`, with their pictures in base64."""
+        """Returns the `worst` and the `best` examples, drawn as JPEGs in base64."""
         drawn = [
-            dict(name=name, quality=100 * quality, found=_encoded(found), labelled=_encoded(labelled))
+            dict(name=name, quality=100 * quality, found=_base64_jpeg(found), labelled=_base64_jpeg(labelled))
             for quality, name, found, labelled in self.examples
         ]
         half = (len(drawn) + 1) // 2
@@ -58,6 +58,6 @@ def _rank(quality: float) -> float:
     return quality if math.isfinite(quality) else -math.inf
 
 
-def _encoded(result: Drawable) -> str:
+def _base64_jpeg(result: Drawable) -> str:
     width = max(1, _LONGER_SIDE * result.width // max(result.width, result.height))
     return b64encode(result.jpeg(width)).decode()

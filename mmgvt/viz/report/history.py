@@ -13,7 +13,7 @@ from ...utils import files
 
 
 class Step(NamedTuple):
-    """The mean loss since the step before."""
+    """A point of the curves: the mean loss since the point before, and the learning rate."""
 
     iteration: int
     loss: float
@@ -45,7 +45,7 @@ class History:
 
     @staticmethod
     def read(path: Path, iteration: int) -> History:
-        """What was recorded up to `iteration`. The steps after it will be taken again."""
+        """Reads what was recorded up to `iteration`. A resumed run will take the later steps again."""
         if not iteration or not files.is_ours(path):
             return History()
         saved = json.loads(path.read_bytes())
@@ -61,7 +61,7 @@ class History:
         return History(steps, validations, details, data_changes)
 
     def write(self, path: Path) -> None:
-        """Replaces the earlier file."""
+        """Writes the history as JSON, and replaces the earlier file."""
         files.write_text(path, json.dumps(_to_strict_json(asdict(self))))
 
 

@@ -23,7 +23,7 @@ class Score(NamedTuple):
 
 
 def headline(scores: Sequence[Score], metrics: Mapping[str, float]) -> dict[str, float]:
-    """By title, those of `scores` that were measured. If none was, the metrics as they are."""
+    """Returns those of `scores` that were measured, by title. If none was, returns the metrics as they are."""
     return {title: factor * metrics[key] for key, title, factor in scores if key in metrics} or dict(metrics)
 
 
@@ -34,7 +34,7 @@ def _template() -> Template:
 
 
 def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[Score], history: History) -> str:
-    """The page. `facts` describe the run, and `status` says how far it has come."""
+    """Returns the page's HTML. `facts` describe the run, and `status` says how far it has come."""
     validations = [(iteration, headline(scores, metrics)) for iteration, metrics in history.validations]
     last = validations[-1][1] if validations else {}
     by_score = [(name, [(step, each[name]) for step, each in validations if name in each]) for name in last]
