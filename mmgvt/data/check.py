@@ -65,31 +65,26 @@ def check_dataset(
     crowds: str = 'auto',
 ) -> DatasetIndex[Any]:
     """Reads every file once, and returns the records and the problems. `api.check` describes the arguments."""
-    root = Path(folder).expanduser().absolute()
-    if not root.is_dir():
-        raise InputError(f'There is no data folder at {folder}')
     if task not in (None, *TASKS) or crowds not in CROWDS:
         raise InputError(f'task must be one of {TASKS} and crowds one of {CROWDS}; got {task!r} and {crowds!r}')
     with _gc_paused():
-        files = Folder(root)
+        files = Folder(folder)
         formats = _formats_by_task(files)
-        is_unsupported = (
-            task is None and set(formats) <= {CLASSIFICATION} and find_unsupported_labels(files) is not None
-        )
+        is_unsupported = task is None and set(formats) <= {CLASSIFICATION} and bool(find_unsupported_labels(files))
         is_unsupported &= not formats or not files.with_suffix('.csv')  # a table beside class folders is only a summary
         task = task or (DETECTION if is_unsupported else next(iter(formats), DISTILLATION))
         if ignore_label is not None and task != SEGMENTATION:
             raise InputError(f'--ignore-label applies to segmentation masks, and this is {task}')
         data_format = unlabelled.FORMAT if task == DISTILLATION and files.images else formats.get(task)
-        index: DatasetIndex[Any] = DatasetIndex(root, task, data_format.name if data_format else 'unknown')
-        index.other_tasks = {
-            other: each.name for other, each in formats.items() if other != task and not is_unsupported
-        }
+        index: DatasetIndex[Any] = DatasetIndex(files.root, task, data_format.name if data_format else 'unknown')
+        index.requested_channels = channels
+        if not is_unsupported:
+            index.other_tasks = {other: each.name for other, each in formats.items() if other != task}
         if data_format is None:
             _report_missing_labels(index, files)
             return index
         void = None if ignore_label is None else folded(str(ignore_label))
-        data_format.read(index, files, ReadOptions(channels, void, crowds))
+        data_format.read(index, files, ReadOptions(void, crowds))
         if task != DISTILLATION and not index.problems:
             ensure_validation_split(index, files.image_infos)
     index.splits = {name: records for name, records in index.splits.items() if records}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Iterator, TypeVar
 
 from .findings import Defect, Findings
 from .io.names import TEST, TRAIN, VAL, printable
@@ -28,12 +29,11 @@ class DatasetIndex(Generic[RecordType]):
     classes: list[str] = field(default_factory=list)
     splits: dict[str, list[RecordType]] = field(default_factory=dict)
     other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, with their formats
+    requested_channels: int | None = None  # by --channels
     channels: int = 3
     is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
     has_masks: bool = False  # detection
-    category_ids: dict[str, dict[str, object]] = field(
-        default_factory=dict
-    )  # detection: by split, each class's COCO id
+    category_ids: dict[str, dict[str, object]] = field(default_factory=dict)  # COCO's, by split and class name
     labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
     is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
@@ -60,15 +60,21 @@ class DatasetIndex(Generic[RecordType]):
             self._problems.add(what, self.relative(file) if file else '', detail, remedy)
 
     def add_defect(self, defect: Defect, file: Path) -> None:
-        """Records a file's defect as a problem."""
         self.problem(defect.what, file, defect.detail, defect.remedy)
+
+    @contextmanager
+    def reading(self, file: Path) -> Iterator[Path]:
+        """Yields a file's full path. A `Defect` in the block ends the block, and becomes a problem of that file."""
+        try:
+            yield self.root / file
+        except Defect as defect:
+            self.add_defect(defect, file)
 
     def note(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
         """Records something that the user should know."""
         self._notes.add(what, self.relative(file) if file else '', detail, remedy)
 
     def note_unseen_classes(self, reason: str) -> None:
-        """Records a note if some classes are not in the training split."""
         if unseen := [name for name, count in self.counts(TRAIN).items() if not count]:
             self.note(f'{len(unseen)} classes {reason}, and cannot be learned: {unseen[:8]}')
 
@@ -94,17 +100,9 @@ class DatasetIndex(Generic[RecordType]):
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `mmgvt check --json` prints."""
-        sizes = {name: len(self.splits.get(name, [])) for name in self._shown_splits()}
-        return dict(
-            task=self.task,
-            layout=self.format,
-            other_tasks=self.other_tasks,
-            classes=self.classes,
-            channels=self.channels,
-            splits={name: dict(images=size, objects=self.counts(name)) for name, size in sizes.items()},
-            notes=self.notes,
-            problems=self.problems,
-        )
+        splits = {x: dict(images=len(self.splits.get(x, [])), objects=self.counts(x)) for x in self._shown_splits()}
+        summary = dict(task=self.task, layout=self.format, other_tasks=self.other_tasks, classes=self.classes)
+        return dict(summary, channels=self.channels, splits=splits, notes=self.notes, problems=self.problems)
 
     def _table(self) -> list[str]:
         counts = {split: self.counts(split) for split in self._shown_splits()}

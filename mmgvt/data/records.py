@@ -38,8 +38,6 @@ class Record:
 
 @dataclass
 class ClassifiedImage(Record):
-    """An image of one class."""
-
     label: int
 
     def usable_labels(self) -> Iterable[int]:
@@ -75,8 +73,6 @@ class Instance(NamedTuple):
 
 @dataclass
 class AnnotatedImage(Record):
-    """An image with its objects."""
-
     size: Size
     instances: list[Instance] = field(default_factory=list)
     own_id: object = field(default=None, compare=False)  # in the user's COCO file

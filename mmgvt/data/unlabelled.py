@@ -42,9 +42,8 @@ def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
 def _held_out_by_labels(folder: Folder) -> set[Path]:
     """Returns the images that `--data` would hold out. It keeps an image of each class, so hashes do not tell."""
     held_out: set[Path] = set()
-    for data_format in {
-        data_format.task: data_format for data_format in reversed(FORMATS) if data_format.recognises(folder)
-    }.values():
+    first_by_task = {each.task: each for each in reversed(FORMATS) if each.recognises(folder)}
+    for data_format in first_by_task.values():
         labelled: DatasetIndex[Any] = DatasetIndex(folder.root)
         data_format.read(labelled, folder, ReadOptions(ignore_label='none'))
         ensure_validation_split(labelled, folder.image_infos)
@@ -54,7 +53,8 @@ def _held_out_by_labels(folder: Folder) -> set[Path]:
 
 def _fill_splits(index: DatasetIndex[Record], folder: Folder, splits: dict[Path, str]) -> None:
     """Reads every image that is not of the test split, and sets the index's training and validation splits."""
-    used = check_images((image for image, split in splits.items() if split != TEST), folder, index, 3)
+    index.requested_channels = 3
+    used = check_images((image for image, split in splits.items() if split != TEST), folder, index)
     index.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
     is_given = bool(index.splits[VAL])
     ensure_validation_split(index, folder.image_infos)
@@ -82,10 +82,8 @@ def list_images(root: str | Path, holdout: Callable[[list[Path]], set[Path]] | N
     If the folder has a validation split, no image is opened. If it has none, `holdout` may choose the validation
     images from the training images, instead of the usual rule.
     """
-    index: DatasetIndex[Record] = DatasetIndex(Path(root).expanduser().absolute())
-    if not index.root.is_dir():
-        raise InputError(f'There is no data folder at {root}')
-    folder = Folder(index.root)
+    folder = Folder(root)
+    index: DatasetIndex[Record] = DatasetIndex(folder.root)
     splits = _given_splits(folder, index)
     train, val = ([folder.root / x for x, split in splits.items() if split == name] for name in SPLITS)
     if train and not val and holdout:

@@ -17,10 +17,7 @@ _NOTEBOOK_WIDTHS = (384, 1280)  # the minimum and the maximum
 
 @dataclass(eq=False)
 class Result(ABC):
-    """A prediction for one image.
-
-    `image` is the file or the (H, W, C) pixels that the model was given, and `classes` names all the model's classes.
-    """
+    """A prediction for one `image`, which is a file or (H, W, C) pixels. `classes` names all the model's classes."""
 
     image: Path | np.ndarray = field(repr=False)
     width: int

@@ -60,7 +60,6 @@ class DetectionResult(Result):
         return draw_objects(to_rgb_image(self.image), marks, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns each object's class, score and box, and its mask in COCO's RLE."""
         objects = [
             dict(name=self.classes[label], score=score, box_xyxy=box, **(dict(mask=mask) if mask else {}))
             for label, score, box, mask in self._objects()

@@ -44,7 +44,6 @@ class SegmentationResult(Result):
         return draw_regions(to_rgb_image(self.image), self.class_ids, self.classes, self.colours, width)
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the number of pixels of each class."""
         counts = np.bincount(self.class_ids.ravel()).tolist()
         pixels = {name: count for name, count in zip(self.classes, counts) if count}
         return dict(width=self.width, height=self.height, pixels=pixels)

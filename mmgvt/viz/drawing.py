@@ -32,8 +32,6 @@ _SMALLEST_NAMED_SHARE, _SAMPLED_SIDE = 0.01, 64
 
 
 class Mark(NamedTuple):
-    """An object to draw."""
-
     box: Sequence[float]  # left, top, right, bottom
     text: str
     mask: Mask | None = None
@@ -87,9 +85,8 @@ def _draw_caption(canvas: Image.Image, text: str, left: float, bottom: float, co
     ImageDraw.Draw(tag).text((2, 0), text, 'black' if np.dot(colour, _LUMA) > _LIGHT else 'white')
     zoom = 1 + max(canvas.size) // _PIXELS_PER_TEXT_ZOOM
     tag = tag.resize((tag.width * zoom, tag.height * zoom))
-    canvas.paste(
-        tag, (max(0, min(int(left), canvas.width - tag.width)), max(0, min(int(bottom), canvas.height) - tag.height))
-    )
+    right, bottom = min(int(left) + tag.width, canvas.width), min(int(bottom), canvas.height)
+    canvas.paste(tag, (max(0, right - tag.width), max(0, bottom - tag.height)))
 
 
 def _decode_cropped(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
@@ -104,7 +101,6 @@ def _decode_cropped(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
 
 
 def _draw_mask(canvas: Image.Image, mask: Mask, size: Size, colour: Colour, line: int) -> None:
-    """Tints a mask, and gives it a solid outline."""
     (patch, left, top), zoom = _decode_cropped(mask, size), canvas.width / size[0]
     if not patch.any():
         return
@@ -121,9 +117,7 @@ def draw_objects(image: Image.Image, marks: Sequence[Mark], width: int | None = 
     """Returns a copy, resized to `width`, with each object in a different colour. The first objects go on top."""
     canvas = _resized(image, width)
     zoom, widest = canvas.width / image.width, 1 + min(canvas.size) // _PIXELS_PER_LINE_WIDTH
-    marks = [
-        mark._replace(box=np.clip(mark.box, -_FAR, _FAR).tolist()) for mark in marks if not np.isnan(mark.box).any()
-    ]
+    marks = [x._replace(box=np.clip(x.box, -_FAR, _FAR).tolist()) for x in marks if not np.isnan(x.box).any()]
     # Colours go from left to right, so that neighbours differ and a video's objects mostly keep theirs.
     ranks = np.argsort(np.argsort([mark.box[0] + mark.box[2] for mark in marks]))
     colours = palette(len(marks))

@@ -17,7 +17,6 @@ _USUAL_RATE = 25.0
 
 
 def is_video(path: Path) -> bool:
-    """Returns whether a file has the suffix of a video."""
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 

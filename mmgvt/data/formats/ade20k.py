@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.pairing import CLASSES
@@ -24,29 +23,24 @@ _ROW = re.compile(r'(\d+)\s+[\d.]+\s+\d+\s+\d+\s+(.+)')  # its label, three stat
 
 def _recognises(folder: Folder) -> bool:
     images = folder.masks.by_image.get(CLASSES, {})
-    return bool(images) and (
-        bool(folder.named(_TABLE)) or all(_OFFICIAL_NAME.fullmatch(image.stem) for image in images)
-    )
+    return bool(images and (folder.named(_TABLE) or all(_OFFICIAL_NAME.fullmatch(image.stem) for image in images)))
 
 
 def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
     """Returns the 150 classes. Each has the first of its names, or all of them if another class has that one too."""
     names = {label: f'label {label}' for label in range(1, CLASS_COUNT + 1)}
     for file in folder.named(_TABLE)[:1]:
-        try:
-            rows = [row for row in map(_ROW.fullmatch, read_lines(folder.root / file)) if row]
-        except Defect as defect:
-            index.add_defect(defect, file)
-            break
-        firsts = [row[2].split(',')[0] for row in rows]
-        names = {int(row[1]): row[2] if firsts.count(first) > 1 else first for row, first in zip(rows, firsts)} or names
+        with index.reading(file) as path:
+            rows = [row for row in map(_ROW.fullmatch, read_lines(path)) if row]
+            firsts = [row[2].split(',')[0] for row in rows]
+            names = {int(row[1]): row[2] if firsts.count(x) > 1 else x for row, x in zip(rows, firsts)} or names
     return ClassList(Path("ADE20K's classes"), list(names.values()), list(names))
 
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
     listed = find_class_list(folder, index) or _classes(folder, index)
-    read_semantic(pairs, folder, index, MaskConvention(listed, options.ignore_label or '0'), options.channels)
+    read_semantic(pairs, folder, index, MaskConvention(listed, options.ignore_label or '0'))
 
 
 FORMAT = Format('ADE20K', SEGMENTATION, _recognises, _read)

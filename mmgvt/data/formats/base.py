@@ -14,7 +14,6 @@ CROWDS = ('auto', 'ignore', 'train')
 class ReadOptions(NamedTuple):
     """What the user says about their data."""
 
-    channels: int | None = None  # that the model is to take
     ignore_label: str | None = None  # the masks' void label, or 'none'
     crowds: str = 'auto'  # what COCO's iscrowd means: one of CROWDS
 

@@ -34,17 +34,15 @@ def _recognises(folder: Folder) -> bool:
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     by_label_id, by_training_id = _masks_with(_LABEL_IDS, folder), _masks_with(_TRAINING_IDS, folder)
-    class_list = find_class_list(folder, index)  # CVAT writes this layout for any classes, numbered as its list is
+    class_list = find_class_list(folder, index)  # CVAT writes this format for any classes, numbered as its list is
     is_trained = len(by_training_id) >= len(by_label_id) if class_list is None else not by_label_id
     ending, masks = (_TRAINING_IDS, by_training_id) if is_trained else (_LABEL_IDS, by_label_id)
     if class_list is None:  # the test split's labels are not published, and its masks are blank
         masks = {image: each for image, each in masks.items() if folder.split_of(image) != TEST}
         listed = ClassList(Path('Cityscapes'), list(NAMES.values()), list(range(len(NAMES)) if is_trained else NAMES))
     orphans = [mask for mask in folder.masks.orphans[CLASSES] if folded(mask.stem).endswith(ending)]
-    convention = MaskConvention(
-        class_list or listed, options.ignore_label, ignores_unlisted=class_list is None and not is_trained
-    )
-    read_semantic(pair_with_masks(masks, orphans, folder, index), folder, index, convention, options.channels)
+    convention = MaskConvention(class_list or listed, options.ignore_label, not (class_list or is_trained))
+    read_semantic(pair_with_masks(masks, orphans, folder, index), folder, index, convention)
 
 
 FORMAT = Format('Cityscapes', SEGMENTATION, _recognises, _read)

@@ -8,19 +8,8 @@ from typing import Iterable
 from ..findings import Findings
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.images import CONVERT, UNREADABLE
-from ..io.names import (
-    IMAGE_WORDS,
-    TEST,
-    TRAIN,
-    UNREADABLE_SUFFIXES,
-    VAL,
-    clean_name,
-    folded,
-    match_classes,
-    split_of,
-    words,
-)
+from ..io.images import CONVERT, UNREADABLE, is_unreadable
+from ..io.names import IMAGE_WORDS, TEST, TRAIN, VAL, clean_name, folded, match_classes, split_of, words
 from ..records import ClassifiedImage
 from ..splits.declared import given_splits
 from ..validate.images import check_images
@@ -59,10 +48,10 @@ def _recognises(folder: Folder) -> bool:
 def readable_images(images: Iterable[Path], index: DatasetIndex) -> list[Path]:
     """Returns the images whose file format can be read. A few others are left out with a note."""
     images, dropped = list(images), Findings()
-    for image in (image for image in images if image.suffix.lower() in UNREADABLE_SUFFIXES):
+    for image in filter(is_unreadable, images):
         dropped.add(UNREADABLE, image.as_posix(), remedy=CONVERT)
     index.add_dropped(dropped, len(images), 'images')
-    return [image for image in images if image.suffix.lower() not in UNREADABLE_SUFFIXES]
+    return [image for image in images if not is_unreadable(image)]
 
 
 def split_by_name(folder: Folder) -> dict[Path, str | None]:
@@ -90,7 +79,7 @@ def _read(index: DatasetIndex[ClassifiedImage], folder: Folder, options: ReadOpt
         else:
             index.problem('Images are of a class that has no training folder', image, repr(name), 'Use its name.')
     index.add_dropped(strays, len(splits), 'images')
-    for image in check_images(labels, folder, index, options.channels):
+    for image in check_images(labels, folder, index):
         index.splits.setdefault(splits[image], []).append(ClassifiedImage(folder.root / image, labels[image]))
 
 

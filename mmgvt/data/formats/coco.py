@@ -12,9 +12,9 @@ from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder
 from ..io.names import TEST, TRAIN, match_classes, printable
-from ..records import AnnotatedImage, Size
+from ..records import AnnotatedImage
 from ..splits.declared import assign_unknown_splits, listed_splits
-from ..validate.images import check_images, has_size, stated_size
+from ..validate.images import check_images, has_size
 from ..validate.label_files import note_unlabelled
 from ..validate.objects import ObjectCollector
 from .base import DETECTION, Format, ReadOptions
@@ -26,10 +26,8 @@ _CROWDS_PER_SINGLE = 2  # in a class with more, they are no crowds
 
 
 class _Listed(NamedTuple):
-    """An image, with the size that a COCO file gives it."""
-
     image: Path
-    size: Size | None
+    size: tuple[object, object]
 
 
 def _listed_images(
@@ -46,7 +44,7 @@ def _listed_images(
             index.add_defect(found, file.path)
             listed[key] = None
         else:
-            listed[key] = _Listed(found, stated_size(entry.get('width'), entry.get('height')))
+            listed[key] = _Listed(found, (entry.get('width'), entry.get('height')))
     return listed
 
 
@@ -70,9 +68,7 @@ def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, st
             elif isinstance(annotation.get('segmentation'), dict):
                 painted[name] += 1
                 is_cvats |= isinstance(annotation.get('attributes'), dict) and 'occluded' in annotation['attributes']
-    brushed = {
-        name for name, count in painted.items() if name and (is_cvats or count > _CROWDS_PER_SINGLE * single[name])
-    }
+    brushed = {name for name in painted if name and (is_cvats or painted[name] > _CROWDS_PER_SINGLE * single[name])}
     if brushed:
         index.note(
             f'{sum(painted[name] for name in brushed)} masks have iscrowd=1, as CVAT marks all that a brush paints. '
@@ -92,7 +88,7 @@ def _add_objects(
     title = f'Checking {len(file.annotations)} annotations in {printable(file.path.name)}'
     for annotation in track(file.annotations, title):
         image, category = normalize_id(annotation.get('image_id')), normalize_id(annotation.get('category_id'))
-        try:
+        with objects.dropping(file.path, f'annotation {annotation.get("id")}'):
             if image not in records or category not in labels:
                 unknown = f'image_id {image}' if image not in records else f'category_id {category}'
                 raise Defect('Objects have an id that the file does not list', unknown)
@@ -103,8 +99,6 @@ def _add_objects(
                 area = annotation.get('area')
                 area = area if isinstance(area, (int, float)) and area < float('inf') else 0
                 objects.add(record, label, annotation.get('bbox'), None if mask in _NO_MASK else mask, is_crowd, area)
-        except Defect as defect:
-            objects.drop(defect, file.path, f'annotation {annotation.get("id")}')
         annotation.clear()
 
 
@@ -128,10 +122,8 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     named = {path: folder.split_of(path, with_name=True) for path in annotation_files(folder)}
     files = []
     for path, split in assign_unknown_splits(named, index).items():
-        try:
+        with index.reading(path):
             files.append(load(path, split, folder.root))
-        except Defect as defect:
-            index.add_defect(defect, path)
     if not any(file.split == TRAIN for file in files):
         if not index.problems:
             index.problem('No COCO file is of a training split.', remedy='Is it empty, or not named as train.json is?')
@@ -148,7 +140,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     moved = _splits_of_images(images, folder, index) if set(named.values()) == {None} else {}
     index.test_files.update(image for image, split in images.items() if moved.get(image, split) == TEST)
     note_unlabelled(images, folder, index)
-    image_infos, seen = check_images(images, folder, index, options.channels), set()
+    image_infos, seen = check_images(images, folder, index), set()
     for file in files:
         records: dict[object, AnnotatedImage | None] = dict.fromkeys(listed[file.path])
         for key, (image, size) in ((key, entry) for key, entry in listed[file.path].items() if entry):

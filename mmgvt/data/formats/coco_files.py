@@ -22,8 +22,6 @@ _FEW_FILES = 8  # with more, they are likely to be one for each image
 
 
 class CocoFile(NamedTuple):
-    """A COCO file's three lists, and its split."""
-
     path: Path
     split: str
     images: list[dict]
@@ -31,7 +29,6 @@ class CocoFile(NamedTuple):
     categories: list[dict]
 
     def used_categories(self) -> set[object]:
-        """Returns the ids of the categories that have objects."""
         return {normalize_id(annotation.get('category_id')) for annotation in self.annotations}
 
 
@@ -99,9 +96,7 @@ def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
         if name and key not in used and _is_parent(category, groups):
             index.note(f'The category {name!r} has no objects and only groups the others, so it is no class.')
         elif key in names or not name:
-            index.problem(
-                'Categories are unnamed, or repeat an id', file.path, f'id {key}', 'Give each a name and an id.'
-            )
+            index.problem('Categories are unnamed, or repeat an id', file.path, f'id {key}', 'Give each its own.')
         else:
             names[key] = name
     for name, count in Counter(name for key, name in names.items() if key in used).items():
@@ -117,11 +112,9 @@ def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     held_out = {path: split for path, split in splits.items() if split and split != TRAIN}
     find, found = ImageFinder(folder), {}
     for path, split in held_out.items():
-        try:
-            images = read_json(folder.root / path, MAX_FILE_BYTES, _compact).get('images')
-        except Defect as defect:
-            index.add_defect(defect, path)
-            continue
+        images = None
+        with index.reading(path) as full_path:
+            images = read_json(full_path, MAX_FILE_BYTES, _compact).get('images')
         entries = images if isinstance(images, list) else []
         for image in find([str(entry.get('file_name')) for entry in entries if isinstance(entry, dict)], path, split):
             if isinstance(image, Path):

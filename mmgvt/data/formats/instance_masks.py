@@ -7,7 +7,7 @@ class in the value. With neither, all objects are of one class.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Mapping, NamedTuple, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,19 +21,12 @@ from ..io.names import folded
 from ..io.pairing import CLASSES, INSTANCES
 from ..records import AnnotatedImage, RunLengths
 from ..splits.declared import listed_splits
+from ..validate import mask_values
 from ..validate.class_lists import ClassList, find_class_list, listed_class_names
 from ..validate.images import has_size
 from ..validate.label_files import read_labelled_images, sample_of
 from ..validate.mask_classes import label_name
-from ..validate.mask_values import (
-    IGNORED,
-    SMOOTHED,
-    VOC_VOID,
-    MaskValues,
-    are_instance_ids,
-    find_smoothing,
-    read_mask_values,
-)
+from ..validate.mask_values import IGNORED, VOC_VOID, MaskValues, are_instance_ids, read_mask_values
 from ..validate.objects import ObjectCollector
 from ..validate.semantic import pair_with_masks
 from . import cityscapes, voc_masks
@@ -73,9 +66,8 @@ def _parse_mask(paths: tuple[Path, Path | None]) -> _ParsedMask:
             if classes is not None:
                 labels, inverse = np.unique(classes[starts[runs] + lengths // 2], return_inverse=True)
                 label = int(labels[np.bincount(inverse, lengths).argmax()])
-            found.append(
-                _Object(value, rle.from_spans(starts[runs], ends[runs], values.size), int(lengths.sum()), label)
-            )
+            mask = rle.from_spans(starts[runs], ends[runs], values.size)
+            found.append(_Object(value, mask, int(lengths.sum()), label))
     return _ParsedMask(values, found, read_mask_values(paths[1]).palette if paths[1] else None)
 
 
@@ -86,7 +78,7 @@ def hold_instance_ids(folder: Folder) -> bool:
         return False
     try:
         return are_instance_ids(read_mask_values(folder.root / mask) for mask in sample_of(masks))
-    except Exception:  # whichever layout reads the mask will say what is wrong with it
+    except Exception:  # whichever format reads the mask will say what is wrong with it
         return False
 
 
@@ -109,23 +101,15 @@ def _class_name(found: _Object, parsed: _ParsedMask, listed: ClassList | None) -
     return None if folded(name) in _NO_CLASS else name
 
 
-def _prefer_images(masks_of: Mapping[Path, Sequence[Path]]) -> dict[Path, Path]:
-    return {image: min(masks, key=lambda mask: mask.suffix.lower() == '.npy') for image, masks in masks_of.items()}
-
-
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
     kind = INSTANCES if folder.masks.by_image.get(INSTANCES) else CLASSES
     pairs = pair_with_masks(folder.masks.by_image[kind], folder.masks.orphans[kind], folder, index)
     is_cityscapes = cityscapes.FORMAT.recognises(folder)
-    class_masks = (
-        _prefer_images(folder.masks.by_image.get(CLASSES, {})) if kind == INSTANCES and not is_cityscapes else {}
-    )
+    semantic = folder.masks.by_image.get(CLASSES, {}) if kind == INSTANCES and not is_cityscapes else {}
+    class_masks = {image: min(masks, key=lambda x: x.suffix.lower() == '.npy') for image, masks in semantic.items()}
     listed = None if is_cityscapes else find_class_list(folder, index) or voc_masks.official_classes(folder)
     splits = listed_splits(folder, index, voc_masks.IMAGE_SET)
-    found, objects = (
-        list(read_labelled_images(pairs, folder, index, options.channels, splits)),
-        ObjectCollector(index),
-    )
+    found, objects = list(read_labelled_images(pairs, folder, index, splits)), ObjectCollector(index)
     jobs = [(folder.root / pairs[x], folder.root / class_masks[x] if x in class_masks else None) for x, _, _ in found]
     values = {}
     for (image, info, split), parsed in zip(found, map_files(_parse_mask, jobs, 'instance masks')):
@@ -137,17 +121,15 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
             record, values[pairs[image]] = objects.add_image(image, info.size, split), parsed.values
             for each in parsed.objects:
                 is_crowd = is_cityscapes and each.value < _PER_CLASS
-                try:
+                with objects.dropping(pairs[image], f'value {label_name(each.value)}'):
                     if is_cityscapes:
                         name = cityscapes.THINGS.get(each.value if is_crowd else each.value // _PER_CLASS)
                     else:
                         name = _class_name(each, parsed, listed)
                     if name:
                         objects.add(record, objects.label_for(name), mask=each.mask, crowd=is_crowd, area=each.area)
-                except Defect as defect:
-                    objects.drop(defect, pairs[image], f'value {label_name(each.value)}')
-    if not is_cityscapes and (smoothing := find_smoothing(values, folder.root)):
-        index.add_defect(SMOOTHED, smoothing[0])
+    if not is_cityscapes and (smoothing := mask_values.find_smoothing(values, folder.root)):
+        index.add_defect(mask_values.SMOOTHED, smoothing[0])
     objects.finish(list(cityscapes.THINGS.values()) if is_cityscapes else listed.names if listed else ())
 
 

@@ -22,7 +22,7 @@ from ..io.text import read_json
 from ..records import AnnotatedImage, Size
 from ..validate.class_lists import listed_class_names
 from ..validate.geometry import decode_mask, parse_numbers
-from ..validate.images import has_size, stated_size
+from ..validate.images import has_size
 from ..validate.label_files import pair_with_images, read_labelled_images, sample_of
 from ..validate.objects import ObjectCollector
 from .base import DETECTION, Format, ReadOptions
@@ -85,7 +85,6 @@ def _decode_painted(shape: dict[str, Any], size: Size) -> np.ndarray:
 
 
 def _shape_of(shapes: list[dict[str, Any]], size: Size) -> dict[str, Any]:
-    """Returns one object's `box` or `mask`, from all of its shapes."""
     outlines = [_outline(shape) for shape in shapes if shape.get('shape_type') != 'mask']
     if all(shape.get('shape_type') == 'rectangle' for shape in shapes):
         xs, ys = ([value for outline in outlines for value in outline[axis::2]] for axis in (0, 1))
@@ -107,27 +106,18 @@ def _add_objects(shapes: list[dict[str, Any]], record: AnnotatedImage, file: Pat
         elif name not in _NO_CLASS:
             grouped.setdefault((name, f'shape {position + 1}' if group is None else f'group {group}'), []).append(shape)
     for (name, location), parts in grouped.items():
-        has_outline = any(shape.get('shape_type') != 'rectangle' for shape in parts)
-        parts = (
-            [shape for shape in parts if shape.get('shape_type') != 'rectangle'] if has_outline else parts
-        )  # its box
-        try:
+        parts = [shape for shape in parts if shape.get('shape_type') != 'rectangle'] or parts  # which is their box
+        with objects.dropping(file, location):
             objects.add(record, objects.label_for(name), **_shape_of(parts, record.size))
-        except Defect as defect:
-            objects.drop(defect, file, location)
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
     labels_of, objects = pair_with_images(_candidates(folder), folder, index), ObjectCollector(index)
-    for image, info, split in read_labelled_images(labels_of, folder, index, options.channels):
-        file = labels_of[image]
-        try:
-            document = _parse(folder.root / file)
-        except Defect as defect:
-            index.add_defect(defect, file)
-            continue
-        if has_size(image, info, stated_size(document.get('imageWidth'), document.get('imageHeight')), file, index):
-            _add_objects(document['shapes'], objects.add_image(image, info.size, split), file, objects)
+    for image, info, split in read_labelled_images(labels_of, folder, index):
+        with index.reading(file := labels_of[image]) as path:
+            document = _parse(path)
+            if has_size(image, info, (document.get('imageWidth'), document.get('imageHeight')), file, index):
+                _add_objects(document['shapes'], objects.add_image(image, info.size, split), file, objects)
     objects.finish(listed_class_names(folder))
 
 

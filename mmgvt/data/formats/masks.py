@@ -15,7 +15,7 @@ from .base import SEGMENTATION, Format, ReadOptions
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
     convention = MaskConvention(find_class_list(folder, index), options.ignore_label)
-    read_semantic(pairs, folder, index, convention, options.channels)
+    read_semantic(pairs, folder, index, convention)
 
 
 FORMAT = Format('masks', SEGMENTATION, lambda folder: bool(folder.masks.by_image.get(CLASSES)), _read)

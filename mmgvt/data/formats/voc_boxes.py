@@ -15,7 +15,7 @@ from ..io.names import clean_name
 from ..io.text import read_bytes
 from ..records import AnnotatedImage
 from ..validate.class_lists import listed_class_names
-from ..validate.images import has_size, stated_size
+from ..validate.images import has_size
 from ..validate.label_files import pair_with_images, read_labelled_images, sample_of
 from ..validate.objects import ObjectCollector
 from .base import DETECTION, Format, ReadOptions
@@ -71,21 +71,14 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     files = [file for file in folder.with_suffix('.xml') if not file.name.lower().endswith('.aux.xml')]  # GIS metadata
     labels_of, objects = pair_with_images(files, folder, index), ObjectCollector(index)
     found: list[tuple[AnnotatedImage, Path, _Object]] = []
-    for image, info, split in read_labelled_images(labels_of, folder, index, options.channels):
-        file = labels_of[image]
-        try:
-            root = _parse(folder.root / file)
-        except Defect as defect:
-            index.add_defect(defect, file)
-            continue
-        size = stated_size(root.findtext('size/width'), root.findtext('size/height'))
-        if has_size(image, info, size, file, index):
-            record = objects.add_image(image, info.size, split)
-            for element in root.findall('object'):
-                try:
-                    found.append((record, file, _object(element)))
-                except Defect as defect:
-                    objects.drop(defect, file)
+    for image, info, split in read_labelled_images(labels_of, folder, index):
+        with index.reading(file := labels_of[image]) as path:
+            root = _parse(path)
+            if has_size(image, info, (root.findtext('size/width'), root.findtext('size/height')), file, index):
+                record = objects.add_image(image, info.size, split)
+                for element in root.findall('object'):
+                    with objects.dropping(file):
+                        found.append((record, file, _object(element)))
 
     # VOC counts pixels from 1, and a box includes its last. CVAT counts from 0, and gives itself away by its numbers.
     first = int(all(value >= 1 and value % 1 == 0 for _, _, each in found for value in each.corners))
@@ -93,10 +86,8 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
         (left, right), (top, bottom) = sorted(each.corners[::2]), sorted(each.corners[1::2])
         box = [left - first, top - first, right - left + first, bottom - top + first]
         polygons = [[value - first for value in polygon] for polygon in each.polygons]
-        try:
+        with objects.dropping(file, each.name):
             objects.add(record, objects.label_for(each.name), box, polygons or None, each.is_difficult)
-        except Defect as defect:
-            objects.drop(defect, file, each.name)
     objects.finish(listed_class_names(folder))
 
 

@@ -46,7 +46,7 @@ def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions
     masks = {image: [min(candidates, key=_rank)] for image, candidates in folder.masks.by_image[CLASSES].items()}
     pairs = pair_with_masks(masks, folder.masks.orphans[CLASSES], folder, index)
     convention = MaskConvention(find_class_list(folder, index) or official_classes(folder), options.ignore_label)
-    read_semantic(pairs, folder, index, convention, options.channels, listed_splits(folder, index, IMAGE_SET))
+    read_semantic(pairs, folder, index, convention, listed_splits(folder, index, IMAGE_SET))
 
 
 FORMAT = Format('Pascal VOC masks', SEGMENTATION, _recognises, _read)

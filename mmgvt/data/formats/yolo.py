@@ -77,10 +77,7 @@ def _locate(entry: str, data_yaml: _DataYaml, known_paths: dict[tuple[str, ...],
 
 def described_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     """Returns the split of each image that data.yaml names by a folder or a list."""
-    return _splits_of(_read_data_yaml(folder), folder, index)
-
-
-def _splits_of(data_yaml: _DataYaml | None, folder: Folder, index: DatasetIndex) -> dict[Path, str]:
+    data_yaml = _read_data_yaml(folder)
     if data_yaml is None:
         return {}
     paths = {parent for home in {image.parent for image in folder.photos} for parent in (home, *home.parents)}
@@ -141,22 +138,22 @@ def _shape(values: list[float], record: AnnotatedImage, has_keypoints: bool) -> 
     return dict(mask=[[round(value, 2) for value in pixels]])
 
 
-def _read_rows(file: Path, folder: Folder, objects: ObjectCollector) -> list[tuple[int, list[float]]]:
+def _parse_row(line: str) -> tuple[int, list[float]]:
+    with suppress(ValueError):
+        number, *values = _numbers(line)
+        if 0 <= number < MAX_CLASSES and number.is_integer():
+            return int(number), values
+    raise Defect('Lines are not a class number followed by numbers', line)
+
+
+def _read_rows(file: Path, objects: ObjectCollector) -> list[tuple[int, list[float]]]:
     """Returns each object's class number and its coordinates."""
-    rows = []
-    try:
-        lines = read_lines(folder.root / file)
-    except Defect as defect:
-        objects.index.add_defect(defect, file)
-        return []
+    rows, lines = [], []
+    with objects.index.reading(file) as path:
+        lines = read_lines(path)
     for line in (line for line in lines if not line.startswith('#') and line.strip(',;\t')):
-        try:
-            number, *values = _numbers(line)
-            if not (0 <= number < MAX_CLASSES and number.is_integer()):
-                raise ValueError
-            rows.append((int(number), values))
-        except ValueError:
-            objects.drop(Defect('Lines are not a class number followed by numbers', line), file)
+        with objects.dropping(file):
+            rows.append(_parse_row(line))
     return rows
 
 
@@ -164,18 +161,16 @@ def _class_names(folder: Folder, index: DatasetIndex, data_yaml: _DataYaml | Non
     if data_yaml is None:
         listed = find_class_list(folder, index, PLAIN_LISTS)
         return dict(enumerate(listed.names)) if listed else None
-    try:
+    with index.reading(data_yaml.file):
         return _names_in_yaml(data_yaml.settings)
-    except Defect as defect:
-        index.add_defect(defect, data_yaml.file)
-        return None
+    return None
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
     data_yaml = _read_data_yaml(folder, index)
     names, objects = _class_names(folder, index, data_yaml), ObjectCollector(index)
     labels_of = pair_with_images(_label_files(folder), folder, index)
-    listed = _splits_of(data_yaml, folder, index) or listed_splits(folder, index)
+    listed = described_splits(folder, index) or listed_splits(folder, index)
     labelled_folders = {image.parent for image in labels_of}
     for image in (image for image in folder.photos if image not in labels_of and folder.split_of(image) != TEST):
         if image.parent in labelled_folders:  # YOLO's own rule
@@ -184,8 +179,8 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
             index.note('Images have no labels, and are left out', image)
     splits = given_splits([x for x in folder.photos if x.parent in labelled_folders], folder, index, listed)
     index.test_files.update(labels_of[x] for x, split in splits.items() if split == TEST and x in labels_of)
-    image_infos = check_images(splits, folder, index, options.channels)
-    rows = {image: _read_rows(labels_of[image], folder, objects) for image in image_infos if image in labels_of}
+    image_infos = check_images(splits, folder, index)
+    rows = {image: _read_rows(labels_of[image], objects) for image in image_infos if image in labels_of}
 
     used = {number for image, image_rows in rows.items() if splits[image] != TEST for number, _ in image_rows}
     if names is None:
@@ -198,12 +193,10 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     for image, info in image_infos.items():
         record = objects.add_image(image, info.size, splits[image])
         for number_in_file, (number, values) in enumerate(rows.get(image, ()), 1):
-            try:
+            with objects.dropping(labels_of[image], f'object {number_in_file}'):
                 if number not in labels:
                     raise Defect('Objects have a class number with no name', number, 'Add it to the list of classes.')
                 objects.add(record, labels[number], **_shape(values, record, has_keypoints))
-            except Defect as defect:
-                objects.drop(defect, labels_of[image], f'object {number_in_file}')
     objects.finish()
 
 

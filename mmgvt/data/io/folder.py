@@ -36,10 +36,7 @@ def _is_run_index(folder: Path) -> bool:
 
 
 def list_files(root: Path) -> list[Path]:
-    """Returns the sorted paths below `root`, relative to it, without hidden files and mmgvt's outputs.
-
-    Links are followed, but not in circles.
-    """
+    """Returns the sorted relative paths below `root`, following links, without hidden files and mmgvt's outputs."""
     found = []
 
     def visit(folder: Path, above: frozenset[Path]) -> None:
@@ -68,7 +65,9 @@ def list_files(root: Path) -> list[Path]:
 class Folder:
     """A data folder's files, as paths from its `root`, and a cache of its images' properties."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, location: str | Path) -> None:
+        if not (root := Path(location).expanduser().absolute()).is_dir():
+            raise InputError(f'There is no data folder at {location}')
         self.root, self.files, self.image_infos = root, list_files(root), ImageInfoCache(root)
         self.images = list(filter(is_image, self.files))
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
@@ -95,22 +94,15 @@ class Folder:
 
     def split_of(self, path: Path, with_name: bool = False) -> str | None:
         """Returns the split that a file's folders name. `with_name` lets the file's name count too."""
-        wrapper_depth = (
-            self.wrapper_depth if self.images and path.parts[: self.wrapper_depth] == self._wrapper_names else 0
-        )
-        return _split_of_folders(path.parts[wrapper_depth : None if with_name else -1])
-
-    @cached_property
-    def _wrapper_names(self) -> tuple[str, ...]:
-        return self.images[0].parts[: self.wrapper_depth]
+        depth = self.wrapper_depth
+        is_wrapped = self.images and path.parts[:depth] == self.images[0].parts[:depth]
+        return _split_of_folders(path.parts[depth if is_wrapped else 0 : None if with_name else -1])
 
     @cached_property
     def masks(self) -> Masks:
-        """The images that are masks of other images."""
         return find_masks(self.images, self.wrapper_depth)
 
     @cached_property
     def photos(self) -> list[Path]:
-        """The images that are not masks."""
         masks = self.masks.files()
         return [image for image in self.images if image not in masks]

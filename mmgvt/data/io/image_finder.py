@@ -53,11 +53,9 @@ class ImageFinder:
 
     def _home(self, candidates: Sequence[list[Path]], source: Path, split: str | None) -> Callable[[Path], bool]:
         """Returns a test for where the images of `source` lie: in its folder, in its split's, or in no split's."""
-        source_folder, split_of = source.parts[:-1], self._folder.split_of
+        parent, split_of = source.parts[:-1], self._folder.split_of
         homes: list[Callable[[Path], bool]] = [
-            lambda path: (
-                len(source_folder) > self._folder.wrapper_depth and path.parts[: len(source_folder)] == source_folder
-            ),
+            lambda path: len(parent) > self._folder.wrapper_depth and path.parts[: len(parent)] == parent,
             lambda path: split is not None and split_of(path) == split,
             lambda path: split is None or split_of(path) is None,
             lambda path: split_of(path) == TRAIN,  # a validation list that was cut from the training images

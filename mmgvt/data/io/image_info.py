@@ -17,21 +17,38 @@ from ..findings import Defect
 from ..records import Size
 from . import jpeg
 from .images import EXIF_ORIENTATION, channels_of, is_deep, open_image, read_array
-from .signature import Signature, compute_signature
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _BATCH = 256  # files that a process reads at a time, at most
 _MAX_SERIAL_JOBS = 200  # for fewer files, starting processes does not pay
 _MAX_PROCESSES = 16
 _HASHED_BYTES = 1 << 14
+_SIDE, FREQUENCIES = 16, 8  # of the thumbnail, and of the part of its cosine transform that is kept
+_COSINES = np.cos(np.pi * np.arange(FREQUENCIES)[:, None] * (np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
+_RANKS = np.arange(FREQUENCIES, dtype=np.float32)
+_EMPHASIS = np.hypot(_RANKS[:, None], _RANKS)  # fine detail is faint, and tells photos apart best
 
 Job = TypeVar('Job')
 Result = TypeVar('Result')
 
 
-class ImageInfo(NamedTuple):
-    """The properties of an image file."""
+class Signature(NamedTuple):
+    """Two hashes of an image. Both are empty for an image of one flat tone, which is a duplicate of nothing."""
 
+    digest: bytes  # of the exact pixels
+    phash: bytes  # a perceptual hash, which resizing and compressing hardly change
+
+
+def _signature(grey: Image.Image) -> Signature:
+    lowest, highest = grey.getextrema()
+    if lowest == highest:
+        return Signature(b'', b'')
+    dct = _COSINES @ np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32) @ _COSINES.T * _EMPHASIS
+    scaled = (dct * (127 / (np.abs(dct).max() + 1e-9))).round().astype(np.int8)
+    return Signature(hashlib.blake2b(grey.tobytes(), digest_size=8).digest(), scaled.tobytes())
+
+
+class ImageInfo(NamedTuple):
     size: Size  # as shown, after any EXIF rotation
     is_transposed: bool  # whether EXIF swaps the two
     channels: int
@@ -52,7 +69,7 @@ def describe(path: Path) -> ImageInfo:
     array = read_array(path)
     if array is not None:
         grey = Image.fromarray(array.mean(2, dtype=np.float32))
-        return ImageInfo(grey.size, False, array.shape[2], False, compute_signature(grey), _split_hash(path))
+        return ImageInfo(grey.size, False, array.shape[2], False, _signature(grey), _split_hash(path))
     with open_image(path) as image:
         (width, height), channels = image.size, channels_of(image)
         is_transposed = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
@@ -63,7 +80,7 @@ def describe(path: Path) -> ImageInfo:
         else:
             grey = Image.fromarray(small)
         size = (height, width) if is_transposed else (width, height)
-        return ImageInfo(size, is_transposed, channels, not is_deep(image), compute_signature(grey), _split_hash(path))
+        return ImageInfo(size, is_transposed, channels, not is_deep(image), _signature(grey), _split_hash(path))
 
 
 def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | Defect:
@@ -85,10 +102,6 @@ def map_files(function: Callable[[Job], Result], jobs: Sequence[Job], what: str)
         return [result for _, result in zip(track(jobs, f'Reading {len(jobs)} {what}'), results)]
 
 
-def _describe_below(root: str, name: str) -> ImageInfo:
-    return describe(Path(root, name))
-
-
 class ImageInfoCache:
     """Reads each of a folder's images once, however many formats ask for it."""
 
@@ -106,7 +119,5 @@ class ImageInfoCache:
         """Returns each image's properties, or the reason why it cannot be read."""
         images = list(dict.fromkeys(images))
         new = [image for image in images if image not in self._known]
-        self._known.update(
-            zip(new, map_files(partial(_describe_below, str(self._root)), list(map(str, new)), 'images'))
-        )
+        self._known.update(zip(new, map_files(describe, [self._root / image for image in new], 'images')))
         return {image: self._known[image] for image in images}

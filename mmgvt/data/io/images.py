@@ -24,6 +24,10 @@ _TIFF_BITS, _TIFF_SAMPLES = 258, 277
 _PNG_DEPTH_BYTE = 24
 
 
+def is_unreadable(path: Path) -> bool:
+    return path.suffix.lower() in UNREADABLE_SUFFIXES
+
+
 def require_readable_size(pixels: int, values: int = 0) -> None:
     """Raises a `Defect` if an image is too large, before any memory is taken for it."""
     if pixels > MAX_PIXELS or values > MAX_VALUES:
@@ -34,7 +38,7 @@ def require_readable_size(pixels: int, values: int = 0) -> None:
 @contextmanager
 def open_image(path: Path) -> Iterator[Image.Image]:
     """Opens an image with Pillow, which reads only its header. Raises a `Defect` for its format or its size."""
-    if path.suffix.lower() in UNREADABLE_SUFFIXES:
+    if is_unreadable(path):
         raise Defect(UNREADABLE, path.suffix, CONVERT)
     try:
         with warnings.catch_warnings():
@@ -77,10 +81,7 @@ def _deep_tiff(path: Path) -> np.ndarray | None:
 
 
 def read_array(path: Path) -> np.ndarray | None:
-    """Reads the files that Pillow would refuse or truncate, as (H, W, C). Returns None for any other file.
-
-    They are NumPy's files, and images with more than 8 bits in several channels or with unusual channels.
-    """
+    """Reads what Pillow would refuse or truncate (.npy, deep colour, many channels) as (H, W, C), or returns None."""
     suffix, array = path.suffix.lower(), None
     if suffix == '.npy':
         array = np.load(path, mmap_mode='r', allow_pickle=False)
@@ -140,7 +141,6 @@ def pack_colours(colours: np.ndarray | Sequence[int]) -> np.ndarray:
 
 
 def unpack_colours(labels: np.ndarray | int) -> np.ndarray:
-    """Unpacks labels that are colours into (..., 3) RGB bytes."""
     return np.stack([np.asarray(labels) >> shift & 255 for shift in (16, 8, 0)], -1).astype(np.uint8)
 
 

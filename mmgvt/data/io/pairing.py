@@ -99,15 +99,10 @@ def pair_label_files(images: Sequence[Path], files: Sequence[Path], wrapper_dept
         beside[image.parent, stem_of(image.name)].append(image)
         alike[_key(image, wrapper_depth)].append(image)
         by_stem[stem_of(image.name)].append(image)
-    pairs = {
-        file: beside.get((file.parent, stem_of(file.name))) or alike.get(_key(file, wrapper_depth), [])
-        for file in files
-    }
+    pairs = {x: beside.get((x.parent, stem_of(x.name))) or alike.get(_key(x, wrapper_depth), []) for x in files}
     if not any(pairs.values()):  # or a missing image would be replaced by a namesake from another folder
         for file in files:
             split = split_of(file.parts[wrapper_depth:-1])
             namesakes = by_stem.get(stem_of(file.name), [])
-            pairs[file] = [
-                image for image in namesakes if not split or split_of(image.parts[wrapper_depth:-1]) in (None, split)
-            ]
+            pairs[file] = [x for x in namesakes if not split or split_of(x.parts[wrapper_depth:-1]) in (None, split)]
     return pairs

@@ -35,11 +35,9 @@ def find_list_files(folder: Folder, image_set: str = 'Main') -> list[Path]:
 
 def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, index: DatasetIndex) -> list[Path]:
     """Returns the images that a list file names, one on each line, with or without their folders and suffixes."""
-    try:
-        lines = read_lines(folder.root / path)
-    except Defect as defect:
-        index.add_defect(defect, path)
-        return []
+    lines = []
+    with index.reading(path) as full_path:
+        lines = read_lines(full_path)
     names = [(match[1] if (match := _IMAGE_THEN_MORE.fullmatch(line)) else line).strip('"') for line in lines]
     found = find(names, path, split)
     for defect in (entry for entry in found if isinstance(entry, Defect)):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from ..io.image_info import FREQUENCIES, Signature
 from ..io.names import stem_of
-from ..io.signature import FREQUENCIES, Signature
 
 _MIRROR = 1 - 2 * (np.arange(FREQUENCIES, dtype=np.float32) % 2)
 _CLOSE_CALL = 8  # of the 127 that a phash's largest value has
@@ -104,11 +105,6 @@ def _connected_groups(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]
 def group_duplicates(images: Sequence[Path], signatures: Sequence[Signature]) -> tuple[list[int], list[int]]:
     """Returns two group numbers for each image: one shared by duplicates, and one shared by similar images too."""
     duplicates = _connected_groups(len(images), _duplicate_pairs(images, signatures))
-    similar = _connected_groups(
-        len(images), (pair for pairs in (enumerate(duplicates), _similar_pairs(signatures)) for pair in pairs)
-    )
-    sizes, max_size = Counter(similar), max(_MAX_COPIES, _ONE_SCENE * len(images))
-    return duplicates, [
-        group if sizes[group] <= min(max_size, len(images) - 1) else duplicate_group
-        for duplicate_group, group in zip(duplicates, similar)
-    ]
+    similar = _connected_groups(len(images), chain(enumerate(duplicates), _similar_pairs(signatures)))
+    sizes, max_size = Counter(similar), min(max(_MAX_COPIES, _ONE_SCENE * len(images)), len(images) - 1)
+    return duplicates, [wide if sizes[wide] <= max_size else narrow for narrow, wide in zip(duplicates, similar)]

@@ -18,9 +18,7 @@ _HIGHEST_VALUE = (1 << 16) - 2
 
 def split_for_model(index: DatasetIndex, split: str, classes: Sequence[str]) -> DatasetIndex:
     """Returns an index whose training and validation splits are both `split`, relabelled to a model's `classes`."""
-    records = [
-        record for name, split_records in index.splits.items() if split in (name, ALL) for record in split_records
-    ]
+    records = [record for name in index.splits if split in (name, ALL) for record in index.splits[name]]
     if not records:
         raise InputError(f'{index.root} has no {split} split. It has {" and ".join(index.splits)}.')
     if split in (TEST, ALL) and index.is_test_damaged:
@@ -36,9 +34,7 @@ def split_for_model(index: DatasetIndex, split: str, classes: Sequence[str]) -> 
         )
     relabelled = [record.relabelled(class_ids) for record in records]
     category_ids = index.category_ids.get(split) or index.category_ids.get(TRAIN, {})
-    renamed = {
-        classes[class_id]: category_ids.get(name) for name, class_id in zip(index.classes, class_ids) if class_id >= 0
-    }
+    renamed = {classes[class_id]: category_ids.get(name) for name, class_id in matched.items()}
     return replace(
         index,
         classes=list(classes),

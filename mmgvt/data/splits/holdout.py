@@ -38,9 +38,7 @@ def _choose(records: Sequence[Record], groups: Sequence[int], split_hashes: Sequ
     members = defaultdict(list)
     for position, group in enumerate(groups):
         members[group].append(position)
-    numbered = sorted(
-        (_group_number([split_hashes[position] for position in positions]), positions) for positions in members.values()
-    )
+    numbered = sorted((_group_number([split_hashes[i] for i in group]), group) for group in members.values())
     left = Counter(label for record in records for label in record.usable_labels())
     chosen: set[int] = set()
     shows_something = not left
@@ -72,9 +70,8 @@ def _entries(index: DatasetIndex, image_infos: ImageInfoCache) -> dict[str, list
     first_with: dict[Path, int] = {}  # for one file that is in two splits
     for (name, record), image, duplicate_group, similar_group in zip(listed, images, *groups):
         split_hash = _split_hash(image, image_infos[image])
-        entries[name].append(
-            _Entry(record, image, first_with.setdefault(image, duplicate_group), similar_group, split_hash)
-        )
+        duplicate_group = first_with.setdefault(image, duplicate_group)
+        entries[name].append(_Entry(record, image, duplicate_group, similar_group, split_hash))
     return entries
 
 

@@ -75,9 +75,7 @@ def _table(file: Path, lines: list[str]) -> ClassList:
     columns = dict(value=0, name=1)
     for number, row in enumerate(rows):
         titles = [re.sub('[^a-z]', '', cell.lower()) for cell in row]
-        found = {
-            key: column for key, words in _COLUMNS.items() for column, title in enumerate(titles) if title in words
-        }
+        found = {key: i for key, words in _COLUMNS.items() for i, title in enumerate(titles) if title in words}
         if 'name' in found and ('value' in found or {'red', 'green', 'blue'} <= set(found)):
             columns, rows = found, rows[number + 1 :]
             break
@@ -92,9 +90,7 @@ def _table(file: Path, lines: list[str]) -> ClassList:
 
 
 def _parse(file: Path, lines: list[str]) -> ClassList:
-    lines = [
-        line for line in lines if line.lstrip('"')[:2] != '# ' and line != '__ignore__' and line.strip(_SEPARATORS)
-    ]
+    lines = [x for x in lines if x.lstrip('"')[:2] != '# ' and x != '__ignore__' and x.strip(_SEPARATORS)]
     if folded(file.name) in _TABLES:
         return _table(file, lines)
     if folded(file.name) in _COLOUR_LISTS:
@@ -103,13 +99,10 @@ def _parse(file: Path, lines: list[str]) -> ClassList:
 
 
 def require_distinct(names: Sequence[str]) -> None:
-    """Raises a `Defect` if a class has no name, or the name of another."""
     seen = set()
     for class_id, name in enumerate(names):
         if not name or name in seen:
-            raise Defect(
-                'Classes are unnamed, or repeat a name', f'class {class_id}, {name!r}', 'Give each a different name.'
-            )
+            raise Defect('Classes are unnamed, or repeat a name', f'class {class_id}, {name!r}', 'Rename them.')
         seen.add(name)
 
 

@@ -62,9 +62,7 @@ def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
         counts = mask['counts'] if isinstance(mask['counts'], str) else runs.tolist()
         return RunLengths(size=[height, width], counts=counts), clip_box(rle.box_of_runs(runs, height), size)
     listed = mask if isinstance(mask, list) and isinstance(mask[0], (list, array)) else [mask]
-    polygons = [
-        polygon for polygon in map(parse_numbers, listed) if len(polygon) >= 6
-    ]  # a stray point or line is no loss
+    polygons = [points for points in map(parse_numbers, listed) if len(points) >= 6]  # a stray line is no loss
     if not polygons or any(len(polygon) % 2 for polygon in polygons):
         raise Defect('Polygons lack an x and a y for each of 3 points or more', f'{len(listed[0])} numbers')  # type: ignore[arg-type]
     joined = polygons[0] if len(polygons) == 1 else [value for polygon in polygons for value in polygon]

@@ -15,7 +15,7 @@ from ..splits.declared import given_splits
 from .images import check_images
 
 ADD_IMAGES = 'Add the missing images.'
-SAMPLED = 20  # files that are opened to recognise a layout
+SAMPLED = 20  # files that are opened to recognise a format
 
 
 def sample_of(files: Sequence[Path]) -> Sequence[Path]:
@@ -47,15 +47,11 @@ def note_unlabelled(labelled: Mapping[Path, object], folder: Folder, index: Data
 
 
 def read_labelled_images(
-    labels_of: Mapping[Path, Path],
-    folder: Folder,
-    index: DatasetIndex,
-    channels: int | None,
-    listed: Mapping[Path, str] | None = None,
+    labels_of: Mapping[Path, Path], folder: Folder, index: DatasetIndex, listed: Mapping[Path, str] | None = None
 ) -> Iterator[tuple[Path, ImageInfo, str]]:
     """Yields each labelled image that is in a split and can be read, with its properties and its split."""
     note_unlabelled(labels_of, folder, index)
     splits = given_splits(labels_of, folder, index, listed)
     index.test_files.update(labels_of[image] for image, split in splits.items() if split == TEST)
-    for image, info in check_images(splits, folder, index, channels).items():
+    for image, info in check_images(splits, folder, index).items():
         yield image, info, splits[image]

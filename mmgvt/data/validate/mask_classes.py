@@ -76,9 +76,7 @@ def _void_values(names: dict[int, str], convention: MaskConvention, by_colour: b
 
 def assign_classes(index: DatasetIndex, counts: Counts, convention: MaskConvention, by_colour: bool) -> None:
     """Sets the index's `labels` and `classes`. A value that is neither a class nor void is a problem."""
-    present = sorted(
-        {value for path, mask_counts in counts.items() if path not in index.test_files for value in mask_counts}
-    )
+    present = sorted({value for path in counts if path not in index.test_files for value in counts[path]})
     if convention.listed and by_colour and not convention.listed.colours:
         index.note(f'{convention.listed.file} cannot name the colours of the masks. A labelmap.txt can.')
         convention = convention._replace(listed=None)

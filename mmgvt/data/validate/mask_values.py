@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import Iterable, Mapping, NamedTuple
 
@@ -27,30 +28,20 @@ SMOOTHED = Defect(
 
 
 class MaskValues(NamedTuple):
-    """The values that one mask holds."""
-
     size: Size
     counts: dict[int, int]  # pixels by value, as `read_label_map` gives them
     palette: dict[int, int] | None  # the colour of each of those values
     is_lossy: bool
 
     def by_colour(self) -> dict[int, int]:
-        """Returns the number of pixels of each colour."""
-        counts: dict[int, int] = {}
+        counts: Counter[int] = Counter()
         for value, count in self.counts.items():
-            colour = (
-                self.palette[value]
-                if self.palette
-                else value
-                if value >= COLOUR
-                else int(pack_colours([value & 255] * 3))
-            )
-            counts[colour] = counts.get(colour, 0) + count
+            colour = value if value >= COLOUR else int(pack_colours([value & 255] * 3))
+            counts[self.palette[value] if self.palette else colour] += count
         return counts
 
 
 def read_mask_values(path: Path) -> MaskValues:
-    """Reads a mask, and counts the pixels of each value."""
     labels = read_label_map(path)
     flat = labels.ravel()
     starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))  # a mask has far fewer runs than pixels
@@ -77,9 +68,7 @@ def labels_are_colours(masks: Mapping[Path, MaskValues], listed: ClassList | Non
         return True
     if listed and listed.colours:
         known = {*listed.colours, VOC_VOID}
-        is_indexed = all(
-            value < len(listed.names) or value == IGNORED for mask in masks.values() for value in mask.counts
-        )
+        is_indexed = all(x < len(listed.names) or x == IGNORED for mask in masks.values() for x in mask.counts)
         has_palettes = any(mask.palette for mask in masks.values())
         if all(mask.by_colour().keys() <= known for mask in masks.values()) and (has_palettes or not is_indexed):
             return True

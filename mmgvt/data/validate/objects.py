@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, Sequence
 
@@ -26,11 +27,10 @@ class ObjectCollector:
     def __init__(self, index: DatasetIndex[AnnotatedImage]) -> None:
         self.index = index
         self._dropped, self._total = Findings(), 0
-        self._spellings: dict[str, Counter] = {}  # by folded name, for layouts that declare no classes
+        self._spellings: dict[str, Counter] = {}  # by folded name, for formats that declare no classes
         self._numbers: dict[str, int] = {}
 
     def add_image(self, image: Path, size: Size, split: str) -> AnnotatedImage:
-        """Adds an image to a split, and returns its record."""
         record = AnnotatedImage(self.index.root / image, size)
         self.index.splits.setdefault(split, []).append(record)
         return record
@@ -42,14 +42,18 @@ class ObjectCollector:
         self._spellings.setdefault(folded(name), Counter())[name] += 1
         return self._numbers.setdefault(folded(name), len(self._numbers))
 
-    def drop(self, defect: Defect, source: Path, location: str = '') -> None:
-        """Counts an object that cannot be used. `location` says where it is in the file `source`."""
-        detail = ': '.join(filter(None, (location, defect.detail)))
-        if source in self.index.test_files:
-            self.index.problem(defect.what, source, detail, defect.remedy)
-        else:
-            self._total += 1
-            self._dropped.add(defect.what, self.index.relative(source), detail, defect.remedy)
+    @contextmanager
+    def dropping(self, source: Path, location: str = '') -> Iterator[None]:
+        """Drops the object that raises a `Defect` in the block. `location` says where it is in the file `source`."""
+        try:
+            yield
+        except Defect as defect:
+            detail = ': '.join(filter(None, (location, defect.detail)))
+            if source in self.index.test_files:
+                self.index.problem(defect.what, source, detail, defect.remedy)
+            else:
+                self._total += 1
+                self._dropped.add(defect.what, self.index.relative(source), detail, defect.remedy)
 
     def add(
         self,
@@ -60,15 +64,13 @@ class ObjectCollector:
         crowd: bool = False,
         area: float = 0,
     ) -> None:
-        """Adds an object with a box as [x, y, width, height], a mask, or both. Raises a `Defect` to pass to `drop`."""
+        """Adds an object with a box as [x, y, width, height], a mask, or both. Call it within `dropping`."""
         clean, around = (None, None) if mask is None else clean_mask(mask, record.size)
         if around is None:
-            checked_box = clean_box(box, record.size)
+            checked = clean_box(box, record.size)
         else:
-            checked_box = self._box_of_masked(record, box, around) if box else around
-        record.instances.append(
-            Instance(label, checked_box, area if area > 0 else checked_box[2] * checked_box[3], crowd, clean)
-        )
+            checked = self._box_of_masked(record, box, around) if box else around
+        record.instances.append(Instance(label, checked, area if area > 0 else checked[2] * checked[3], crowd, clean))
         self._total += 1
 
     def _box_of_masked(self, record: AnnotatedImage, box: object, around: Box) -> Box:

@@ -15,20 +15,12 @@ from ..io.image_info import map_files
 from ..io.images import COLOUR, read_label_map
 from ..io.names import TEST, TRAIN
 from ..records import MaskedImage
+from . import mask_values
 from .class_lists import ClassList
 from .images import has_size
 from .label_files import ADD_IMAGES, read_labelled_images
 from .mask_classes import MaskConvention, assign_classes, label_name
-from .mask_values import (
-    IGNORED,
-    SMOOTHED,
-    VOC_VOID,
-    MaskValues,
-    are_instance_ids,
-    find_smoothing,
-    labels_are_colours,
-    read_mask_values,
-)
+from .mask_values import IGNORED, VOC_VOID, MaskValues, are_instance_ids, labels_are_colours, read_mask_values
 
 BLACK_AND_WHITE, MID_GREY = [0, 255], 128
 _SHARES_SHOWN = 40
@@ -60,11 +52,10 @@ def read_semantic(
     folder: Folder,
     index: DatasetIndex[MaskedImage],
     convention: MaskConvention,
-    channels: int | None,
     listed_splits: Mapping[Path, str] | None = None,
 ) -> None:
     """Fills the index from a mapping of images to masks."""
-    found = list(read_labelled_images(pairs, folder, index, channels, listed_splits))
+    found = list(read_labelled_images(pairs, folder, index, listed_splits))
     masks: dict[Path, MaskValues] = {}
     splits: dict[Path, str] = {}
     read = map_files(read_mask_values, [folder.root / pairs[image] for image, _, _ in found], 'masks')
@@ -78,7 +69,7 @@ def read_semantic(
         return
     by_colour = labels_are_colours(used, convention.listed, index)
     counts = {path: mask.by_colour() if by_colour else mask.counts for path, mask in masks.items()}
-    smoothing = None if convention.ignores_unlisted else find_smoothing(used, folder.root)
+    smoothing = None if convention.ignores_unlisted else mask_values.find_smoothing(used, folder.root)
     if smoothing and smoothing[1]:
         index.is_smoothed, convention = True, convention._replace(void='none')
         index.note('The masks are black and white with smoothed edges. Each pixel is read as the nearer of the two.')
@@ -87,7 +78,7 @@ def read_semantic(
             for value, count in mask_counts.items():
                 counts[path][BLACK_AND_WHITE[value >= MID_GREY]] += count
     elif smoothing and not _are_all_listed(counts[smoothing[0]], convention.listed, used[smoothing[0]]):
-        index.add_defect(SMOOTHED, smoothing[0])
+        index.add_defect(mask_values.SMOOTHED, smoothing[0])
         return
     if not convention.listed and are_instance_ids(used.values()):
         remedy = 'To learn the objects, use a detection config. If the values are classes, name them in classes.txt.'
@@ -99,9 +90,8 @@ def read_semantic(
     for image, split in splits.items():
         mask_counts = counts[pairs[image]]
         class_ids = [classes[value] for value in mask_counts if value in classes]
-        index.splits.setdefault(split, []).append(
-            MaskedImage(folder.root / image, folder.root / pairs[image], class_ids)
-        )
+        record = MaskedImage(folder.root / image, folder.root / pairs[image], class_ids)
+        index.splits.setdefault(split, []).append(record)
         pixels.update(mask_counts if split == TRAIN else {})
     _note_shares(index, pixels)
 
@@ -115,10 +105,8 @@ def _are_all_listed(counts: Mapping[int, int], listed: ClassList | None, mask: M
 def _note_shares(index: DatasetIndex, pixels: Mapping[int, int]) -> None:
     total = sum(pixels.values())
     if total and index.labels:
-        commonest = sorted(sorted(pixels, key=lambda value: -pixels[value])[:_SHARES_SHOWN])
-        shares = (
-            f'{label_name(x)}: {pixels[x] / total:.1%}' + ('' if x in index.labels else ' (ignored)') for x in commonest
-        )
+        shown = sorted(sorted(pixels, key=lambda value: -pixels[value])[:_SHARES_SHOWN])
+        shares = (f'{label_name(x)}: {pixels[x] / total:.1%}' + ' (ignored)' * (x not in index.labels) for x in shown)
         index.note(f'Training pixels by label: {", ".join(shares)}')
         index.note_unseen_classes('are in no training mask')
 

@@ -29,19 +29,12 @@ class Validation(NamedTuple):
 
 @dataclass
 class History:
-    """The curves and scores of a run.
-
-    Attributes:
-        steps: The points of the loss and learning rate curves.
-        validations: The metrics of each validation.
-        details: The last validation's table of classes and its example images, as the page shows them.
-        data_changes: The iterations at which the run was resumed with another validation set.
-    """
+    """The curves and scores of a run."""
 
     steps: list[Step] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)
-    data_changes: list[int] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)  # the last validation's table of classes and its examples
+    data_changes: list[int] = field(default_factory=list)  # the iterations at which the validation set changed
 
     @staticmethod
     def read(path: Path, iteration: int) -> History:
@@ -61,7 +54,6 @@ class History:
         return History(steps, validations, details, data_changes)
 
     def write(self, path: Path) -> None:
-        """Writes the history as JSON, and replaces the earlier file."""
         files.write_text(path, json.dumps(_to_strict_json(asdict(self))))
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence
 
-from jinja2 import Environment, StrictUndefined, Template
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...data.io.names import printable
 from ..drawing import SCORE_THRESHOLD
 from . import charts
 from .history import History
+
+_LOADER = FileSystemLoader(Path(__file__).parent)
+_JINJA = Environment(loader=_LOADER, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 
 
 class Score(NamedTuple):
@@ -27,12 +29,6 @@ def headline(scores: Sequence[Score], metrics: Mapping[str, float]) -> dict[str,
     return {title: factor * metrics[key] for key, title, factor in scores if key in metrics} or dict(metrics)
 
 
-@lru_cache(maxsize=None)
-def _template() -> Template:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(Path(__file__).with_name('page.html').read_text(encoding='utf-8'))
-
-
 def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[Score], history: History) -> str:
     """Returns the page's HTML. `facts` describe the run, and `status` says how far it has come."""
     validations = [(iteration, headline(scores, metrics)) for iteration, metrics in history.validations]
@@ -43,7 +39,7 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         charts.chart('Validation', 'iteration', by_score),
         charts.chart('Learning rate', 'iteration', [('', [(step.iteration, step.rate) for step in history.steps])]),
     ]
-    page = _template().render(
+    page = _JINJA.get_template('page.html').render(
         title=title,
         status=status,
         facts=facts,
