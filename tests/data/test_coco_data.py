@@ -103,6 +103,7 @@ def test_encodings_and_line_ends(folder, shapes, encoding):
     assert result(folder) == result(shapes[0])
 
 
+@pytest.mark.slow
 def test_awkward_but_valid_data_trains_and_is_left_as_it_was(folder, tmp_path):
     def change(document):
         document['categories'][0]['name'] = "l'été {{fileDirname}}"

@@ -67,7 +67,7 @@ DAMAGE = dict(
 )
 
 
-@pytest.mark.parametrize('count', [2, 110], ids=['alone', 'in processes'])
+@pytest.mark.parametrize('count', [2, pytest.param(110, marks=pytest.mark.slow)], ids=['alone', 'in processes'])
 def test_damage_inside_a_jpeg_is_found(tmp_path, count, capfd):
     two_classes(tmp_path, count)
     for name, damage in {**DAMAGE, 'padded': lambda data: data[:-2] + b'\0' * 8 + data[-2:] + b'trailer'}.items():
