@@ -87,19 +87,21 @@ class _Stream:
             self._add_position(half.position.layers)
         is_whole = not isinstance(block.ffn.ffn, Opaque)  # then one kernel does all that follows the mixer
         norm2, ffn = (norm_of(block.ffn.norm), cpu_parts.ffn_of(block.ffn)) if is_whole else (NO_NORM, NO_FFN)
+        norm1, scale1 = norm_of(half.norm), contiguous(half.shortcut_scale)
+        scale2 = contiguous(block.ffn.shortcut_scale) if is_whole else None
         for mixer, groups, layer_scale in cpu_parts.mixers_with_groups(half):
             select = partial(from_group, first=groups.start, groups=self.groups)
-            mixed, projection = self._mix(select(norm_of(half.norm)), mixer, groups, layer_scale)
+            mixed, projection = self._mix(select(norm1), mixer, groups, layer_scale)
             kernels.projection_ffn(
                 self.call,
                 x=slice_groups(self.x, groups),
                 gate=slice_groups(self.gate, groups),
                 mixed=mixed,
                 projection=projection,
-                scale1=select(contiguous(half.shortcut_scale)),
+                scale1=select(scale1),
                 norm=select(norm2),
                 ffn=select(ffn),
-                scale2=select(contiguous(block.ffn.shortcut_scale)) if is_whole else None,
+                scale2=select(scale2),
                 out=self.out[groups],
                 mean=mean[:, groups] if is_whole else None,
             )
