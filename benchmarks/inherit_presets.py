@@ -11,10 +11,10 @@ import torch
 
 from mmgvt import GVT
 from mmgvt.data.unlabelled import list_images
+from mmgvt.pretrain.crops import folder_crops, load_center_crops
 from mmgvt.pretrain.donor import SWIN_TINY, Donor
-from mmgvt.pretrain.images import folder_crops, load_center_crops
 from mmgvt.pretrain.inherit import crops_needed, fit_readouts, fit_to_donor
-from mmgvt.pretrain.normalizer import Normaliser
+from mmgvt.pretrain.normalizer import Normalizer
 
 SMALLEST = dict(
     nat='mini-matched', caformer='mini-matched', **dict.fromkeys(('swin', 'biformer', 'stvit'), 'tiny-matched')
@@ -33,7 +33,7 @@ def largest_activation(network: GVT, images: torch.Tensor) -> float:
 
 @torch.no_grad()
 def main(folder: str) -> None:
-    splits, normalize = list_images(folder), Normaliser()
+    splits, normalize = list_images(folder), Normalizer()
     crops = folder_crops(splits['train'], SIZE)
     scored = load_center_crops(splits['val'][:: len(splits['val']) // SCORED], SIZE)
     for block, arch in SMALLEST.items():

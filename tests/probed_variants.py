@@ -51,7 +51,7 @@ def launched_by_the_run(gpu, cfg, donor):
             found |= variants(gpu)
     gpu.forward(saving, torch.empty(SIZES[1]).cuda(), True, training_dtype(cfg))[0][-1].sum().backward()
     if inheriting_dtype(cfg):
-        student = Student.of(cfg, cfg.model.backbone)
+        student = Student.from_config(cfg, cfg.model.backbone)
         backbone = dict(student.backbone, type='GVTBackbone', drop_path_rate=0.0)
         model = GVTDistiller(backbone, dict(weights=donor, size=224), student.mean, student.std).cuda()
         for standardiser in model.standardisers:

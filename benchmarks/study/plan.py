@@ -100,7 +100,8 @@ class Study:
             inputs += ['--top1', self.data / 'imagenet250'] * (run.model == 'imagenette')
             if run.variant == 'inherited':
                 return ['inherit', *inputs, '--out', self.weights(run), '--effort', min(1, self.length)]
-            rarely = 'train_cfg.val_interval=20000', 'default_hooks.checkpoint.interval=5000'
+            steps = self.steps(run)
+            rarely = f'train_cfg.val_interval={steps}', f'default_hooks.checkpoint.interval={max(1, round(steps / 4))}'
             options = '--cfg-options', 'randomness.seed=0', *rarely, *_NO_WORKERS
             return ['distill', *inputs, *flags, '--batch-size', batch, '--resume', *options]
         config = self.out / run.name / 'given' / 'config.py'

@@ -63,6 +63,6 @@ def all_entries() -> dict[str, Entry]:
 def available_entries(device: torch.device) -> dict[str, Entry]:
     """Returns `all_entries` without the backends that cannot run on `device`."""
     entries, mode = all_entries(), Mode.of('auto', torch.empty(1, device=device))
-    unsupported = {name for name in _NAMED_BACKENDS[1:] if backends.inability(name, mode)}
-    unsupported |= {'natten'} if backends.refusal('natten', mode) else set()
+    unsupported = {name for name in _NAMED_BACKENDS[1:] if backends.unavailable_reason(name, mode)}
+    unsupported |= {'natten'} if backends.unsupported_reason('natten', mode) else set()
     return {name: entry for name, entry in entries.items() if name.replace('gvt-', '') not in unsupported}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..mm.config import load_config
-from ..mm.inference.amp import autocast_to, dtype_that_pays
-from ..mm.inference.fast_heads import fast_heads, takes_the_cpu_kernels
+from ..mm.inference.amp import autocast_to, fastest_dtype
+from ..mm.inference.fast_heads import fast_heads, uses_cpu_kernels
 from ..mm.inference.guards import keep_boxes_in_float32
 from ..mm.model import build_model
 from .speed import Step
@@ -41,8 +41,8 @@ def make_step(kind: str, backbone: str, images: torch.Tensor, dtype: torch.dtype
     else:
         from mmseg.structures import SegDataSample as Sample
     pixels = list((images * 64 + 128).clamp(0, 255).byte())
-    if takes_the_cpu_kernels(model):  # as `Predictor` would; a peer is timed in the type that was asked for
-        dtype = dtype_that_pays(model, dtype, training=False)
+    if uses_cpu_kernels(model):  # as `Predictor` would; a peer is timed in the type that was asked for
+        dtype = fastest_dtype(model, dtype, training=False)
 
     @torch.no_grad()
     def step() -> object:

@@ -17,7 +17,7 @@ from ..utils.device import unusable_gpu_reason
 
 DETECTOR, SEGMENTOR = 'mask-rcnn_gvt-nat-pico_shapes', 'upernet_gvt-nat-pico_shapes'
 ITERS = 400
-_VAL_INTERVALS = {DETECTOR: 3, SEGMENTOR: 250}  # a quarter of each config's length, so that the report has curves
+_VALIDATIONS = 4  # so that the report has curves
 _TRAIN_IMAGES, _VAL_IMAGES = 256, 32
 _ERROR_LINES = 40
 _METRIC_NAMES = {
@@ -55,7 +55,7 @@ def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str,
     metrics = {}
     for config, task, data in (DETECTOR, 'detection', [coco]), (SEGMENTOR, 'segmentation', [ade, '--ignore-label', 0]):
         work = root / task
-        options = '--iters', iters, '--cfg-options', f'train_cfg.val_interval={_VAL_INTERVALS[config]}'
+        options = '--iters', iters, '--cfg-options', f'train_cfg.val_interval={max(1, iters // _VALIDATIONS)}'
         _run_command('train', config, '--data', *data, '--work-dir', work, *options, progress='Iter(train)')
         _run_command('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))

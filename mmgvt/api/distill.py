@@ -12,15 +12,16 @@ from mmengine.dist import is_main_process
 
 from ..mm.config import Overrides, load_config
 from ..mm.config.precision import is_float32_throughout
+from ..mm.config.start import RANDOM
 from ..mm.config_nodes import dicts_in, type_name
 from ..mm.model import build_model
+from ..pretrain.recipe import DISTILL_CONFIG
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size, timm_settings
 from ..pretrain.top1 import Top1, labelled_images, require_classifier
 from ..pretrain.top1 import top1 as score_top1
-from .train import RANDOM, train
+from .train import train
 
-CONFIG = 'distill_gvt-nat-t_20k_own-images'
 _RATE, _RANDOM_START_RATE = 'optim_wrapper.optimizer.lr', 2e-3  # with no fit to keep, the rate can be higher
 _DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that our own original can be
 
@@ -49,7 +50,7 @@ def distill(
 
     `settings` is `--set`, `training` goes to `train`, and each other argument is the flag of its name.
     """
-    cfg, plan = load_config(CONFIG, cfg_options), Student.named(str(student), settings)
+    cfg, plan = load_config(DISTILL_CONFIG, cfg_options), Student.from_name(str(student), settings)
     given = dict(name=teacher, weights=teacher_weights and str(teacher_weights), size=size)
     cfg.model.teacher.update({key: value for key, value in given.items() if value})
     cfg.model.update(plan._asdict())
@@ -65,19 +66,19 @@ def distill(
         require_classifier(built.classes, built.source)
     if (cfg.model.teacher.name and not training.get('pretrained')) or training.get('pretrained') == RANDOM:
         cfg.merge_from_dict({_RATE: (cfg_options or {}).get(_RATE, _RANDOM_START_RATE)})
-    for step in dicts_in(cfg._cfg_dict):
+    for step in dicts_in(cfg):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size
-    run = train(cfg, data=images, **training)
+    run = train(cfg, cfg_options=cfg_options, data=images, **training)
     if not (labels and run.checkpoint and is_main_process()):
         return Distilled(*run, None)
     model = build_model(cfg, run.checkpoint).to(get_device())
-    model.may_use_half = not is_float32_throughout(load_config(run.work_dir))
+    model.allow_bfloat16 = not is_float32_throughout(load_config(run.work_dir))
     return Distilled(*run, score_top1(model.classify, labels, model.size))
 
 
 def _prefer_a_donor(cfg: Config) -> None:
-    """A teacher with no `name` is run as our own original, which a student can inherit from."""
+    """Makes a timm Swin run as our own original Swin, from which a student can inherit."""
     teacher = cfg.model.teacher
     settings = timm_settings(teacher.name)
     if _DONOR_NAME.match(teacher.name) and (teacher.weights or settings.hf_hub_id):

@@ -18,7 +18,7 @@ from ..data.io.folder import list_files
 from ..data.io.names import is_image
 from ..errors import InputError
 from ..network import GVT, presets
-from ..pretrain.normalizer import Normaliser
+from ..pretrain.normalizer import Normalizer
 from ..utils.files import require_writable, write_text
 from ..utils.progress import track
 from ..weights import load_weights
@@ -57,7 +57,7 @@ def diversity(
     mean_gates: list[Tensor] = []  # each gate's mean over the images
     for path in track(paths, f'Measuring {len(paths)} images'):
         image = _read_crop(path, size)
-        maps, gates = observe(Normaliser()(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]))
+        maps, gates = observe(Normalizer()(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]))
         if not scores:
             analysis.draw_maps(image, [features[0] for features in maps], groups, out / _MAPS)
         scores.append(torch.cat([analysis.by_group(features, groups) for features in maps]))

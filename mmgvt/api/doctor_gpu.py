@@ -50,7 +50,7 @@ def _report_backends(device: str) -> None:
     taken = '' if device == 'cuda' else f"; 'auto' takes {choose_path(mode, has_bias=True)!r}"
     print(f'Backends on {device}{taken}:')
     for name in backends.BACKENDS[1:]:
-        reason = None if name == 'torch' else backends.inability(name, mode)
+        reason = None if name == 'torch' else backends.unavailable_reason(name, mode)
         if reason:
             print(f'  {name:16}no: {reason}')
         elif name == 'cpu':

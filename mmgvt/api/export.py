@@ -15,8 +15,8 @@ from ..export.toolboxes.detector import DetectionComparison, export_detector
 from ..export.toolboxes.logits import Logits
 from ..export.verify import BACKBONE, WHOLE_MODEL, kind_of_export
 from ..mm.config import ConfigSource, Overrides, load_config
-from ..mm.config.tiles import for_one_tile
-from ..mm.config_nodes import normalisation_of, pipeline_of
+from ..mm.config.fitting.tiles import for_one_tile
+from ..mm.config_nodes import normalization_of, pipeline_of
 from ..mm.inference.pipeline import Inference
 from ..mm.model import build_model
 from ..mm.tasks import Detection, toolbox_task_of
@@ -55,7 +55,7 @@ def export(
     require_kind(target, kind_of_export(target), kind)
     if isinstance(toolbox_task_of(cfg), Detection) and not backbone:
         return _export_detector(cfg, checkpoint, target, size)
-    metadata: dict[str, object] = dict(zip(('mean', 'std', 'channel_order'), normalisation_of(cfg)))
+    metadata: dict[str, object] = dict(zip(('mean', 'std', 'channel_order'), normalization_of(cfg)))
     full_model = build_model(cfg, None if backbone else checkpoint)
     if backbone:
         print_log(load_weights(full_model.backbone, checkpoint))

@@ -8,21 +8,21 @@ from typing import Mapping, NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.splits.duplicates import without_likely_copies
+from ..data.splits.duplicates import without_likely_duplicates
 from ..data.unlabelled import list_images
 from ..errors import InputError
+from ..pretrain.crops import folder_crops, load_center_crops
 from ..pretrain.donor import Donor
-from ..pretrain.images import folder_crops, load_center_crops
 from ..pretrain.inherit import crops_needed, fit_to_donor
-from ..pretrain.normalizer import Normaliser
+from ..pretrain.normalizer import Normalizer
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size
 from ..pretrain.top1 import Top1, labelled_images, require_classifier
 from ..pretrain.top1 import top1 as score_top1
 from ..utils import files
 from ..utils.device import unusable_gpu_reason
+from ..weights.formats import require_safetensors
 from ..weights.publish import WEIGHTS, save_weights
-from ..weights.read import require_safetensors
 
 _MIN_IMAGES = 8
 _HELD_OUT_ONE_IN, _MAX_HELD_OUT = 10, 16
@@ -64,7 +64,7 @@ def inherit(
     files.require_writable([target], WEIGHTS)
     if target.suffix == '.safetensors':
         require_safetensors()
-    spec = Student.named(str(student), settings)
+    spec = Student.from_name(str(student), settings)
     if spec.backbone.get('in_channels', 3) != 3:
         raise InputError('`mmgvt inherit` reads colour images. For others, use `mmgvt train --pretrained inherit`.')
     architecture, labels = spec.architecture(), labelled_images(top1) if top1 else None
@@ -75,7 +75,7 @@ def inherit(
 
     with torch.random.fork_rng([]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        network, normalize = spec.build().to(device), Normaliser(spec.mean, spec.std, spec.bgr).to(device)
+        network, normalize = spec.build().to(device), Normalizer(spec.mean, spec.std, spec.bgr).to(device)
         counts = crops_needed(architecture, size, effort)
         readouts = fit_to_donor(network, normalize, teacher, folder_crops(fitted_on, size), counts)
         save_weights(network, target)
@@ -101,6 +101,6 @@ def _split_images(folder: str | Path) -> tuple[list[Path], list[Path]]:
             f'Inheriting needs {_MIN_IMAGES} training images, and {folder} has {len(images)} '
             'once validation and test images are left out. Any photographs serve, though ones like yours are best.'
         )
-    images = without_likely_copies(images, splits['val'])
+    images = without_likely_duplicates(images, splits['val'])
     held_out = images[:: max(_HELD_OUT_ONE_IN, len(images) // _MAX_HELD_OUT)][:_MAX_HELD_OUT]
     return [image for image in images if image not in held_out], held_out

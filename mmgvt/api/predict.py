@@ -54,7 +54,7 @@ def predict(
     if images is None:
         checkpoint, images = None, checkpoint or []
     paths = _list_inputs([images] if isinstance(images, (str, Path)) else images)
-    stems = {path: Path(out, name) for path, name in zip(paths, files.below_common_folder(paths))}
+    stems = {path: Path(out, name) for path, name in zip(paths, files.relative_to_common_folder(paths))}
     options: dict[str, Any] = dict(device=device, score_thr=score_thr, amp=amp, cfg_options=cfg_options)
     predictor = Predictor(config, str(checkpoint) if checkpoint else None, **options)
     image_suffixes = [SUMMARY, OVERLAY, *([LABELS] if predictor.task.has_label_maps else [])]

@@ -1,4 +1,4 @@
-"""`test`."""
+"""`test`: scores a checkpoint, and saves or draws its predictions."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Sequence, cast
 
 from mmengine.config import Config
@@ -15,25 +15,23 @@ from mmengine.structures import BaseDataElement
 from PIL import Image
 
 from ..data.io.names import VAL
-from ..data.splits.evaluation import CHOICES
 from ..errors import InputError
-from ..mm.config import ConfigSource, Overrides
-from ..mm.config.precision import set_precision
-from ..mm.config_nodes import backbones_in, dicts_in, type_name
+from ..mm.config import ConfigSource, Overrides, load_config
+from ..mm.config.precision import amp_flag, set_precision
+from ..mm.config.resolve import Resolved, keep_named_types, set_launch
+from ..mm.config.testing import set_test_data, set_tta
+from ..mm.config_nodes import dicts_in, inner_dataset, type_name
+from ..mm.distributed import from_main_process
 from ..mm.engine.hooks.outputs import SavePerImageHook, label_map_names
-from ..mm.engine.runner import GVTRunner
-from ..mm.engine.terminal import scores_in_a_line, table
-from ..mm.inference.pipeline import meta_of_the_config
-from ..mm.inference.tta import enable_tta
+from ..mm.run_folder import is_writable, require_writable
 from ..mm.tasks import ToolboxTask, task_of, toolbox_task_of
+from ..mm.terminal import scores_in_a_line, table
 from ..results import SegmentationResult
 from ..utils import files
-from ..utils.files import below_common_folder
+from ..utils.files import relative_to_common_folder
 from ..viz.drawing import SCORE_THRESHOLD
-from ..weights.read import dataset_meta_of, read_checkpoint
-from ..weights.work_dir import checkpoint_for
-from . import own_data
-from .launching import amp_flag, config_of_the_run, join_ranks
+from ..weights.work_dir import INDEX_FOLDER, checkpoint_for
+from .launch import join_ranks, runner_for
 from .predict import OVERLAY
 
 _COCO_RESULTS, _PICKLED_RESULTS = 'COCO results', 'pickled results'  # kinds of output
@@ -57,31 +55,27 @@ def test(
     crowds: str | None = None,
 ) -> dict[str, float]:
     """Scores a checkpoint, and returns the metrics. Each argument is the `mmgvt test` flag of its name."""
-    cfg = config_of_the_run(config, cfg_options, work_dir, launcher)
+    cfg = set_launch(load_config(config, cfg_options), work_dir, launcher)
     cfg.load_from, cfg.resume = str(checkpoint_for(config, checkpoint)), False
     cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
     join_ranks(cfg, testing=True)
+    if not work_dir and not from_main_process(lambda: is_writable(cfg.work_dir)):  # as a colleague's run may not be
+        cfg.work_dir = from_main_process(lambda: mkdtemp(prefix='mmgvt-test-'))
+    require_writable(cfg.work_dir)
+    reading = {key: value for key, value in dict(ignore_label=ignore_label, crowds=crowds).items() if value is not None}
+    cfg, annotations = _with_data(cfg, cfg_options, data, split, reading)
     hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir))] if show_dir else []
-    with ExitStack() as writing, ExitStack() as undo:
-        if data is not None or split is not None:
-            _choose_data(cfg, data, split or VAL, dict(ignore_label=ignore_label, crowds=crowds), undo)
-            own_data.restore_options(cfg, cfg_options)
-        elif ignore_label is not None or crowds is not None:
-            raise InputError('--ignore-label and --crowds describe the folder given with --data')
-        elif (root := _data_root(cfg)) and 'data_rules' in cfg and not Path(root).is_dir():
-            raise InputError(f"The run's data was at {root}, which is not here. Give its place with --data.")
+    with ExitStack() as writing:
         if out and toolbox_task_of(cfg).has_label_maps:
             hooks.append(_label_map_hook(toolbox_task_of(cfg), Path(out)))
         elif out and Path(out).suffix.lower() == '.json':
             _save_coco_results(cfg, Path(out), writing)
         elif out:
             _dump_results(cfg, toolbox_task_of(cfg), Path(out), writing)
-        if tta:
-            enable_tta(cfg)
-        runner = GVTRunner.from_cfg(cfg, testing=True)
-        for hook in hooks:
-            runner.register_hook(hook)
-        with runner.no_trace_unless_started(undo.pop_all()):
+        cfg = keep_named_types(set_tta(cfg) if tta else cfg, cfg_options)
+        with runner_for(cfg, annotations, testing=True) as runner:
+            for hook in hooks:
+                runner.register_hook(hook)
             metrics = runner.test()
     if is_main_process():
         path = Path(runner.log_dir, 'metrics.json')
@@ -92,28 +86,21 @@ def test(
     return metrics
 
 
-def _data_root(cfg: Config) -> str | None:
-    return next((node['data_root'] for node in dicts_in(cfg.test_dataloader) if node.get('data_root')), None)
-
-
-def _choose_data(cfg: Config, data: str | Path | None, split: str, reading: dict, undo: ExitStack) -> None:
-    """The folder is read as the run read its own, unless `reading` says otherwise."""
-    if split not in CHOICES:
-        raise InputError(f'--split must be one of {", ".join(CHOICES)}, got {split!r}')
-    if data is None and not (data := _data_root(cfg)):
-        raise InputError('--split needs a folder: give it with --data')
-    classes = dataset_meta_of(read_checkpoint(cfg.load_from)).get('classes') or meta_of_the_config(cfg).get('classes')
-    if not classes:
-        raise InputError(f'Neither {cfg.load_from} nor the config names the classes, which --data matches by name')
-    channels = next((backbone.get('in_channels', 3) for backbone in backbones_in(cfg.model)), 3)
-    given = {key: value for key, value in reading.items() if value is not None}
-    index = own_data.check_data(cfg, data, **{**cfg.get('data_reading', {}), **given, 'channels': channels})
-    own_data.fit_for_testing(cfg, index, split, classes, undo)
+def _with_data(cfg: Config, options: Overrides, data: str | Path | None, split: str | None, reading: dict) -> Resolved:
+    if data is not None or split is not None:
+        return set_test_data(cfg, options, data, split or VAL, reading)
+    if reading:
+        raise InputError('--ignore-label and --crowds describe the folder given with --data')
+    dataset = inner_dataset(cfg.test_dataloader.dataset)
+    is_fitted = Path(dataset.get('ann_file') or '').parent.name == INDEX_FOLDER
+    if is_fitted and (root := dataset.get('data_root')) and not Path(root).is_dir():
+        raise InputError(f"The run's data was at {root}, which is not here. Give its place with --data.")
+    return Resolved(cfg, {})
 
 
 def _drawing_hook(task: ToolboxTask, folder: Path) -> SavePerImageHook:
     def names(images: Sequence[Path]) -> list[Path]:
-        return [Path(f'{path}{OVERLAY}') for path in below_common_folder(images)]
+        return [Path(f'{path}{OVERLAY}') for path in relative_to_common_folder(images)]
 
     def write(sample: BaseDataElement, meta: dict, path: Path) -> None:
         path.write_bytes(task.result(Path(sample.img_path), sample, meta, SCORE_THRESHOLD).jpeg())
@@ -130,7 +117,7 @@ def _label_map_hook(task: ToolboxTask, folder: Path) -> SavePerImageHook:
 
 
 def _save_coco_results(cfg: Config, out: Path, writing: ExitStack) -> None:
-    """The metric writes a file of boxes and, if there are masks, one that has both. The fuller one is kept."""
+    """Makes the metric write its results, and copies them to `out`. With masks, the file that has both is kept."""
     metrics = [node for node in dicts_in(cfg.test_evaluator) if type_name(node).endswith('CocoMetric')]
     if not metrics:
         raise InputError("--out with a .json file needs a detector that is scored by COCO's metric")

@@ -6,12 +6,11 @@ import argparse
 
 from .. import api
 from ..data.formats.base import CROWDS
-from ..data.splits.evaluation import CHOICES
+from ..data.splits.evaluation import SPLIT_CHOICES
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command's flags."""
     options.add_model(parser)
     options.add_launch(parser)
     options.add_amp(parser)
@@ -19,13 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--show-dir', help='draw the predictions into this folder')
     text = "save the predictions: a .pkl file, a .json file of COCO results, or a segmentor's folder of label maps"
     parser.add_argument('--out', help=text)
-    own = parser.add_argument_group('your own data')
-    own.add_argument('--data', help="a folder as your labelling tool wrote it (default with --split: the run's)")
-    own.add_argument('--split', choices=CHOICES, help='default: val')
-    own.add_argument('--ignore-label', help="as for train (default: the run's)")
-    own.add_argument('--crowds', choices=CROWDS, help="as for train (default: the run's)")
+    data = parser.add_argument_group('your own data')
+    data.add_argument('--data', help="a folder as your labelling tool wrote it (default with --split: the run's)")
+    data.add_argument('--split', choices=SPLIT_CHOICES, help='default: val')
+    data.add_argument('--ignore-label', help="as for train (default: the run's)")
+    data.add_argument('--crowds', choices=CROWDS, help="as for train (default: the run's)")
 
 
 def run(args: argparse.Namespace) -> None:
-    """The log has the scores."""
     api.test(**vars(args))

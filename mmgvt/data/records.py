@@ -11,14 +11,14 @@ Box = Sequence[float]  # x, y, width and height, in pixels
 Polygons = List[Sequence[float]]  # each is x, y, x, y, ...
 
 
-class RunLengths(TypedDict):
+class RLE(TypedDict):
     """A mask in COCO's run-length encoding."""
 
     size: list[int]  # [height, width]
     counts: str | list[int]
 
 
-Mask = Union[Polygons, RunLengths]
+Mask = Union[Polygons, RLE]
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Instance(NamedTuple):
 class AnnotatedImage(Record):
     size: Size
     instances: list[Instance] = field(default_factory=list)
-    own_id: object = field(default=None, compare=False)  # in the user's COCO file
+    coco_id: object = field(default=None, compare=False)  # in the user's COCO file
 
     def usable_labels(self) -> Iterable[int]:
         return (instance.label for instance in self.instances if not instance.crowd)

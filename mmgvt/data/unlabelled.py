@@ -62,10 +62,10 @@ def _fill_splits(index: DatasetIndex[Record], folder: Folder, splits: dict[Path,
         index.splits[VAL] += [record for record in index.splits[TRAIN] if record.image in more]
         index.splits[TRAIN] = [record for record in index.splits[TRAIN] if record.image not in more]
         ensure_validation_split(index, folder.image_infos)  # their copies go too
-    index.splits[VAL] = scored_part(index.splits[VAL])
+    index.splits[VAL] = validation_subset(index.splits[VAL])
 
 
-def scored_part(held_out: list[Any]) -> list[Any]:
+def validation_subset(held_out: list[Any]) -> list[Any]:
     """Returns the validation images that pretraining scores itself on: at most 1,000, evenly spaced."""
     return held_out[:: max(1, -(-len(held_out) // MAX_SCORED))]
 

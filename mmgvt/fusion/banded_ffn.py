@@ -19,7 +19,7 @@ class BandedFFN(SlotwiseFusion):
     name = 'FFN in bands'
 
     def mode_unsupported_reason(self, mode: Mode) -> str | None:
-        return eager_cpu_unsupported_reason(mode) or mode.inference_refusal()
+        return eager_cpu_unsupported_reason(mode) or mode.inference_unsupported_reason()
 
     def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
         if block.ffn.reach is None:

@@ -38,7 +38,7 @@ class CpuBlocks(Fusion):
     name = 'cpu fused blocks'
 
     def mode_unsupported_reason(self, mode: Mode) -> str | None:
-        return backends.cpu_layer_refusal(mode)
+        return backends.cpu_layer_unsupported_reason(mode)
 
     def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
         half, reason = block.mixer, first_opaque_reason(block) or ffn_unsupported_reason(block.ffn)

@@ -30,7 +30,7 @@ class CpuFFN(SlotwiseFusion):
     name = 'cpu fused FFN'
 
     def mode_unsupported_reason(self, mode: Mode) -> str | None:
-        return backends.cpu_layer_refusal(mode)
+        return backends.cpu_layer_unsupported_reason(mode)
 
     def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:
         return ffn_unsupported_reason(block.ffn)

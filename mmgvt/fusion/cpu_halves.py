@@ -120,7 +120,11 @@ class CpuHalves(Fusion):
     name = 'cpu fused halves'
 
     def mode_unsupported_reason(self, mode: Mode) -> str | None:
-        reason = backends.cpu_layer_refusal(mode) or eager_cpu_unsupported_reason(mode) or mode.inference_refusal()
+        reason = (
+            backends.cpu_layer_unsupported_reason(mode)
+            or eager_cpu_unsupported_reason(mode)
+            or mode.inference_unsupported_reason()
+        )
         return reason or ('a TorchDispatchMode is active' if torch._C._len_torch_dispatch_stack() else None)
 
     def block_unsupported_reason(self, block: Block, mode: Mode) -> str | None:

@@ -21,7 +21,7 @@ _MERGED_STRIDE, _MERGED_PADDING = 4, 3
 def _convolve(x: Tensor, layer: Convolution, resampler: Resampler, mode: Mode) -> Tensor:
     """Applies `layer` and then the resampler's norm to a (B, H, W, C) map."""
     norm = resampler.norm
-    if backends.cpu_layer_refusal(mode):
+    if backends.cpu_layer_unsupported_reason(mode):
         return resampler.norm_module(kernels.formula(x, *layer))
     settings = layer.stride, layer.padding, backends.cpu_precision(mode)
     if isinstance(norm, Opaque) or mode.gradients:
@@ -30,7 +30,7 @@ def _convolve(x: Tensor, layer: Convolution, resampler: Resampler, mode: Mode) -
 
 
 def _merge_unsupported_reason(images: Tensor, mode: Mode) -> str | None:
-    if mode.gradients and backends.cpu_layer_refusal(mode):
+    if mode.gradients and backends.cpu_layer_unsupported_reason(mode):
         return 'without the kernels it serves only inference'
     if any(side % _MERGED_STRIDE == 2 for side in images.shape[2:]):
         return "at this size the second convolution's padding would see the last pixels"
@@ -59,7 +59,7 @@ def _tokenize(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
     elif len(found.convolutions) == 2:
         reasons = {MERGED: _merge_unsupported_reason(images, mode)}
     else:
-        reasons = {FUSED: backends.cpu_layer_refusal(mode)}
+        reasons = {FUSED: backends.cpu_layer_unsupported_reason(mode)}
     path = choices.choose('tokenizer', reasons, MODULES)
     if isinstance(found, Opaque) or path == MODULES:
         return stem(images)
@@ -81,7 +81,7 @@ def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:
         mode = Mode.of(backend, x)
         if type(module) is nn.Identity or mode.device != 'cpu':
             return module(x)
-        reason = EAGER_ONLY if backend == 'torch' else backends.cpu_layer_refusal(mode)
+        reason = EAGER_ONLY if backend == 'torch' else backends.cpu_layer_unsupported_reason(mode)
         found = Opaque(module, reason) if reason else describe_downsampler(module, x)
         choices.choose('downsampler', {FUSED: found.reason if isinstance(found, Opaque) else None}, MODULES)
         return module(x) if isinstance(found, Opaque) else _convolve(x, found.convolutions[0], found, mode)

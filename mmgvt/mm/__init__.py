@@ -1,11 +1,10 @@
-"""What needs OpenMMLab. Importing this registers our classes with mmengine, and imports no toolbox."""
+"""What needs OpenMMLab. Importing this package registers our classes with mmengine, and imports no toolbox."""
 
-from . import backbone, catalogue, coco_metric, datasets, threads, tiles
-from .engine import decay, runner
-from .inference import amp, tta
+from . import backbone, coco_metric, compat, datasets, migrate, tiles
+from .engine import runner
+from .inference import tta
 
-__all__ = ['amp', 'backbone', 'coco_metric', 'decay', 'datasets', 'runner', 'tiles', 'tta']
+__all__ = ['backbone', 'coco_metric', 'datasets', 'migrate', 'runner', 'tiles', 'tta']
 
-threads.disable_omp_dynamic()
-catalogue.allow_shipped_bases()
-catalogue.list_in_mmpretrain()
+compat.allow_shipped_bases()
+compat.list_in_mmpretrain()

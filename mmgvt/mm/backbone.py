@@ -12,7 +12,8 @@ from mmengine.registry import MODELS
 from ..errors import CheckpointError, InputError
 from ..network import GVT, stamp
 from ..utils import arguments
-from ..weights.load import fit, load_weights
+from ..weights.load import adapt_state_dict, load_weights
+from . import compat
 
 RANDOM_START = 'The GVT backbone starts from RANDOM weights. Accuracy will be far below that of a pretrained one.'
 
@@ -59,8 +60,7 @@ class GVTBackbone(GVT, BaseModule):
     """
 
     is_init: bool
-    _is_init: bool
-    has_runner = False  # whether a runner will make the inherited weights
+    has_inherit_hook = False  # whether a runner will make the inherited weights
     is_loaded = False  # whether a checkpoint was loaded, so that inheriting is not needed
     _mismatch: str | None = None  # why the state dict that is being loaded does not fit
 
@@ -73,6 +73,7 @@ class GVTBackbone(GVT, BaseModule):
         if not _parse_inherit(init_cfg):
             _parse_pretrained(init_cfg)
         super().__init__(*args, **kwargs)
+        compat.disable_omp_dynamic()  # here and not on import, which must leave the process as it is
         self.init_cfg = init_cfg
         self.register_load_state_dict_post_hook(_raise_mismatch)
 
@@ -83,12 +84,13 @@ class GVTBackbone(GVT, BaseModule):
 
     def init_weights(self) -> None:
         """Loads the weights of `init_cfg`. Without one, the random weights of the constructor stay."""
-        if self.is_init or (self.inheritance and (self.has_runner or self.is_loaded)):
+        if self.is_init or (self.inheritance and (self.has_inherit_hook or self.is_loaded)):
             return
         if self.inheritance:
             raise InputError(
-                "init_cfg=dict(type='Inherit') needs the run's images, and so runner_type='GVTRunner', which "
-                'mmengine.registry.RUNNERS.build(cfg) obeys and Runner.from_cfg(cfg) does not. Without that runner, '
+                "init_cfg=dict(type='Inherit') needs the run's images, and so runner_type='GVTRunner' with its "
+                'default_hooks.inherit on. mmengine.registry.RUNNERS.build(cfg) obeys runner_type, and '
+                'Runner.from_cfg(cfg) does not. Without that hook, '
                 "give init_cfg=None or weights from `mmgvt inherit` as dict(type='Pretrained', checkpoint=...)."
             )
         entry = _parse_pretrained(self.init_cfg)
@@ -112,7 +114,7 @@ class GVTBackbone(GVT, BaseModule):
             return
         stamp.compare(self.architecture, metadata, 'the checkpoint')  # torch's own checks could not notice this
         try:
-            adapted, summary = fit(self, state, metadata, 'the checkpoint')
+            adapted, summary = adapt_state_dict(self, state, metadata, 'the checkpoint')
         except CheckpointError as error:
             self._mismatch = str(error)
         else:
@@ -128,9 +130,8 @@ class GVTBackbone(GVT, BaseModule):
 def _raise_mismatch(backbone: GVTBackbone, incompatible_keys: object) -> None:
     """Refuses weights that do not fit under mmengine's loader, which would only warn of them.
 
-    torch's `load_state_dict` keeps its usual contract: it raises or returns the keys, as `strict` says. Neither loader
-    passes `strict` on to a module, but each calls this hook with a class of its own.
+    torch's `load_state_dict` keeps its usual contract: it raises or returns the keys, as `strict` says.
     """
     mismatch, backbone._mismatch = backbone._mismatch, None
-    if mismatch and not type(incompatible_keys).__module__.startswith('torch.'):
+    if mismatch and compat.is_from_mmengines_loader(incompatible_keys):
         raise CheckpointError(mismatch)

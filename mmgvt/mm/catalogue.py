@@ -1,34 +1,29 @@
-"""Making the shipped configs known to mmengine's `mmgvt::` bases and to mmpretrain's list of models."""
+"""Finding the configs that come with the package."""
 
 from __future__ import annotations
 
-from types import ModuleType
+from pathlib import Path
 
-from mmengine.config import Config
+from ..errors import InputError
+from ..weights.work_dir import config_in, is_run
 
-from ..utils.packages import after_import
-from .config import SHIPPED, find_config
-
-_PREFIX = 'mmgvt::'
-
-
-def allow_shipped_bases() -> None:
-    """mmengine has a fixed list of packages for `_base_`, and would build each entry in a registry of that name."""
-    own = Config._get_cfg_path
-
-    def get_cfg_path(cfg_path: str, filename: str) -> tuple[str, str | None]:
-        if not cfg_path.startswith(_PREFIX):
-            return own(cfg_path, filename)
-        base = SHIPPED / cfg_path[len(_PREFIX) :]
-        return str(base if base.is_file() else find_config(cfg_path[len(_PREFIX) :])), None
-
-    Config._get_cfg_path = staticmethod(get_cfg_path)
+_PACKAGE = Path(__file__).parents[1]
+SHIPPED = (_PACKAGE / '.mim/configs' if (_PACKAGE / '.mim/configs').is_dir() else _PACKAGE.parent / 'configs').resolve()
 
 
-def list_in_mmpretrain() -> None:
-    """Once something imports mmpretrain, which takes seconds."""
+def shipped_configs() -> list[Path]:
+    """Returns every config that comes with the package, but for the bases."""
+    return sorted(path for path in SHIPPED.glob('*/*.py') if path.parent.name != '_base_')
 
-    def register(models: ModuleType) -> None:
-        models.ModelHub.register_model_index(SHIPPED / 'imagenet' / 'metafile.yml', config_prefix=SHIPPED.parent)
 
-    after_import('mmpretrain.apis.model', register)
+def find_config(name: str | Path) -> Path:
+    """Returns the file for a path, a run's work folder, or a shipped config's name, which may lack folder and `.py`."""
+    if Path(name).is_file():
+        return Path(name)
+    if is_run(name):
+        return config_in(Path(name).expanduser())
+    for path in shipped_configs():
+        spellings = (path.name, f'{path.parent.name}/{path.name}', f'configs/{path.parent.name}/{path.name}')
+        if str(name) in spellings or f'{name}.py' in spellings:
+            return path
+    raise InputError(f'There is no config {name}. `mmgvt configs` lists the shipped ones.')

@@ -7,10 +7,13 @@ from typing import Iterator, Sequence
 from mmengine.config import Config
 
 TOOLBOXES = ('mmdet', 'mmseg', 'mmpretrain')
+LOADERS = {'train_dataloader': 'train', 'val_dataloader': 'val', 'test_dataloader': 'val'}  # with the split of each
 
 
 def dicts_in(node: object) -> Iterator[dict]:
-    """Every dict nested in a piece of config, outermost first."""
+    """Yields every dict nested in a config or a piece of one, outermost first."""
+    if isinstance(node, Config):
+        node = list(node.values())
     if isinstance(node, dict):
         yield node
     if isinstance(node, (dict, list, tuple)):
@@ -19,23 +22,42 @@ def dicts_in(node: object) -> Iterator[dict]:
 
 
 def type_name(node: object) -> str:
-    """A config entry's type, without its scope."""
+    """Returns a config entry's type, without its scope."""
     kind = node.get('type', '') if isinstance(node, dict) else ''
     return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
 
 
+def is_standard(node: object, name: str, scopes: Sequence[str] = ('mmengine', *TOOLBOXES)) -> bool:
+    """Whether a config entry names the class `name` of one of `scopes`, and not another package's namesake."""
+    if not isinstance(node, dict) or type_name(node) != name:
+        return False
+    kind = node['type']
+    path = kind if isinstance(kind, str) else f'{kind.__module__}.{name}'
+    return (path.partition('.')[0] if '.' in path else node.get('_scope_', scopes[0])) in scopes
+
+
+def is_wrapper(dataset: object) -> bool:
+    """Whether a dataset's settings wrap other datasets, as RepeatDataset and ConcatDataset do."""
+    return isinstance(dataset, dict) and bool(type_name(dataset.get('dataset')) or dataset.get('datasets'))
+
+
+def inner_dataset(dataset: dict) -> dict:
+    """Returns the settings of the first dataset that reads files, looking through any wrappers."""
+    return inner_dataset(dataset.get('dataset') or dataset['datasets'][0]) if is_wrapper(dataset) else dataset
+
+
 def backbones_in(model: object) -> list[dict]:
-    """The settings of each GVTBackbone in a model's."""
+    """Returns the settings of each GVTBackbone within a model's settings."""
     return [node for node in dicts_in(model) if type_name(node) == 'GVTBackbone']
 
 
 def pipeline_of(dataloader: dict) -> list:
-    """The pipeline of a dataloader's dataset, looking through wrappers such as RepeatDataset."""
-    return next(node['pipeline'] for node in dicts_in(dataloader['dataset']) if 'pipeline' in node)
+    """Returns the pipeline of a dataloader's dataset, looking through any wrappers."""
+    return inner_dataset(dataloader['dataset'])['pipeline']
 
 
 def preprocessor_of(cfg: Config) -> dict:
-    """The data preprocessor's settings, which a config keeps in the model or beside it."""
+    """Returns the data preprocessor's settings, which a config keeps in the model or beside it."""
     return cfg.model.get('data_preprocessor') or cfg.get('data_preprocessor') or {}
 
 
@@ -44,8 +66,8 @@ def takes_rgb(preprocessor: dict) -> bool:
     return bool(preprocessor.get('bgr_to_rgb') or preprocessor.get('to_rgb'))
 
 
-def normalisation_of(cfg: Config) -> tuple[Sequence[float], Sequence[float], str]:
-    """The mean and the deviation by which the model's input is normalised, and the order of its channels."""
+def normalization_of(cfg: Config) -> tuple[Sequence[float], Sequence[float], str]:
+    """Returns the mean and the deviation by which the model's input is normalised, and the order of its channels."""
     preprocessor, loader = preprocessor_of(cfg), pipeline_of(cfg.test_dataloader)[0]
     if 'mean' in loader:
         return loader['mean'], loader['std'], 'as in the files'

@@ -11,14 +11,16 @@ from mmengine.fileio import LocalBackend, register_backend
 from mmengine.registry import DATASETS, TRANSFORMS
 
 from ..data.io.images import read_pixels
-from ..data.validate.semantic import read_classes
+from ..data.validate.semantic import read_class_ids
 
 Results = Dict[str, Any]  # what one step of a pipeline hands to the next
 
-OUR_READER = dict(backend='mmgvt')  # the `backend_args` with which LoadImageFromFile reads through `DecodingBackend`
+DECODING_BACKEND_ARGS = dict(
+    backend='mmgvt'
+)  # the `backend_args` with which LoadImageFromFile reads through `DecodingBackend`
 
 
-@register_backend(OUR_READER['backend'], force=True)
+@register_backend(DECODING_BACKEND_ARGS['backend'], force=True)
 class DecodingBackend(LocalBackend):
     """Decodes each image as `mmgvt check` does, and hands it to the toolboxes' loader as an uncompressed PPM file.
 
@@ -72,5 +74,5 @@ class LoadLabelMap:
     def __call__(self, results: Results) -> Results:
         if 'seg_map_path' not in results:  # mmseg's inferencer leaves out only its own loader
             return results
-        classes = read_classes(Path(results['seg_map_path']), self.labels, self.is_smoothed)
+        classes = read_class_ids(Path(results['seg_map_path']), self.labels, self.is_smoothed)
         return {**results, 'gt_seg_map': classes, 'seg_fields': ['gt_seg_map']}

@@ -7,23 +7,24 @@ import os
 import time
 from datetime import timedelta
 from itertools import count
-from typing import Callable, TypeVar
+from typing import Callable, TypeVar, cast
 
 import torch
 from mmengine.device import get_device
-from mmengine.dist import all_gather_object, get_rank, get_world_size, init_dist, is_distributed
+from mmengine.dist import all_gather_object, broadcast_object_list, get_rank, get_world_size, init_dist, is_distributed
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from torch import nn
 
 from ..errors import InputError
 from ..utils.device import unusable_gpu_reason
+from . import compat
 
 Result = TypeVar('Result')
 
-_PATIENCE = timedelta(days=7)
-_SECONDS_TO_LET_GO = 0.5
+_BARRIER_TIMEOUT = timedelta(days=7)
+_EXIT_PAUSE_SECONDS = 0.5
 _LOCAL_RANK_VARIABLES = dict(slurm='SLURM_LOCALID', mpi='OMPI_COMM_WORLD_LOCAL_RANK')
-_meetings = count()
+_barriers = count()
 
 
 def gpu_of_this_rank(launcher: str) -> int:
@@ -37,7 +38,7 @@ def gpu_of_this_rank(launcher: str) -> int:
 
 
 def start_distributed(launcher: str, env_cfg: dict) -> None:
-    """The config's backend on GPUs, and gloo where there is none. It refuses to leave a machine's GPUs unused."""
+    """Joins the other ranks, with gloo if there is no GPU. It refuses to leave a machine's GPUs unused."""
     if fault := unusable_gpu_reason():
         raise InputError(fault)
     if launcher == 'none' or is_distributed():
@@ -51,45 +52,53 @@ def start_distributed(launcher: str, env_cfg: dict) -> None:
 
 
 def _leave() -> None:
-    """gloo's threads need the interpreter to let go of their last tensors, and abort if it has begun to shut down.
+    """Destroys a gloo group at exit, after a pause in which its threads release their last tensors.
 
-    Destroying the group does not wait for them while a wrapped model still refers to it.
+    They abort if the interpreter has begun to shut down, and destroying the group does not wait for them.
     """
     if is_distributed() and torch.distributed.get_backend() == 'gloo':
-        time.sleep(_SECONDS_TO_LET_GO)
+        time.sleep(_EXIT_PAUSE_SECONDS)
         torch.distributed.destroy_process_group()
 
 
 def barrier() -> None:
-    """A barrier for work of any length. A collective would end the run after NCCL's ten minutes."""
+    """Waits for all ranks, however long they take. A collective would end the run after NCCL's ten minutes."""
     if get_world_size() > 1:
-        store, meeting = torch.distributed.distributed_c10d._get_default_store(), next(_meetings)
-        keys = [f'mmgvt/{meeting}/{rank}' for rank in range(get_world_size())]
+        store, number = compat.default_store(), next(_barriers)
+        keys = [f'mmgvt/{number}/{rank}' for rank in range(get_world_size())]
         store.set(keys[get_rank()], '')
-        store.wait(keys, _PATIENCE)
+        store.wait(keys, _BARRIER_TIMEOUT)
 
 
-def _leads_its_node() -> bool:
+def from_main_process(work: Callable[[], Result]) -> Result:
+    """Calls `work` on rank 0 alone, and returns its result on every rank."""
+    shared = [work() if get_rank() == 0 else None]
+    barrier()
+    broadcast_object_list(shared)
+    return cast(Result, shared[0])
+
+
+def _is_local_main() -> bool:
     return int(os.environ.get('LOCAL_RANK', 0)) == 0
 
 
 def spans_nodes() -> bool:
-    """Every rank must call it."""
-    return sum(all_gather_object(_leads_its_node())) > 1
+    """Whether the ranks run on several machines. Every rank must call it."""
+    return sum(all_gather_object(_is_local_main())) > 1
 
 
 def local_main_first(work: Callable[[], Result]) -> Result:
     """Calls `work` on rank 0, then on one rank of each other node, then on the rest, who find its files in place."""
-    own_turn = 0 if get_rank() == 0 else 1 if _leads_its_node() else 2
+    rank_turn = 0 if get_rank() == 0 else 1 if _is_local_main() else 2
     for turn in range(3):
-        if turn == own_turn:
+        if turn == rank_turn:
             result = work()
         barrier()
     return result
 
 
 def wrap_for_cpu_ranks(model: nn.Module, find_unused_parameters: bool) -> nn.Module:
-    """As mmengine wraps a model, without the SyncBatchNorm and the `device_ids` that need GPUs."""
+    """Wraps a model as mmengine does, but without the SyncBatchNorm and the `device_ids` that need GPUs."""
     return MMDistributedDataParallel(
         module=revert_sync_batchnorm(model), broadcast_buffers=False, find_unused_parameters=find_unused_parameters
     )

@@ -10,7 +10,7 @@ from mmengine.model import BaseModel, BaseTTAModel, is_model_wrapper, revert_syn
 from mmengine.registry import MODELS, init_default_scope
 
 from ..network import GVT, stamp
-from ..weights.layouts import rename, to_our_layout
+from ..weights.layouts import convert_keys, rename
 from ..weights.load import require_match, unit_layer_scales
 from ..weights.read import Checkpoint, StateDict, dataset_meta_of, read_checkpoint, state_dict_of
 from .widths import check_widths
@@ -31,14 +31,14 @@ def model_state(checkpoint: Checkpoint, revise_keys: Sequence[tuple[str, str]] =
     return state
 
 
-def require_whole(model: BaseModel, state: StateDict, source: str) -> None:
+def require_complete(model: BaseModel, state: StateDict, source: str) -> None:
     """Raises unless `state` has exactly the tensors of the model, as testing, predicting and resuming need."""
     found = dict(state)
     for name, module in model.named_modules():
         if isinstance(module, GVT):
             stamp.compare(module.architecture, state._metadata.get(name, {}), source)
             backbone = {key[len(name) + 1 :]: found.pop(key) for key in list(found) if key.startswith(f'{name}.')}
-            backbone = {**unit_layer_scales(module, state._metadata.get(name, {})), **to_our_layout(backbone)[0]}
+            backbone = {**unit_layer_scales(module, state._metadata.get(name, {})), **convert_keys(backbone)[0]}
             found.update({f'{name}.{key}': tensor for key, tensor in backbone.items()})
     require_match(model.state_dict(), found, source)
 
@@ -54,7 +54,7 @@ def build_model(cfg: Config, source: str | Path | None = None) -> BaseModel:
     if source is not None:
         checkpoint = read_checkpoint(source)
         state = model_state(checkpoint)
-        require_whole(model, state, str(source))
+        require_complete(model, state, str(source))
         model.load_state_dict(state, strict=False)
         model.dataset_meta = dataset_meta_of(checkpoint)
     return model.eval()

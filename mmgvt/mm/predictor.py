@@ -12,7 +12,7 @@ import torch
 from mmengine.device import get_device
 from PIL import Image, ImageOps
 
-from ..data.io.image_info import describe
+from ..data.io.image_info import read_image_info
 from ..data.io.images import is_deep, read_pixels
 from ..errors import InputError
 from ..network.probes import self_test_ahead
@@ -22,7 +22,7 @@ from ..viz.drawing import SCORE_THRESHOLD
 from ..weights.work_dir import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
 from .config.precision import prediction_dtype
-from .inference.amp import autocast_to, dtype_that_pays
+from .inference.amp import autocast_to, fastest_dtype
 from .inference.guards import keep_boxes_in_float32
 from .inference.pipeline import Inference
 
@@ -69,7 +69,7 @@ class Predictor:
         dtype = prediction_dtype(cfg, amp, self.device)
         self_test_ahead(self._inference.model, self.device, dtype, training=False)
         self.model = self._inference.model.to(self.device)
-        self._dtype = dtype_that_pays(self.model, dtype, training=False)
+        self._dtype = fastest_dtype(self.model, dtype, training=False)
         if self._dtype != torch.float32:
             keep_boxes_in_float32(self.model)
 
@@ -97,7 +97,7 @@ class Predictor:
         if isinstance(image, (str, os.PathLike)):
             path = Path(image).expanduser().absolute()
             try:
-                describe(path)  # which refuses a damaged file
+                read_image_info(path)  # which refuses a damaged file
                 return path, self._check_pixels(read_pixels(path, channels))
             except (OSError, ValueError) as error:
                 raise InputError(f'Cannot read {image}: {error}') from error

@@ -42,7 +42,7 @@ def missing_reason(backend: str) -> str | None:
     return natten.MISSING if backend == 'natten' else None
 
 
-def inability(backend: str, mode: Mode) -> str | None:
+def unavailable_reason(backend: str, mode: Mode) -> str | None:
     """Returns why the kernels of `backend` cannot serve a call even if they are asked for by name, or None."""
     if backend == 'cpu' and mode.device != 'cpu':
         return f'the input is on {mode.device}'
@@ -53,20 +53,22 @@ def inability(backend: str, mode: Mode) -> str | None:
     return missing_reason(backend) or mode.formula_reason()
 
 
-def refusal(backend: str, mode: Mode) -> str | None:
+def unsupported_reason(backend: str, mode: Mode) -> str | None:
     """Returns why the kernels of `backend` will not serve a call under the backend that was asked for, or None."""
     if mode.backend == backend:
-        return inability(backend, mode)
+        return unavailable_reason(backend, mode)
     if mode.backend != 'auto':
         return f'backend={mode.backend!r} was asked for'
     if backend == 'cpu':
-        return inability(backend, mode)
+        return unavailable_reason(backend, mode)
     if mode.device != 'cuda':
         return f'the input is on {mode.device}, not on a GPU'
     if backend == 'triton':
         reason = mode.formula_reason() or self_test.warn_if_unsupported(mode.device_index, mode.compute_dtype)
-        return reason or inability(backend, mode)
-    return inability(backend, mode) or (None if natten.has_kernels() else 'NATTEN was installed without its kernels')
+        return reason or unavailable_reason(backend, mode)
+    return unavailable_reason(backend, mode) or (
+        None if natten.has_kernels() else 'NATTEN was installed without its kernels'
+    )
 
 
 def checked_mode(backend: str, x: Tensor) -> Mode:
@@ -78,13 +80,13 @@ def checked_mode(backend: str, x: Tensor) -> Mode:
         raise ValueError(f'backend must be one of {BACKENDS}, got {backend!r}')
     mode = Mode.of(backend, x)
     if backend not in ('auto', 'torch') and not (mode.exporting or mode.empty):
-        require(backend, inability(backend, mode))
+        require(backend, unavailable_reason(backend, mode))
     return mode
 
 
-def cpu_layer_refusal(mode: Mode) -> str | None:
+def cpu_layer_unsupported_reason(mode: Mode) -> str | None:
     """Returns why the CPU kernels of whole layers will not serve a call. They take float32, under autocast too."""
-    return refusal('cpu', mode) or (None if mode.dtype == torch.float32 else f'the input is in {mode.dtype}')
+    return unsupported_reason('cpu', mode) or (None if mode.dtype == torch.float32 else f'the input is in {mode.dtype}')
 
 
 def cpu_precision(mode: Mode) -> int:
@@ -95,7 +97,11 @@ def cpu_precision(mode: Mode) -> int:
 
 def slow_autocast_reason(mode: Mode) -> str | None:
     """Returns why a call that the CPU kernels serve is faster in float32 though autocast is on, or None."""
-    if mode.compute_dtype == mode.dtype or cpu_layer_refusal(mode) or cpu_precision(mode) == interface.BFLOAT16:
+    if (
+        mode.compute_dtype == mode.dtype
+        or cpu_layer_unsupported_reason(mode)
+        or cpu_precision(mode) == interface.BFLOAT16
+    ):
         return None
     return f'on this processor the kernels are no faster in {mode.compute_dtype}'
 
@@ -103,7 +109,9 @@ def slow_autocast_reason(mode: Mode) -> str | None:
 def triton_layer_unsupported_reason(mode: Mode) -> str | None:
     """Returns why the Triton kernels of whole layers will not serve a call. Only the interpreter takes float32."""
     fits = mode.compute_dtype in self_test.HALF_PRECISION or mode.device == 'cpu'
-    return refusal('triton', mode) or (None if fits else f'it computes in half precision, not {mode.compute_dtype}')
+    return unsupported_reason('triton', mode) or (
+        None if fits else f'it computes in half precision, not {mode.compute_dtype}'
+    )
 
 
 def self_test_failure(mode: Mode, probes: Sequence[Probe]) -> str | None:

@@ -16,7 +16,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, routes: Tensor | None = Non
     Item i attends to its own keys or, given (items, count) `routes`, to those of the items `routes[i]`.
     """
     mode = backends.checked_mode(backend, q)
-    reason = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
+    reason = backends.cpu_layer_unsupported_reason(mode) or mode.inference_unsupported_reason()
     if choose('dense attention', {'cpu': reason}) == 'cpu':
         return cpu.dense_attention(q, k, v, routes)  # it follows the routes itself, which saves gathering the keys
     if routes is not None:

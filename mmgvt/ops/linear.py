@@ -15,7 +15,7 @@ from .torch_state import PLAIN_TENSORS
 
 
 def _cpu_unsupported_reason(mode: Mode, x: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
-    reason = backends.cpu_layer_refusal(mode)
+    reason = backends.cpu_layer_unsupported_reason(mode)
     if reason is not None:
         return reason
     plain_bias = bias is None or backends.is_plain_weight(bias, weight.shape[:1], x)

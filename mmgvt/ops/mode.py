@@ -50,6 +50,6 @@ class Mode(NamedTuple):
             return 'a torch.func transform or forward-mode differentiation is active'
         return 'the input holds no values' if self.empty else None
 
-    def inference_refusal(self) -> str | None:
+    def inference_unsupported_reason(self) -> str | None:
         """Returns why a path with no backward pass cannot serve this call, or None."""
         return self.formula_reason() or ('gradients are being recorded' if self.gradients else None)

@@ -89,13 +89,13 @@ def choose_path(mode: Mode, has_bias: bool, attention: Attention | None = None, 
     triton_limit = None if attention is None or mode.exporting else attention.unsupported_reason()
     if mode.backend == 'triton' and not mode.formula_reason():
         backends.require('triton', triton_limit)
-    natten_reason = backends.NATTEN_HAS_NO_BIAS if has_bias else backends.refusal('natten', mode)
-    triton_reason = triton_limit or backends.refusal('triton', mode._replace(compute_dtype=mode.dtype))
+    natten_reason = backends.NATTEN_HAS_NO_BIAS if has_bias else backends.unsupported_reason('natten', mode)
+    triton_reason = triton_limit or backends.unsupported_reason('triton', mode._replace(compute_dtype=mode.dtype))
     if natten_reason and attention is not None and not triton_reason:
         probes = probes_for(ATTENTION, attention, mode.dtype, mode.dtype, mode.gradients, dilation)
         triton_reason = backends.self_test_failure(mode, probes)
     reasons = {
-        'cpu': backends.refusal('cpu', mode),
+        'cpu': backends.unsupported_reason('cpu', mode),
         'natten': natten_reason,
         'triton': triton_reason,
         'torch': None if mode.device == 'meta' else mode.formula_reason(),  # on meta it only gives the shape

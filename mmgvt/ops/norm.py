@@ -15,7 +15,7 @@ def layer_norm_to_nchw(
 ) -> Tensor:
     """Applies LayerNorm to the last axis of (B, H, W, channels), and returns a contiguous (B, channels, H, W)."""
     mode = backends.checked_mode(backend, x)
-    reason = backends.cpu_layer_refusal(mode) or mode.inference_refusal()
+    reason = backends.cpu_layer_unsupported_reason(mode) or mode.inference_unsupported_reason()
     if reason is None and not all(backends.is_plain_weight(vector, x.shape[3:], x) for vector in (weight, bias)):
         reason = 'its weights are not plain'
     if choose('output norm', {'cpu': reason}) == 'cpu':

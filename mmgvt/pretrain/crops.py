@@ -1,133 +1,97 @@
-"""The datasets of pretraining: a folder's images, and crops of another dataset's."""
+"""Square crops of unlabelled images, for inheriting and for both distillation loops. It needs only torch."""
 
 from __future__ import annotations
 
-import copy
-import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
-from mmengine.dataset import BaseDataset, RepeatDataset
-from mmengine.registry import DATASETS, FUNCTIONS, TRANSFORMS
+import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
-from ..data.unlabelled import list_images, scored_part
-from .images import CropSource, center_crop, crop_source, random_crop, read_rgb
-from .top1 import imagenet_labels
+from ..data.io.images import read_pixels
+from ..errors import InputError
 
-NO_LABEL = -1
-_MAX_CROPS_PER_IMAGE = 4
-_PREFETCHED_CROPS = 32  # enough for several steps, since some images take longer to load than others
-_PACKAGES = ('mmengine.', 'mmcv.', 'mmdet.', 'mmseg.', 'mmgvt.')
-_CONTAINERS = ('Compose', 'RandomChoice', 'RandomApply')
-# Each of these works on a sample that has no masks. Any other step might read them.
-_STEPS_WITHOUT_MASKS = {
-    *('LoadImageFromFile', 'LoadColourWindow', 'LoadNormalizedImage', 'LoadAnnotations', 'LoadLabelMap'),
-    *('Resize', 'RandomResize', 'RandomChoiceResize', 'RandomCrop', 'RandomTile', 'RandomFlip', 'Pad'),
-    *('PhotoMetricDistortion', 'Normalize', 'PackDetInputs', 'PackSegInputs'),
-}
+CropSource = Callable[[int], Tensor]  # draws that many new crops, as (B, channels, size, size) pixels
+
+_MAX_ASPECT_RATIO = 4 / 3
+_MIN_AREA = 0.3  # the share of its image that a random crop covers, at least
+_CENTER_SHARE = 0.9  # of the shorter side, as Swin is scored
+_FEW_IMAGES = 100  # below this, crops are also recoloured and zoomed further in
+_MIN_AREA_OF_FEW, _COLOR_JITTER = 0.08, 0.25
+_MAX_THREADS = 8
 
 
-@DATASETS.register_module()
-class UnlabelledImages(BaseDataset):
-    """Lists the training images below `data_root`, or with `test_mode` the held-out ones and any ImageNet labels.
+def read_rgb(path: Path) -> Tensor:
+    """Reads an image as (3, H, W) RGB bytes."""
+    try:
+        return torch.from_numpy(np.array(read_pixels(path, 3))).permute(2, 0, 1)
+    except (OSError, ValueError) as error:
+        raise InputError(f'Cannot read {path}: {error}') from error
 
-    `ann_file` is a list of the images, as `--data` writes it. `holdout` names a registered function that chooses the
-    validation images of a folder that has none, in place of the usual rule.
+
+def _uniform(low: float, high: float) -> float:
+    return low + (high - low) * float(torch.rand(()))
+
+
+def _resize(image: Tensor, size: int) -> Tensor:
+    resized = F.interpolate(image[None].float(), (size, size), mode='bicubic', antialias=True)[0]
+    return resized.round().clamp(0, 255).byte() if image.dtype == torch.uint8 else resized
+
+
+def random_crop(image: Tensor, size: int, side: float | None = None, min_area: float = _MIN_AREA) -> Tensor:
+    """Returns a random part of a (C, H, W) image, resized to `size` x `size` and flipped at random.
+
+    The part is about `side` pixels across. By default it covers a random share of the image, from `min_area` up.
     """
-
-    def __init__(self, holdout: str | None = None, **settings: Any) -> None:
-        self.holdout = FUNCTIONS.get(holdout) if holdout else None
-        super().__init__(**settings)
-
-    def load_data_list(self) -> list[dict[str, object]]:
-        if self.ann_file:
-            images = [Path(self.data_root, name) for name in json.loads(Path(self.ann_file).read_bytes())['images']]
-        else:
-            splits = list_images(self.data_root, self.holdout)
-            images = scored_part(splits['val']) if self.test_mode else splits['train']
-        labels = imagenet_labels(images) if self.test_mode else {}
-        return [dict(img_path=str(image), label=labels.get(image, NO_LABEL)) for image in images]
+    side = min(side or math.sqrt(_uniform(min_area, 1) * image.shape[1:].numel()), *image.shape[1:])
+    stretch = _MAX_ASPECT_RATIO ** _uniform(-0.5, 0.5)
+    height = max(1, min(round(side * stretch), image.shape[1]))
+    width = max(1, min(round(side / stretch), image.shape[2]))
+    top, left = int(torch.randint(image.shape[1] - height + 1, ())), int(torch.randint(image.shape[2] - width + 1, ()))
+    crop = _resize(image[:, top : top + height, left : left + width], size)
+    return crop.flip(2) if torch.rand(()) < 0.5 else crop
 
 
-@TRANSFORMS.register_module()
-class LoadSquareCrop:
-    """Loads a square crop of RGB bytes: a random one with `augment`, and otherwise the centre of the image."""
-
-    def __init__(self, size: int, augment: bool) -> None:
-        self.size, self.crop = size, random_crop if augment else center_crop
-
-    def __call__(self, results: dict[str, Any]) -> dict[str, object]:
-        pixels = self.crop(read_rgb(Path(results['img_path'])), self.size)
-        return dict(inputs=pixels, labels=results.get('label', NO_LABEL))
+def center_crop(image: Tensor, size: int) -> Tensor:
+    """Returns the middle of a (C, H, W) image, resized to `size` x `size`."""
+    side = max(1, round(_CENTER_SHARE * min(image.shape[1:])))
+    top, left = (image.shape[1] - side) // 2, (image.shape[2] - side) // 2
+    return _resize(image[:, top : top + side, left : left + side], size)
 
 
-def _steps_in(step: Any) -> Iterator[Any]:
-    """Yields a pipeline's step, and every step inside it."""
-    yield step
-    if type(step).__name__ in _CONTAINERS:
-        inner = step.transforms
-        for each in inner if isinstance(inner, (list, tuple)) else [inner]:
-            yield from _steps_in(each)
+def load_center_crops(paths: Sequence[Path], size: int) -> Tensor:
+    return torch.stack([center_crop(read_rgb(path), size) for path in paths])
 
 
-def _is_known(step: object) -> bool:
-    return type(step).__module__.startswith(_PACKAGES) and type(step).__name__ in (*_STEPS_WITHOUT_MASKS, *_CONTAINERS)
+def _color_jitter(image: Tensor) -> Tensor:
+    gain = 1 + _COLOR_JITTER * (_uniform(-1, 1) + 0.5 * (2 * torch.rand(3, 1, 1) - 1))
+    return (image * gain).clamp(0, 255).byte()
 
 
-def _loads_a_label_map(step: object) -> bool:
-    package, name = type(step).__module__.partition('.')[0], type(step).__name__
-    return (package, name) in (('mmseg', 'LoadAnnotations'), ('mmgvt', 'LoadLabelMap'))
+def _shuffled_images(paths: Sequence[Path]) -> Iterator[Tensor]:
+    """Yields the images without end, reshuffled after each pass. Only a few are in memory at once."""
+    threads = min(torch.get_num_threads(), _MAX_THREADS)
+    while True:
+        order = [paths[index] for index in torch.randperm(len(paths)).tolist()]
+        for start in range(0, len(order), threads):
+            with ThreadPoolExecutor(threads) as pool:
+                images = list(pool.map(read_rgb, order[start : start + threads]))
+            yield from images
 
 
-def _drop_encoded_masks(results: dict[str, Any]) -> dict[str, Any]:
-    """Removes the objects' masks, which `RandomTile` would decode to cut them."""
-    for instance in results.get('instances', ()):
-        instance.pop('mask', None)
-    return results
+def crop_source(crops: Iterator[Tensor]) -> CropSource:
+    """Returns a function that draws batches of any size from an endless stream of crops."""
+    return lambda count: torch.stack(list(islice(crops, count)))
 
 
-def without_masks(dataset: Any) -> Any:
-    """Returns a view of `dataset` that reads no label maps and draws no instance masks. `dataset` is left as it is.
-
-    Boxes cost little and steer the crops, so they stay. mmseg's `RandomCrop` no longer avoids crops of one class.
-    If the dataset or a step of its pipeline might need the masks, the result is `dataset` itself.
-    """
-    inner = dataset.dataset if type(dataset) is RepeatDataset else dataset
-    is_plain = all(
-        getattr(type(inner), name, None) is vars(BaseDataset)[name] for name in ('__getitem__', 'prepare_data')
-    )
-    if not is_plain or not all(map(_is_known, _steps_in(inner.pipeline))):
-        return dataset
-    view = copy.copy(inner)
-    view.pipeline = copy.deepcopy(inner.pipeline)
-    for step in _steps_in(view.pipeline):
-        if isinstance(getattr(step, 'transforms', None), list):
-            step.transforms = [each for each in step.transforms if not _loads_a_label_map(each)]
-        elif type(step).__name__ == 'LoadAnnotations':
-            step.with_mask = step.with_seg = False
-        elif hasattr(step, 'cat_max_ratio'):
-            step.cat_max_ratio = 1.0
-    view.pipeline.transforms.insert(0, _drop_encoded_masks)
-    return view
-
-
-class _CropDataset(IterableDataset):
-    def __init__(self, dataset: BaseDataset, size: int, reverse_channels: bool) -> None:
-        self.dataset, self.size, self.reverse_channels = dataset, size, reverse_channels
-
-    def __iter__(self) -> Iterator[Tensor]:
-        while True:
-            image = self.dataset[int(torch.randint(len(self.dataset), ()))]['inputs']
-            for _ in range(max(1, min(_MAX_CROPS_PER_IMAGE, image.shape[1:].numel() // (2 * self.size) ** 2))):
-                crop = random_crop(image, self.size, side=self.size)
-                yield crop.flip(0) if self.reverse_channels else crop
-
-
-def dataset_crops(loader: DataLoader, size: int, reverse_channels: bool) -> CropSource:
-    """Returns a source of random crops of a training dataset's images, at the scale that its pipeline gives them."""
-    crops, workers = _CropDataset(without_masks(loader.dataset), size, reverse_channels), loader.num_workers
-    prefetch = max(2, -(-_PREFETCHED_CROPS // workers)) if workers else None
-    return crop_source(iter(DataLoader(crops, batch_size=None, num_workers=workers, prefetch_factor=prefetch)))
+def folder_crops(paths: Sequence[Path], size: int) -> CropSource:
+    """Returns a source of random RGB crops of image files."""
+    images = _shuffled_images(paths)
+    if len(paths) >= _FEW_IMAGES:
+        return crop_source(random_crop(image, size) for image in images)
+    return crop_source(_color_jitter(random_crop(image, size, min_area=_MIN_AREA_OF_FEW)) for image in images)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, InputError
 from ..mm.model import unwrap
 from ..utils.device import has_bfloat16
-from .crops import NO_LABEL
+from .crops import CropSource
+from .datasets import NO_LABEL
 from .donor import Donor
-from .images import CropSource
 from .inherit import crops_needed, fit_to_donor
-from .normalizer import Normaliser
+from .normalizer import Normalizer
 from .regression import agreement, floored_std
 from .teacher import Teacher
 from .top1 import IMAGENET_CLASSES
@@ -100,7 +100,7 @@ class GVTDistiller(BaseModel):
         self.backbone = MODELS.build(backbone)
         if len(self.backbone.out_indices) != 4 or (self.backbone.in_channels != 3 and not shares_input):
             raise InputError('Distillation needs a backbone with in_channels=3 and all four out_indices')
-        self.normalize, self.size = Normaliser(mean, std, bgr), teacher['size']
+        self.normalize, self.size = Normalizer(mean, std, bgr), teacher['size']
         if teacher.get('name'):
             model: Teacher | Donor = Teacher(**teacher)
         else:
@@ -113,7 +113,7 @@ class GVTDistiller(BaseModel):
         self.projections = nn.ModuleList(map(nn.Linear, self.backbone.out_channels, widths))
         self.standardisers: Any = nn.ModuleList(map(Standardizer, widths))  # checkpoints have this spelling
         self.stages_in_loss = len(widths)
-        self.may_use_half = True  # on a GPU, unasked; --no-amp clears it
+        self.allow_bfloat16 = True  # on a GPU, unasked; --no-amp clears it
         self.backbone.donor = model.credit
         self._register_state_dict_hook(_record_teacher)
 
@@ -154,7 +154,7 @@ class GVTDistiller(BaseModel):
     def _predictions_and_targets(self, pixels: Tensor, maps: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         """Returns each stage's prediction and target, both (B, H, W, C)."""
         # A GPU's teacher runs in half precision even if its student does not. On most CPUs that would be slower.
-        in_half = self.may_use_half and has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
+        in_half = self.allow_bfloat16 and has_bfloat16(pixels.device) and not torch.is_autocast_enabled()
         with torch.no_grad(), torch.autocast('cuda', torch.bfloat16) if in_half else nullcontext():
             targets = self.teacher(pixels)
         pairs = []

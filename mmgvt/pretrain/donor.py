@@ -14,10 +14,10 @@ from ..errors import CheckpointError
 from ..network import GVT
 from ..network.architecture import STAGES, Architecture
 from ..utils.sharing import public_name
-from ..weights.layouts import to_our_layout
-from ..weights.load import backbone_of, fit
+from ..weights.layouts import convert_keys
+from ..weights.load import adapt_state_dict, backbone_of
 from ..weights.read import read_checkpoint, state_dict_of
-from .normalizer import Normaliser
+from .normalizer import Normalizer
 
 SWIN_TINY = 'hf-hub:timm/swin_tiny_patch4_window7_224.ms_in1k'
 SWIN_SMALL = 'hf-hub:timm/swin_small_patch4_window7_224.ms_in1k'
@@ -25,7 +25,7 @@ SWIN_BASE = 'hf-hub:timm/swin_base_patch4_window7_224.ms_in1k'
 _SWIN_BASE_WIDTH, _SWIN_SMALL_DEPTH = 128, 18  # of the first stage, and of the third
 
 BIAS_TABLE = 'relative_position_bias_table'
-_CLASSIFIER = re.compile(r'head\.(fc\.)?weight')
+_CLASSIFIER = re.compile(r'(head|head\.fc|classifier)\.weight')
 
 
 def default_donor(student: Architecture) -> str:
@@ -97,16 +97,16 @@ class Donor(nn.Module):
     """
 
     def __init__(
-        self, source: str, sliding: bool = False, in_channels: int = 3, normalizer: Normaliser | None = None
+        self, source: str, sliding: bool = False, in_channels: int = 3, normalizer: Normalizer | None = None
     ) -> None:
         super().__init__()
         full_state = state_dict_of(read_checkpoint(source))
-        state, _ = to_our_layout(backbone_of(full_state, None, source))
+        state, _ = convert_keys(backbone_of(full_state, None, source))
         settings = _infer_settings(state, source)
         self.source, self.identity = source, f'{settings["block"]} with weights {checksum(full_state.values())}'
-        self.normalize = normalizer or Normaliser()
+        self.normalize = normalizer or Normalizer()
         self.network = GVT(in_channels=in_channels, small_maps='fit', **settings)
-        self.network.load_state_dict(fit(self.network, state, {}, source)[0])
+        self.network.load_state_dict(adapt_state_dict(self.network, state, {}, source)[0])
         if sliding and settings.get('window_size', 0) % 2:  # a neighbourhood's side is odd
             self.network = _with_sliding_windows(self.network, settings, in_channels)
         self.channels = self.network.out_channels

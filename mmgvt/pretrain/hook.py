@@ -32,9 +32,9 @@ from ..version import __version__
 from ..weights import read_checkpoint
 from ..weights.load import load_state
 from ..weights.locate import locate
-from ..weights.publish import save_weights, state_on_the_cpu
+from ..weights.publish import cpu_state_dict, save_weights
 from ..weights.read import state_dict_of
-from .crops import dataset_crops, without_masks
+from .datasets import dataset_crops, without_masks
 from .distiller import GVTDistiller
 from .donor import checksum, default_donor
 from .probes import donor_probes
@@ -75,17 +75,15 @@ class InheritHook(Hook):
         if (distilling_dtype := inheriting_dtype(cfg)) is None:
             return []
         with torch.device('meta'):
-            network = Student.of(cfg, settings[0]).build()  # with all four stages
+            network = Student.from_config(cfg, settings[0]).build()  # with all four stages
         probes = probes_of_model(network, distilling_dtype, training=True)
         return probes + donor_probes(student, settings[0]['init_cfg'].get('donor'), distilling_dtype)
 
     def before_run(self, runner: Runner) -> None:
-        """Tells each backbone that its weights will come, and a distiller whether it must keep to float32."""
+        """Tells each backbone that its weights will come."""
         for module in runner.model.modules():
             if isinstance(module, GVTBackbone):
-                module.has_runner = True
-            elif isinstance(module, GVTDistiller):
-                module.may_use_half = not is_float32_throughout(runner.cfg)
+                module.has_inherit_hook = True
 
     def before_train(self, runner: Runner) -> None:
         """Makes or reuses the weights, and reseeds so that the run draws the same random numbers either way."""
@@ -99,7 +97,7 @@ class InheritHook(Hook):
             settings = [each for each in backbones_in(runner.cfg.model) if type_name(each.get('init_cfg')) == 'Inherit']
             if len(settings) != 1 or len(students) != 1:
                 raise InputError('Only one backbone of a model can inherit. Make weights with `mmgvt inherit` instead.')
-            _inherit_into_backbone(runner, students[0], Student.of(runner.cfg, settings[0]))
+            _inherit_into_backbone(runner, students[0], Student.from_config(runner.cfg, settings[0]))
         runner.set_randomness(**{**runner.cfg.get('randomness', {}), 'seed': runner.seed})
 
 
@@ -107,7 +105,7 @@ def _inherit_into_distiller(runner: Runner, model: GVTDistiller) -> None:
     if is_main_process():
         set_random_seed(runner.seed)
         model.inherit(dataset_crops(runner.train_dataloader, model.size, reverse_channels=False))
-    model.load_state_dict(from_rank_0(lambda: state_on_the_cpu(model)))
+    model.load_state_dict(from_rank_0(lambda: cpu_state_dict(model)))
 
 
 def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
@@ -115,7 +113,7 @@ def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, student: Stude
     donor = inheritance.donor or default_donor(backbone.architecture)
     plan = from_rank_0(lambda: _plan_warm_start(runner, student, donor, inheritance))
     path = Path(runner.work_dir, FOLDER, f'backbone-{plan.key}.pth')
-    if not from_rank_0(lambda: files.is_ours(path)):
+    if not from_rank_0(lambda: files.is_output(path)):
         _make_weights(runner, student, donor, plan, path)
     state = from_rank_0(lambda: state_dict_of(read_checkpoint(path)))
     runner.logger.info(load_state(backbone, state, str(path)))
@@ -174,8 +172,8 @@ def _make_weights(runner: Runner, student: Student, donor: str, plan: _Plan, pat
         bgr=student.bgr and not is_normalized,
         shares_input=is_normalized,
     ).to(device := next(runner.model.parameters()).device)
-    model.may_use_half = not is_float32_throughout(runner.cfg)
-    if plan.steps and model.may_use_half and has_bfloat16(device):
+    model.allow_bfloat16 = not is_float32_throughout(runner.cfg)
+    if plan.steps and model.allow_bfloat16 and has_bfloat16(device):
         probes = probes_of_model(model, torch.bfloat16, training=True)
         probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
         report_self_test(runner, probes, torch.bfloat16)

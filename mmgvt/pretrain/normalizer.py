@@ -11,7 +11,7 @@ IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 
 
-class Normaliser(nn.Module):
+class Normalizer(nn.Module):
     """Normalises (B, channels, H, W) pixels by `mean` and `std`. RGB is reversed first if `bgr`."""
 
     mean: Tensor

@@ -27,7 +27,7 @@ class Student(NamedTuple):
     bgr: bool = False
 
     @staticmethod
-    def named(name: str, settings: Mapping[str, object] | None) -> Student:
+    def from_name(name: str, settings: Mapping[str, object] | None) -> Student:
         """Returns the preset `name` with the arguments `settings`, or the config `name` with those overrides."""
         if presets.is_preset(name):
             return Student({'arch': name, **(settings or {})})
@@ -40,10 +40,10 @@ class Student(NamedTuple):
             raise InputError(
                 f'--student needs a preset or a config with one GVTBackbone, and {name} has {len(backbones)}'
             )
-        return Student.of(cfg, backbones[0])
+        return Student.from_config(cfg, backbones[0])
 
     @staticmethod
-    def of(cfg: Config, backbone: Mapping[str, Any]) -> Student:
+    def from_config(cfg: Config, backbone: Mapping[str, Any]) -> Student:
         """Returns the student for one of a config's backbones."""
         from ..mm.config_nodes import preprocessor_of, takes_rgb
 

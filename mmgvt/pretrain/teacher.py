@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import CheckpointError, InputError
 from ..weights import read_checkpoint, state_dict_of
 from .donor import checksum
-from .normalizer import Normaliser
+from .normalizer import Normalizer
 
 if TYPE_CHECKING:
     from timm.models import PretrainedCfg
@@ -86,7 +86,7 @@ class Teacher(nn.Module):
         self.channels = [self.model.feature_info.channels()[index] for index in self._indices]
         self._is_nhwc = 'NHWC' in str(getattr(self.model, 'output_fmt', ''))
         self.classes = self.full_model.num_classes
-        self.normalize = Normaliser([255 * x for x in settings.mean], [255 * x for x in settings.std])
+        self.normalize = Normalizer([255 * x for x in settings.mean], [255 * x for x in settings.std])
         self.eval().requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from ..data.io.names import is_image, split_of
 from ..errors import InputError
 from ..utils.packages import can_import
 from ..utils.progress import track
-from .images import load_center_crops
+from .crops import load_center_crops
 
 IMAGENET_CLASSES = 1000
 _WORDNET_ID = re.compile(r'n\d{8}')

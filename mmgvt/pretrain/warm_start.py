@@ -16,9 +16,9 @@ from ..mm.distributed import barrier
 from ..utils import files
 from ..utils.device import has_bfloat16
 from ..weights import read_checkpoint
-from ..weights.publish import state_on_the_cpu
+from ..weights.publish import cpu_state_dict
+from .crops import CropSource
 from .distiller import GVTDistiller
-from .images import CropSource
 from .recipe import warm_start_rate, warm_start_recipe
 
 Result = TypeVar('Result')
@@ -53,9 +53,9 @@ def run_warm_start(
 
     def save(step: int) -> None:
         with files.output(progress) as partial:
-            torch.save(dict(step=step, model=state_on_the_cpu(model), optimizer=optimizer.state_dict()), partial)
+            torch.save(dict(step=step, model=cpu_state_dict(model), optimizer=optimizer.state_dict()), partial)
 
-    if is_main_process() and not files.is_ours(progress):
+    if is_main_process() and not files.is_output(progress):
         model.inherit(crops)
         save(0)
     saved = from_rank_0(lambda: read_checkpoint(progress))
@@ -73,7 +73,7 @@ def run_warm_start(
     for step in range(saved['step'], steps):
         for group in optimizer.param_groups:
             group['lr'] = warm_start_rate(recipe.optimizer.lr, step, steps)
-        with torch.autocast(device.type, torch.bfloat16, enabled=model.may_use_half and has_bfloat16(device)):
+        with torch.autocast(device.type, torch.bfloat16, enabled=model.allow_bfloat16 and has_bfloat16(device)):
             loss = torch.stack(list(wrapped(_to_device(crops(BATCH_SIZE), device), mode='loss').values())).sum()
         loss.backward()
         grad_norm = nn.utils.clip_grad_norm_(model.parameters(), **recipe.clip_grad)

@@ -44,14 +44,14 @@ def kind_of(path: Path) -> str | None:
     return {digest: kind for digest, _, kind in records}.get(_digest(path))
 
 
-def is_ours(path: Path) -> bool:
+def is_output(path: Path) -> bool:
     """Returns whether mmgvt wrote this file, and nobody has changed it since."""
     return kind_of(path) is not None
 
 
-def our_files(folder: Path) -> set[str]:
+def outputs_in(folder: Path) -> set[str]:
     """Returns the names of the outputs that lie directly in `folder`."""
-    return {record.stem for record in (folder / _DIGESTS_FOLDER).glob('*') if is_ours(folder / record.stem)}
+    return {record.stem for record in (folder / _DIGESTS_FOLDER).glob('*') if is_output(folder / record.stem)}
 
 
 def require_kind(path: Path, found: str | None, kind: str) -> None:
@@ -114,16 +114,16 @@ def write_text(path: Path, text: str, kind: str = GENERAL) -> None:
         partial.write_bytes(text.encode())
 
 
-def place_for(path: Path, text: str) -> Path:
+def free_path_for(path: Path, text: str) -> Path:
     """Returns `path` if it is free or already holds `text`, and otherwise a name beside it that ends in a digest."""
     content = text.encode()
     if not os.path.lexists(path) or (path.is_file() and path.read_bytes() == content):
         return path
     tag = hashlib.sha256(content).hexdigest()[:_TAG_LENGTH]
-    return place_for(path.with_name(f'{path.stem}-{tag}{path.suffix}'), text)
+    return free_path_for(path.with_name(f'{path.stem}-{tag}{path.suffix}'), text)
 
 
-def own_place(path: Path) -> Path:
+def rewritable_path(path: Path) -> Path:
     """Returns the first of `path`, NAME-2, NAME-3... that is free, or holds a general output that may be rewritten."""
     names = chain([path], (path.with_name(f'{path.stem}-{number}{path.suffix}') for number in count(2)))
     return next(name for name in names if not os.path.lexists(name) or kind_of(name) in ('', GENERAL))
@@ -131,15 +131,15 @@ def own_place(path: Path) -> Path:
 
 def keep_copy(path: Path) -> None:
     """Copies a text output to a name beside it, such as report-earlier.html, before it is replaced."""
-    if is_ours(path):
+    if is_output(path):
         text = path.read_bytes().decode()
-        if not (copy := place_for(path.with_name(f'{path.stem}-earlier{path.suffix}'), text)).exists():
+        if not (copy := free_path_for(path.with_name(f'{path.stem}-earlier{path.suffix}'), text)).exists():
             write_text(copy, text)
 
 
 def remove_output(path: Path) -> None:
     """Deletes an output, and its folder if nothing else is in it."""
-    if is_ours(path):
+    if is_output(path):
         path.unlink()
         _record_path(path).unlink()
         with suppress(OSError):  # not empty
@@ -147,7 +147,7 @@ def remove_output(path: Path) -> None:
             path.parent.rmdir()
 
 
-def below_common_folder(images: Sequence[Path]) -> list[Path]:
+def relative_to_common_folder(images: Sequence[Path]) -> list[Path]:
     """Returns each image's path relative to the deepest folder that holds them all."""
     root = os.path.commonpath([image.parent for image in images])
     return [image.relative_to(root) for image in images]

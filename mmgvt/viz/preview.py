@@ -13,7 +13,7 @@ from PIL import Image
 from ..data.index import DatasetIndex
 from ..data.records import AnnotatedImage, ClassifiedImage, MaskedImage, Record
 from ..data.validate.mask_classes import MAX_CLASSES
-from ..data.validate.semantic import read_classes
+from ..data.validate.semantic import read_class_ids
 from ..utils import files
 from .drawing import Mark, draw_objects, draw_regions, draw_title, encode_jpeg, palette, to_rgb_image
 
@@ -36,7 +36,7 @@ def _draw_record(record: Record, index: DatasetIndex, colours: np.ndarray) -> Im
     if isinstance(record, ClassifiedImage):
         return draw_title(image, names[record.label], tuple(colours[record.label].tolist()))
     if isinstance(record, MaskedImage) and 0 < len(names) <= MAX_CLASSES:  # any other count is a reported problem
-        return draw_regions(image, read_classes(record.mask, index.labels, index.is_smoothed), names, colours)
+        return draw_regions(image, read_class_ids(record.mask, index.labels, index.is_smoothed), names, colours)
     instances = [each for each in record.instances if not each.crowd] if isinstance(record, AnnotatedImage) else []
     marks = [Mark([x, y, x + w, y + h], names[label], mask) for label, (x, y, w, h), _, _, mask in instances]
     return draw_objects(image, marks)

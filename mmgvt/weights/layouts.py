@@ -121,7 +121,7 @@ def require_known_layout(keys: Collection[str], source: str) -> None:
         )
 
 
-def to_our_layout(state: Mapping[str, Tensor]) -> tuple[Tensors, KeyLayout | None]:
+def convert_keys(state: Mapping[str, Tensor]) -> tuple[Tensors, KeyLayout | None]:
     """Returns the tensors under GVT's keys, without heads and cached masks, and their layout if it was another."""
     weights = {key: tensor for key, tensor in state.items() if not _IGNORED_KEY.match(key)}
     for layout in LAYOUTS:

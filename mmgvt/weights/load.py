@@ -15,7 +15,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..network import GVT, stamp
 from ..network.architecture import STAGES
-from .layouts import BLOCK_KEY, OPENMMLAB_SWIN, KeyLayout, Tensors, require_known_layout, to_our_layout
+from .layouts import BLOCK_KEY, OPENMMLAB_SWIN, KeyLayout, Tensors, convert_keys, require_known_layout
 from .read import StateDict, read_checkpoint, state_dict_of
 
 _KEYS_SHOWN = 4
@@ -99,14 +99,16 @@ def _is_used(network: GVT, key: str) -> bool:
     return int(stage[1]) < len(network.stages) if stage else not norm or int(norm[1]) in network.out_indices
 
 
-def fit(network: GVT, state: Mapping[str, Tensor], metadata: stamp.Metadata, source: str) -> tuple[Tensors, str]:
+def adapt_state_dict(
+    network: GVT, state: Mapping[str, Tensor], metadata: stamp.Metadata, source: str
+) -> tuple[Tensors, str]:
     """Adapts a backbone's tensors to `network`, and returns a complete state dict and a line for the log.
 
     It also sets the network's `donor` and `small_maps` to those of the weights.
     """
     notes = stamp.compare(network.architecture, metadata, source)
     require_known_layout(state, source)
-    converted, layout = to_our_layout(state)
+    converted, layout = convert_keys(state)
     expected, found = network.state_dict(), unit_layer_scales(network, metadata)
     found.update({key: tensor for key, tensor in converted.items() if _is_used(network, key)})
 
@@ -168,6 +170,6 @@ def load_weights(network: GVT, source: str | os.PathLike, prefix: str | None = N
 def load_state(network: GVT, state: StateDict, source: str, prefix: str | None = None) -> str:
     """Loads a GVT from tensors that were read from `source`, and returns a line for the log."""
     backbone = backbone_of(state, prefix, source)
-    adapted, summary = fit(network, backbone, backbone._metadata[''], source)
+    adapted, summary = adapt_state_dict(network, backbone, backbone._metadata[''], source)
     network.load_state_dict(adapted)
     return summary

@@ -46,7 +46,7 @@ def _save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path
         partial.write_bytes(require_safetensors().torch.save(tensors, {'format': 'pt', 'mmgvt': header}))
 
 
-def state_on_the_cpu(model: nn.Module) -> StateDict:
+def cpu_state_dict(model: nn.Module) -> StateDict:
     """Returns the model's state dict with its tensors on the CPU, and with its `_metadata`."""
     state = cast(StateDict, model.state_dict())
     state.update({key: tensor.cpu() for key, tensor in state.items()})
@@ -56,7 +56,7 @@ def state_on_the_cpu(model: nn.Module) -> StateDict:
 def save_weights(model: nn.Module, target: Path) -> None:
     """Writes a model's weights: as safetensors if `target` has that suffix, or else with `torch.save`."""
     if target.suffix == '.safetensors':
-        _save_safetensors(state_on_the_cpu(model), {}, target, WEIGHTS)
+        _save_safetensors(cpu_state_dict(model), {}, target, WEIGHTS)
     else:
         with output(target, WEIGHTS) as partial:
-            torch.save(dict(state_dict=state_on_the_cpu(model)), partial)
+            torch.save(dict(state_dict=cpu_state_dict(model)), partial)

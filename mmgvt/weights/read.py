@@ -8,7 +8,6 @@ from typing import Any, Mapping
 import torch
 
 from .formats import MAX_DEPTH, Checkpoint, StateDict, read_file
-from .formats import require_safetensors as require_safetensors
 from .layouts import BLOCK_KEY
 from .locate import locate
 

@@ -12,7 +12,7 @@ from pycocotools import mask as rle
 from toolbox import metrics, mmgvt, small_config
 
 from mmgvt.data.check import check_dataset
-from mmgvt.mm.tasks.detection import Detection
+from mmgvt.mm.config.fitting.detection import DetectionFitter
 from mmgvt.utils import files
 
 pytestmark = pytest.mark.integration
@@ -34,7 +34,7 @@ def edit(folder, change, names=(TRAIN, VAL)):
 def result(folder):
     dataset_index = check_dataset(folder)
     assert dataset_index.problems == []
-    indices = list(Detection().index(dataset_index).values())
+    indices = [DetectionFitter().annotations(dataset_index, split) for split in ('train', 'val')]
     for index in indices:  # which keeps the user's ids
         for key, field in ('categories', 'category_id'), ('images', 'image_id'):
             positions = {entry['id']: position for position, entry in enumerate(index[key], 1)}

@@ -16,7 +16,7 @@ from toolbox import mmgvt, scalars, small_config
 
 from mmgvt.data import check_dataset
 from mmgvt.data.unlabelled import list_images
-from mmgvt.data.validate.semantic import read_classes
+from mmgvt.data.validate.semantic import read_class_ids
 
 NAMES = st.lists(
     st.sampled_from(['007', 'no', 'train', 'été', 'two words', 'Zebra']), min_size=2, max_size=4, unique=True
@@ -72,7 +72,7 @@ def test_every_format_gives_the_same_label_maps(writer, seed, names):
             wanted = np.array([index.classes.index(x) for x in ('road' if is_city else 'background', *names)])
             wanted = wanted[scene.classes(names)]
             wanted[-1] = 255 if is_city else wanted[-1]
-            assert np.array_equal(read_classes(record.mask, index.labels), wanted)
+            assert np.array_equal(read_class_ids(record.mask, index.labels), wanted)
 
 
 @pytest.mark.integration

@@ -11,9 +11,9 @@ from mmcv.transforms import LoadImageFromFile
 from PIL import Image
 
 from mmgvt.data import check_dataset
-from mmgvt.data.io.image_info import describe
+from mmgvt.data.io.image_info import read_image_info
 from mmgvt.data.io.images import read_pixels
-from mmgvt.mm.datasets import OUR_READER
+from mmgvt.mm.datasets import DECODING_BACKEND_ARGS
 
 pytestmark = pytest.mark.integration
 RANDOM = np.random.default_rng(0)
@@ -38,8 +38,8 @@ def test_checking_and_training_turn_an_image_alike(tmp_path, suffix, orientation
     wanted = {1: stored, 3: np.rot90(stored, 2), 6: np.rot90(stored, -1), 7: np.rot90(stored, 2).transpose(1, 0, 2)}[
         orientation
     ]
-    loaded = LoadImageFromFile(backend_args=OUR_READER)(dict(img_path=str(path)))['img'][..., ::-1]
-    assert describe(path).size == wanted.shape[1::-1] and np.abs(loaded.astype(int) - wanted).mean() < 8
+    loaded = LoadImageFromFile(backend_args=DECODING_BACKEND_ARGS)(dict(img_path=str(path)))['img'][..., ::-1]
+    assert read_image_info(path).size == wanted.shape[1::-1] and np.abs(loaded.astype(int) - wanted).mean() < 8
 
 
 def test_a_deep_colour_png_keeps_its_values(tmp_path):

@@ -14,7 +14,7 @@ from pycocotools import mask as mask_utils
 
 from mmgvt.data import check_dataset
 from mmgvt.data.io import rle
-from mmgvt.data.validate.semantic import read_classes
+from mmgvt.data.validate.semantic import read_class_ids
 
 NAMES = ['cat', 'dog']
 SCENES = scenes_of(0, NAMES, [('train', 10), ('val', 3)])
@@ -171,7 +171,7 @@ def discs(*values):
 def test_smoothed_black_and_white_masks_are_two_classes(tmp_path, suffix):
     index = check_dataset(with_masks(tmp_path, discs(255), suffix))
     assert (index.problems, index.labels, index.is_smoothed) == ([], [0, 255], True)
-    classes = read_classes(tmp_path / f'masks/0.{suffix}', index.labels, True)
+    classes = read_class_ids(tmp_path / f'masks/0.{suffix}', index.labels, True)
     assert set(classes.flat) == {0, 1} and classes.sum() == pytest.approx(np.pi * 20**2, rel=0.05)
 
 
@@ -186,7 +186,7 @@ def test_palettes_that_disagree_need_a_list_of_classes(tmp_path):
     assert 'palettes disagree' in check_dataset(tmp_path).problems[0]
     save(tmp_path / 'labelmap.txt', exports.labelmap(NAMES))
     index = check_dataset(tmp_path)
-    assert all(np.array_equal(read_classes(tmp_path / f'masks/{n}.png', index.labels), labels) for n in (0, 1))
+    assert all(np.array_equal(read_class_ids(tmp_path / f'masks/{n}.png', index.labels), labels) for n in (0, 1))
 
 
 def test_colours_without_a_list_are_classes_and_one_can_be_void(tmp_path):
@@ -216,7 +216,7 @@ def test_lists_of_classes_as_people_save_them(tmp_path, file, text):
     save(with_masks(tmp_path, [with_palette(labels)] * 3) / file, text)
     index = check_dataset(tmp_path)
     assert index.classes == ['sea', 'dry, land', 'two words']
-    assert np.array_equal(read_classes(tmp_path / 'masks/0.png', index.labels), labels)
+    assert np.array_equal(read_class_ids(tmp_path / 'masks/0.png', index.labels), labels)
 
 
 def test_numbered_objects_are_not_learned_as_classes(tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 
 from mmgvt.data import check_dataset
-from mmgvt.data.splits.duplicates import without_likely_copies
+from mmgvt.data.splits.duplicates import without_likely_duplicates
 from mmgvt.data.unlabelled import list_images
 from mmgvt.errors import InputError
 
@@ -159,7 +159,7 @@ def test_validation_that_repeats_the_training_images_is_not_believed(tmp_path):
         (tmp_path / f'val/{"ab"[number % 2]}/{number}.png').unlink()
     index = sound(tmp_path)
     assert len(index.splits['train']) == 6 and 'copies of val images' in index.notes[0]
-    assert len(without_likely_copies(*list_images(tmp_path).values())) <= 6
+    assert len(without_likely_duplicates(*list_images(tmp_path).values())) <= 6
 
 
 def test_copies_of_one_photo_pass_with_a_note(tmp_path):

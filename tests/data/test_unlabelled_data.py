@@ -11,8 +11,8 @@ from PIL import Image
 from toolbox import class_folders
 
 from mmgvt.data.check import check_dataset
-from mmgvt.data.unlabelled import list_images, scored_part
-from mmgvt.pretrain.crops import LoadSquareCrop, UnlabelledImages
+from mmgvt.data.unlabelled import list_images, validation_subset
+from mmgvt.pretrain.datasets import LoadSquareCrop, UnlabelledImages
 
 pytestmark = pytest.mark.integration
 FORMAT_1_HELD_OUT = ['18.jpg', '6.jpg']  # of 0.jpg to 19.jpg, by version 0.2.0
@@ -62,7 +62,7 @@ def test_no_image_is_both_trained_on_and_scored(tmp_path_factory, folders):
 
 
 def test_at_most_a_thousand_images_are_scored():
-    assert 500 < len(scored_part(list(range(2500)))) <= 1000
+    assert 500 < len(validation_subset(list(range(2500)))) <= 1000
 
 
 def test_a_dataset_of_format_1_keeps_its_hold_out(tmp_path):

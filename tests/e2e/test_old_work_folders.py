@@ -14,7 +14,7 @@ from helpers import ROOT, assert_close
 from toolbox import metrics, mmgvt, scalars
 
 from mmgvt.weights import read_checkpoint
-from mmgvt.weights.checkpoint_meta import read_meta
+from mmgvt.weights.manifest import read_meta
 
 pytestmark = pytest.mark.integration
 WRITTEN_IN = '/tmp/format_1'

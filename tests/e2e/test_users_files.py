@@ -100,7 +100,7 @@ def test_a_foreign_file_stops_a_command_and_our_own_does_not(
     if words[0] in ('test', 'predict'):  # the others are slow, and go through the same `files.output`
         (tmp_path / target).unlink()
         assert mmgvt(*words) == mmgvt(*words) == 0
-        assert files.is_ours(tmp_path / target)
+        assert files.is_output(tmp_path / target)
 
 
 def test_label_maps_of_one_stem_are_all_kept_and_equal_predicts(tmp_path, trained, shapes):

@@ -142,7 +142,7 @@ def test_one_rank_s_timeout_does_not_cost_the_run_its_kernels(gpu, monkeypatch):
     monkeypatch.setattr(kernels, 'barrier', other_rank_gets_through)
     lines, model = [], SimpleNamespace(parameters=lambda: iter([SimpleNamespace(device=torch.device('cuda', 0))]))
     runner = SimpleNamespace(model=model, logger=SimpleNamespace(info=lines.append), world_size=1)
-    kernels.SelfTestHook().report(runner, [ATTENDS, NORMALISES], torch.float16)
+    kernels.report_self_test(runner, [ATTENDS, NORMALISES], torch.float16)
     assert lines == ['GVT takes its fused GPU kernels in torch.float16: 2 probes passed their self-test']
     assert self_test.failure([ATTENDS, NORMALISES], 0) is None
 

@@ -16,8 +16,8 @@ from toolbox import SHIPPED, metrics, mmgvt, scalars, small_config, tool, weight
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config, save_config, shipped_configs
 from mmgvt.mm.model import build_model
+from mmgvt.pretrain.crops import center_crop
 from mmgvt.pretrain.distiller import FeatureAgreement, Standardizer
-from mmgvt.pretrain.images import center_crop
 from mmgvt.pretrain.teacher import Teacher
 
 pytestmark = pytest.mark.integration
@@ -54,7 +54,7 @@ def distiller(teacher, name='test_convnext', **settings):
 
 @pytest.mark.slow
 def test_the_held_out_loss_falls_and_the_result_starts_a_detector(distill, data, tmp_path, capsys):
-    assert distill('--iters', 60, options=['train_cfg.val_interval=5000']) == 0
+    assert distill('--iters', 60, options=['train_cfg.val_interval=15']) == 0
     printed, checkpoint = capsys.readouterr().out, tmp_path / 'run/iter_60.pth'
     assert f'--pretrained {checkpoint}' in printed and 'RANDOM' not in printed
     losses, agreements = (list(scalars(tmp_path / 'run', f'held_out/{key}').values()) for key in ('mse', 'agreement'))
@@ -72,7 +72,7 @@ def test_the_held_out_loss_falls_and_the_result_starts_a_detector(distill, data,
 
 
 def test_a_mixed_precision_run_resumes_with_its_own_teacher_only(distill, tmp_path, capsys):
-    work, options = tmp_path / 'run', ['default_hooks.checkpoint.interval=5000', 'train_cfg.val_interval=20000']
+    work, options = tmp_path / 'run', ['default_hooks.checkpoint.interval=2', 'train_cfg.val_interval=8']
     options.append('default_hooks.checkpoint.max_keep_ckpts=4')
     assert distill('--iters', 8, '--amp', options=options) == 0
     for step in 4, 6, 8:

@@ -17,8 +17,8 @@ from toolbox import forget_managers
 
 from mmgvt.errors import InputError
 from mmgvt.pretrain import hook, warm_start
+from mmgvt.pretrain.crops import read_rgb
 from mmgvt.pretrain.distiller import GVTDistiller
-from mmgvt.pretrain.images import read_rgb
 from mmgvt.pretrain.inherit import fit
 
 pytestmark = pytest.mark.integration

@@ -23,7 +23,7 @@ from mmgvt.pretrain import donor as donors
 from mmgvt.pretrain.donor import Donor
 from mmgvt.pretrain.inherit import crops_needed, fit_readouts, fit_to_donor
 from mmgvt.pretrain.muon import Muon, orthogonalize, parameter_groups
-from mmgvt.pretrain.normalizer import Normaliser
+from mmgvt.pretrain.normalizer import Normalizer
 from mmgvt.pretrain.regression import ridge
 
 DONOR = dict(embed_dims=24, depths=(1, 2, 2, 1), num_heads=(1, 2, 4, 8), mlp_ratio=2)
@@ -59,7 +59,7 @@ def photos(tmp_path):
 def agreement(student, donor, readouts):
     pixels = crops(16)
     return torch.stack(
-        [x.agreement(a, b).mean() for x, a, b in zip(readouts, student(Normaliser()(pixels)), donor(pixels))]
+        [x.agreement(a, b).mean() for x, a, b in zip(readouts, student(Normalizer()(pixels)), donor(pixels))]
     )
 
 
@@ -67,8 +67,8 @@ def inherited(source, effort=0.25, **settings):
     student = GVT(**{'arch': SMALL, 'drop_path_rate': 0.0, **settings}).eval()
     donor = Donor.for_student(student.architecture, source)
     counts = crops_needed(student.architecture, SIZE, effort)
-    before = agreement(student, donor, fit_readouts(student, Normaliser(), donor, crops, counts[-1]))
-    return student, before, agreement(student, donor, fit_to_donor(student, Normaliser(), donor, crops, counts))
+    before = agreement(student, donor, fit_readouts(student, Normalizer(), donor, crops, counts[-1]))
+    return student, before, agreement(student, donor, fit_to_donor(student, Normalizer(), donor, crops, counts))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_inherited_weights_agree_better_than_a_readout_of_random_ones(files, don
     assert after.mean() > before.mean() + MARGIN, (before, after)
     assert max(weight.abs().max() for weight in student.parameters()) < 50
     with torch.autocast('cpu', torch.bfloat16), torch.no_grad():
-        assert all(x.isfinite().all() for x in student(Normaliser()(crops(2))))
+        assert all(x.isfinite().all() for x in student(Normalizer()(crops(2))))
 
 
 def test_a_wider_ungrouped_student_all_but_copies_its_donor(files):
@@ -110,7 +110,7 @@ def test_a_student_of_the_donors_shape_takes_its_weights(files):
 
 def test_every_weight_can_still_learn(files):
     student = inherited(files['swin'])[0].train()
-    sum((x * torch.randn_like(x)).sum() for x in student(Normaliser()(crops(2)))).backward()
+    sum((x * torch.randn_like(x)).sum() for x in student(Normalizer()(crops(2)))).backward()
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in student.parameters())
 
 
@@ -118,7 +118,7 @@ def test_a_donor_is_timms_swin_and_its_sliding_form_is_the_same_inside_one_windo
     reference = shaken(timm.create_model('swin_tiny_patch4_window7_224', embed_dim=12, depths=(1, 2, 1, 2))).eval()
     torch.save(reference.state_dict(), tmp_path / 'swin.pth')
     donor, pixels = Donor(str(tmp_path / 'swin.pth')), torch.randint(256, (1, 3, 224, 224), dtype=torch.uint8)
-    assert_close(donor.classify(pixels, donor(pixels)[-1]), reference(Normaliser()(pixels)), 1e-3)
+    assert_close(donor.classify(pixels, donor(pixels)[-1]), reference(Normalizer()(pixels)), 1e-3)
     sliding, tokens = Donor(str(tmp_path / 'swin.pth'), sliding=True), torch.randn(1, 14, 14, 48)
     assert sliding.network.architecture.block == 'nat'
     assert_close(sliding.network.stages[3](tokens), donor.network.stages[3](tokens), 1e-3)

@@ -14,7 +14,7 @@ from mmgvt import load_weights
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config, shipped_configs
 from mmgvt.mm.datasets import ListedDataset
-from mmgvt.pretrain import crops, hook, warm_start
+from mmgvt.pretrain import datasets, hook, warm_start
 from mmgvt.pretrain.distiller import GVTDistiller
 from mmgvt.pretrain.inherit import fit
 from mmgvt.weights import read_checkpoint
@@ -40,17 +40,9 @@ def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_p
         'detector', tmp_path, donor, custom_hooks=[dict(type='At', step=1)], model__backbone__frozen_stages=1
     )
     command, work = ('train', config, *data['detector'], '--iters', 1, '--work-dir', tmp_path / 'run'), tmp_path / 'run'
-    datasets, fits, started, crop_dataset, inherit, rate = (
-        [],
-        [],
-        {},
-        crops._CropDataset,
-        GVTDistiller.inherit,
-        warm_start.warm_start_rate,
-    )
-    monkeypatch.setattr(
-        crops, '_CropDataset', lambda dataset, *rest: datasets.append(dataset) or crop_dataset(dataset, *rest)
-    )
+    cropped, fits, started = [], [], {}
+    crop_dataset, inherit, rate = datasets._CropDataset, GVTDistiller.inherit, warm_start.warm_start_rate
+    monkeypatch.setattr(datasets, '_CropDataset', lambda data, *rest: cropped.append(data) or crop_dataset(data, *rest))
     monkeypatch.setattr(GVTDistiller, 'inherit', lambda *arguments: fits.append(inherit(*arguments)))
     monkeypatch.setattr(warm_start, 'SECONDS_BETWEEN_SAVES', 0)
     monkeypatch.setattr(warm_start, 'warm_start_rate', lambda lr, step, steps: rate(lr, step, steps) + 0 / (step - 2))
@@ -61,7 +53,7 @@ def test_it_is_made_once_from_the_training_images_and_resumes(donor, data, tmp_p
     assert mmgvt(*command) == 0
     printed = capsys.readouterr().out
     assert 'from step 2 to 4' in printed and 'RANDOM' not in printed and len(fits) == 1
-    assert {dataset.ann_file for dataset in datasets} == {str(work / 'data/train.json')}
+    assert {dataset.ann_file for dataset in cropped} == {str(work / 'data/train.json')}
     (made,) = (work / 'inherited').glob('*.pth')
     assert all(torch.equal(tensor, weights(made)[key]) for key, tensor in started.items())
     assert 'donor.pth' in weights(work / 'iter_1.pth')._metadata['backbone']['mmgvt']['donor']
@@ -201,7 +193,7 @@ def test_a_distillation_of_format_1_resumes_with_its_own_teacher_optimiser_and_s
     assert mmgvt('distill', *given, *flags, '--resume', '--cfg-options', *NO_WORKERS) == 0
     after = read_checkpoint(tmp_path / 'run/iter_4.pth')['optimizer']
     assert after['state'][0]['step'] == before['optimizer']['state'][0]['step'] + 2
-    dataset = crops.UnlabelledImages(
+    dataset = datasets.UnlabelledImages(
         **{k: v for k, v in load_config(config).val_dataloader.dataset.items() if k not in ('type', 'pipeline')}
     )
     assert [row['img_path'].rpartition('/')[2] for row in dataset] == held_out

@@ -19,9 +19,9 @@ from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
 from mmgvt.mm.tiles.transforms import RandomTile
 from mmgvt.pretrain import warm_start
-from mmgvt.pretrain.crops import dataset_crops, without_masks
+from mmgvt.pretrain.crops import folder_crops
+from mmgvt.pretrain.datasets import dataset_crops, without_masks
 from mmgvt.pretrain.distiller import GVTDistiller
-from mmgvt.pretrain.images import folder_crops
 from mmgvt.pretrain.muon import Muon
 from mmgvt.weights import read_checkpoint
 

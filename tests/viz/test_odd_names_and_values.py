@@ -14,7 +14,7 @@ from toolbox import class_folders, mmgvt, small_config
 
 from mmgvt import api
 from mmgvt.results import ClassificationResult, DetectionResult
-from mmgvt.viz.report.accumulators import Confusion, Matches
+from mmgvt.viz.report.accumulators import ConfusionMatrix, DetectionMatches
 from mmgvt.viz.report.gallery import Example, Gallery
 from mmgvt.viz.report.history import History, Step, Validation
 from mmgvt.viz.report.page import Score, render
@@ -45,7 +45,7 @@ def detected(boxes):
 
 @pytest.mark.parametrize('name', NAMES, ids=ascii)
 def test_any_name_reaches_the_page_and_the_history(tmp_path, name):
-    confusion, gallery = Confusion('Images', 'score'), Gallery()
+    confusion, gallery = ConfusionMatrix('Images', 'score'), Gallery()
     gallery.add([Example(confusion.add({(0, 0): 1}), name, classified(name), classified(name))])
     details = dict(confusion.details([name], {}), quality='score', **gallery.details())
     history = History([], [Validation(1, {name: 50.0})], details)
@@ -84,7 +84,7 @@ def test_an_image_with_no_score_is_the_worst():
 
 @pytest.mark.parametrize('number', [math.nan, math.inf])
 def test_a_box_that_is_not_finite_finds_no_object(number):
-    matches = Matches()
+    matches = DetectionMatches()
     found = np.array([[number, number, number, number, 0, 0.9], [0, 0, 10, 10, 0, 0.8]])
     assert matches.add(found, np.array([[0.0, 0, 10, 10, 0, 0]])) == pytest.approx(2 / 3)
     assert matches.details(['cat'], {})['rows'] == [['cat', 1, 50, 50, 100]]

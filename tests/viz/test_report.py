@@ -15,7 +15,7 @@ from toolbox import mmgvt, small_config
 
 from mmgvt.utils import files
 from mmgvt.viz.drawing import Mark, draw_objects
-from mmgvt.viz.report.accumulators import Matches
+from mmgvt.viz.report.accumulators import DetectionMatches
 from mmgvt.viz.report.gallery import Example, Gallery
 from mmgvt.viz.report.history import History, Validation
 from mmgvt.viz.report.page import render
@@ -64,7 +64,7 @@ def test_names_stay_text_and_a_users_report_is_kept(tmp_path, data):
 
 @given(seed=st.integers(0, 10_000))
 def test_ap50_is_pycocotools(seed):
-    random, ranks, objects, detections = np.random.default_rng(seed), [Matches(), Matches()], [], []
+    random, ranks, objects, detections = np.random.default_rng(seed), [DetectionMatches(), DetectionMatches()], [], []
     for image in range(4):
         labelled = np.column_stack([random.uniform(8, 20, (4, 4)), [0, 1, 0, 1], [0, 0, 0, image % 2]])
         found = labelled[random.integers(0, 4, 6)] + random.normal(0, (2, 2, 2, 2, 0, 0), (6, 6))

@@ -148,7 +148,7 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
                 index.problem('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
             elif image in image_infos and has_size(image, image_infos[image], size, file.path, index):
                 records[key] = record = objects.add_image(image, image_infos[image].size, moved.get(image, file.split))
-                record.own_id = key
+                record.coco_id = key
             seen.add((image, file.split))
         labels = _labels(file, names[file.path], index)
         category_ids = {index.classes[label]: key for key, label in labels.items() if label is not None}

@@ -19,14 +19,14 @@ from ..io.image_info import map_files
 from ..io.images import COLOUR, read_label_map
 from ..io.names import folded
 from ..io.pairing import CLASSES, INSTANCES
-from ..records import AnnotatedImage, RunLengths
+from ..records import RLE, AnnotatedImage
 from ..splits.declared import listed_splits
 from ..validate import mask_values
 from ..validate.class_lists import ClassList, find_class_list, listed_class_names
 from ..validate.images import has_size
 from ..validate.label_files import read_labelled_images, sample_of
 from ..validate.mask_classes import label_name
-from ..validate.mask_values import IGNORED, VOC_VOID, MaskValues, are_instance_ids, read_mask_values
+from ..validate.mask_values import IGNORE_INDEX, VOC_VOID, MaskValues, are_instance_ids, read_mask_values
 from ..validate.objects import ObjectCollector
 from ..validate.semantic import pair_with_masks
 from . import cityscapes, voc_masks
@@ -39,7 +39,7 @@ _NO_CLASS = ('background', '_background_', '__background__', 'void', 'ignored')
 
 class _Object(NamedTuple):
     value: int
-    mask: RunLengths
+    mask: RLE
     area: int
     label: int | None  # the commonest value of the semantic mask under it
 
@@ -90,7 +90,7 @@ def _class_name(found: _Object, parsed: _ParsedMask, listed: ClassList | None) -
             raise Defect('Objects have no class', remedy='Put a semantic mask of each image in a folder beside them.')
         return names[0] if names else 'object'
     colour = (parsed.class_palette or {}).get(found.label, found.label)
-    if found.label == IGNORED or colour == VOC_VOID:
+    if found.label == IGNORE_INDEX or colour == VOC_VOID:
         return None
     if listed is None:
         return None if found.label in _BACKGROUND else f'label {label_name(found.label)}'

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ...errors import InputError
-from ...utils.files import our_files
+from ...utils.files import outputs_in
 from .image_info import ImageInfoCache
 from .names import IMAGE_WORDS, MASK_WORDS, folded, is_image, is_split_folder, split_of, words
 from .pairing import Masks, find_masks
@@ -45,7 +45,7 @@ def list_files(root: Path) -> list[Path]:
             return
         if len(above) > DEEPEST:
             raise InputError(f'{root / folder} lies more than {DEEPEST} folders deep')
-        skipped = {'__MACOSX', 'work_dirs', *our_files(real)}
+        skipped = {'__MACOSX', 'work_dirs', *outputs_in(real)}
         try:
             entries = sorted(os.scandir(real), key=lambda entry: entry.name)
         except OSError as error:

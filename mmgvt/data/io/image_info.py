@@ -64,7 +64,7 @@ def _split_hash(path: Path) -> bytes:
         return hashlib.blake2b(b'%d' % size + file.read(_HASHED_BYTES), digest_size=8).digest()
 
 
-def describe(path: Path) -> ImageInfo:
+def read_image_info(path: Path) -> ImageInfo:
     """Reads an image's properties. It decodes the whole file, since a damaged file may have a good header."""
     array = read_array(path)
     if array is not None:
@@ -119,5 +119,5 @@ class ImageInfoCache:
         """Returns each image's properties, or the reason why it cannot be read."""
         images = list(dict.fromkeys(images))
         new = [image for image in images if image not in self._known]
-        self._known.update(zip(new, map_files(describe, [self._root / image for image in new], 'images')))
+        self._known.update(zip(new, map_files(read_image_info, [self._root / image for image in new], 'images')))
         return {image: self._known[image] for image in images}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..findings import Defect
-from ..records import Box, RunLengths, Size
+from ..records import RLE, Box, Size
 
 BROKEN = 'RLE masks are broken'
 # A character of compressed counts: its offset, its digit's bits, a last digit's sign, and the mark that more follow.
@@ -55,22 +55,22 @@ def box_of_runs(runs: np.ndarray, height: int) -> Box:
     return [left, top, right - left, bottom - top]
 
 
-def from_spans(starts: np.ndarray, ends: np.ndarray, size: Size) -> RunLengths:
+def from_spans(starts: np.ndarray, ends: np.ndarray, size: Size) -> RLE:
     """Encodes a mask that is 1 from each start up to its end, counted down the columns."""
     apart = starts[1:] > ends[:-1]
     edges = np.stack([starts[np.append(True, apart)], ends[np.append(apart, True)]], 1) if len(starts) else starts
     counts = np.diff(np.concatenate([[0], np.ravel(edges), [size[0] * size[1]]]).astype(np.int64)).tolist()
-    return RunLengths(size=[size[1], size[0]], counts=counts if counts[-1] else counts[:-1])
+    return RLE(size=[size[1], size[0]], counts=counts if counts[-1] else counts[:-1])
 
 
-def encode(patch: np.ndarray, left: int, top: int, size: Size) -> RunLengths:
+def encode(patch: np.ndarray, left: int, top: int, size: Size) -> RLE:
     """Encodes the mask of an image of `size` that is empty but for a boolean `patch` at (`left`, `top`)."""
     columns, rows = np.nonzero(np.diff(patch.T, axis=1, prepend=False, append=False))
     edges = (columns + left) * size[1] + rows + top
     return from_spans(edges[::2], edges[1::2], size)
 
 
-def decode(mask: RunLengths) -> np.ndarray:
+def decode(mask: RLE) -> np.ndarray:
     """Decodes a mask to (H, W) booleans."""
     height, width = mask['size']
     runs = runs_of(mask['counts'], height * width)

@@ -30,7 +30,7 @@ def original_name(image: Path) -> str | None:
     return found[1] if found else None
 
 
-def without_likely_copies(images: list[Path], others: Sequence[Path]) -> list[Path]:
+def without_likely_duplicates(images: list[Path], others: Sequence[Path]) -> list[Path]:
     """Returns the images that differ from all `others` by name and by file size. It opens no file."""
     names, sizes = set(map(original_name, others)) - {None}, {x.stat().st_size for x in others if x.exists()}
     images = [image for image in images if original_name(image) not in names] or images

@@ -11,7 +11,7 @@ from ..io.images import COLOUR
 from ..io.names import TEST, TRAIN, VAL, match_classes
 
 ALL = 'all'
-CHOICES = (TRAIN, VAL, TEST, ALL)
+SPLIT_CHOICES = (TRAIN, VAL, TEST, ALL)
 _NAMES_SHOWN = 8
 _HIGHEST_VALUE = (1 << 16) - 2
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from ..findings import Defect
 from ..io import rle
-from ..records import Box, Mask, RunLengths, Size
+from ..records import RLE, Box, Mask, Size
 
 _OVERSHOOT_PIXELS, _OVERSHOOT_SHARE = 2, 0.05  # how far a box may leave its image: so much, plus this share of it
 _SLACK = 2  # pixels
@@ -60,7 +60,7 @@ def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
             raise Defect(rle.BROKEN, f'its size is {mask.get("size")}, and the image is [{height}, {width}]')
         runs = rle.runs_of(mask.get('counts'), width * height)
         counts = mask['counts'] if isinstance(mask['counts'], str) else runs.tolist()
-        return RunLengths(size=[height, width], counts=counts), clip_box(rle.box_of_runs(runs, height), size)
+        return RLE(size=[height, width], counts=counts), clip_box(rle.box_of_runs(runs, height), size)
     listed = mask if isinstance(mask, list) and isinstance(mask[0], (list, array)) else [mask]
     polygons = [points for points in map(parse_numbers, listed) if len(points) >= 6]  # a stray line is no loss
     if not polygons or any(len(polygon) % 2 for polygon in polygons):

@@ -11,9 +11,9 @@ from ..index import DatasetIndex
 from ..io.images import COLOUR
 from ..io.names import folded
 from .class_lists import ClassList
-from .mask_values import IGNORED, VOC_VOID
+from .mask_values import IGNORE_INDEX, VOC_VOID
 
-MAX_CLASSES = IGNORED  # mmseg holds labels in a byte
+MAX_CLASSES = IGNORE_INDEX  # mmseg holds labels in a byte
 _LEVELS_SHOWN = 8
 
 Counts = Mapping[Path, Mapping[int, int]]  # for each mask, its pixels by value
@@ -34,7 +34,7 @@ def label_name(label: int) -> str:
 
 def _looks_like_a_class(others: list[int]) -> bool:
     """Returns whether 255 continues the other values as a grey level, as in 0/255 or 0/128/255 masks."""
-    return len(others) < 2 or abs(2 * others[-1] - others[-2] - IGNORED) <= 2
+    return len(others) < 2 or abs(2 * others[-1] - others[-2] - IGNORE_INDEX) <= 2
 
 
 def _names_by_value(listed: ClassList, present: list[int], void: str | None, by_colour: bool) -> dict[int, str]:
@@ -43,21 +43,21 @@ def _names_by_value(listed: ClassList, present: list[int], void: str | None, by_
     if len(listed.names) == len(present) and void == 'none':
         return dict(zip(present, listed.names))
     # Line n names label n. A list that leaves out an ignored 0 starts at label 1.
-    highest = max((value for value in present if value != IGNORED), default=0)
+    highest = max((value for value in present if value != IGNORE_INDEX), default=0)
     return dict(enumerate(listed.names, int(void == '0' and highest == len(listed.names))))
 
 
 def _would_erase_a_class(present: list[int], convention: MaskConvention) -> bool:
     listed = convention.listed
-    is_listed = listed and (IGNORED in (listed.values or ()) or present[0] != 0)
-    if convention.void is not None or convention.ignores_unlisted or is_listed or present[-1] != IGNORED:
+    is_listed = listed and (IGNORE_INDEX in (listed.values or ()) or present[0] != 0)
+    if convention.void is not None or convention.ignores_unlisted or is_listed or present[-1] != IGNORE_INDEX:
         return False
     return _looks_like_a_class(present[:-1])
 
 
 def _void_values(names: dict[int, str], convention: MaskConvention, by_colour: bool, index: DatasetIndex) -> set[int]:
     """Returns the values to ignore: that of --ignore-label, and 255 or its VOC colour unless a class has it."""
-    listed, void, usual = convention.listed, convention.void, VOC_VOID if by_colour else IGNORED
+    listed, void, usual = convention.listed, convention.void, VOC_VOID if by_colour else IGNORE_INDEX
     if void == 'none':
         return set()
     if void is None:
@@ -84,7 +84,7 @@ def assign_classes(index: DatasetIndex, counts: Counts, convention: MaskConventi
         kind = '/'.join(map(str, present)) if len(present) <= _LEVELS_SHOWN else 'grey-level'
         index.problem(
             f'These are {kind} masks, and 255 would be erased as "ignore"',
-            next(path for path, mask_counts in counts.items() if IGNORED in mask_counts),
+            next(path for path, mask_counts in counts.items() if IGNORE_INDEX in mask_counts),
             remedy='Pass --ignore-label none to make it a class, or --ignore-label 255 to ignore it.',
         )
         return

@@ -14,7 +14,7 @@ from ..io.images import COLOUR, open_image, pack_colours, read_label_map
 from ..records import Size
 from .class_lists import ClassList
 
-IGNORED = 255  # the usual void label
+IGNORE_INDEX = 255  # the usual void label
 VOC_VOID = int(pack_colours((224, 224, 192)))  # its colour in VOC's palette
 _MAX_VALUES = 4096
 _MIN_BLENDS = 3  # values that lie only on edges, in smoothed masks
@@ -68,7 +68,7 @@ def labels_are_colours(masks: Mapping[Path, MaskValues], listed: ClassList | Non
         return True
     if listed and listed.colours:
         known = {*listed.colours, VOC_VOID}
-        is_indexed = all(x < len(listed.names) or x == IGNORED for mask in masks.values() for x in mask.counts)
+        is_indexed = all(x < len(listed.names) or x == IGNORE_INDEX for mask in masks.values() for x in mask.counts)
         has_palettes = any(mask.palette for mask in masks.values())
         if all(mask.by_colour().keys() <= known for mask in masks.values()) and (has_palettes or not is_indexed):
             return True
@@ -100,19 +100,19 @@ def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, 
         counts, total = masks[path].counts, sum(masks[path].counts.values())
         solid = _solid_values(read_label_map(root / path))
         blends = {value for value in counts if value not in solid}
-        greys = {value for value in counts if _GREY_MARGIN <= value <= IGNORED - _GREY_MARGIN}
+        greys = {value for value in counts if _GREY_MARGIN <= value <= IGNORE_INDEX - _GREY_MARGIN}
         is_thin = sum(counts[value] for value in blends) <= _MAX_EDGE * total
         is_blended = len(blends) >= max(_MIN_BLENDS, len(solid) + 1) and len(solid) > 1 and is_thin
         if is_blended and not masks[path].palette or masks[path].is_lossy:
-            is_grey = all(max(mask.counts) <= IGNORED for mask in masks.values())
-            ends = min(counts) < _GREY_MARGIN and max(counts) > IGNORED - _GREY_MARGIN
+            is_grey = all(max(mask.counts) <= IGNORE_INDEX for mask in masks.values())
+            ends = min(counts) < _GREY_MARGIN and max(counts) > IGNORE_INDEX - _GREY_MARGIN
             return path, is_grey and ends and not greys & solid and bool(greys or masks[path].is_lossy)
     return next(((path, False) for path, mask in masks.items() if mask.is_lossy), None)
 
 
 def are_instance_ids(masks: Iterable[MaskValues]) -> bool:
     """Returns whether the values are instance ids: each mask counts from 1 without a gap, to numbers that vary."""
-    ids = [mask.counts.keys() - {0, IGNORED} for mask in masks]
+    ids = [mask.counts.keys() - {0, IGNORE_INDEX} for mask in masks]
     if len(ids) < _MIN_NUMBERED or any(max(each, default=0) != len(each) for each in ids):
         return False
     counts = set(map(len, ids))

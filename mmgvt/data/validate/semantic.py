@@ -20,7 +20,7 @@ from .class_lists import ClassList
 from .images import has_size
 from .label_files import ADD_IMAGES, read_labelled_images
 from .mask_classes import MaskConvention, assign_classes, label_name
-from .mask_values import IGNORED, VOC_VOID, MaskValues, are_instance_ids, labels_are_colours, read_mask_values
+from .mask_values import IGNORE_INDEX, VOC_VOID, MaskValues, are_instance_ids, labels_are_colours, read_mask_values
 
 BLACK_AND_WHITE, MID_GREY = [0, 255], 128
 _SHARES_SHOWN = 40
@@ -99,7 +99,7 @@ def read_semantic(
 def _are_all_listed(counts: Mapping[int, int], listed: ClassList | None, mask: MaskValues) -> bool:
     """Returns whether the list of classes has all of a mask's values, which are then thin classes and not blends."""
     known = set(listed.colours or ()) | set(listed.values or range(len(listed.names) + 1)) if listed else set()
-    return not mask.is_lossy and counts.keys() <= known | {IGNORED, VOC_VOID}
+    return not mask.is_lossy and counts.keys() <= known | {IGNORE_INDEX, VOC_VOID}
 
 
 def _note_shares(index: DatasetIndex, pixels: Mapping[int, int]) -> None:
@@ -111,11 +111,11 @@ def _note_shares(index: DatasetIndex, pixels: Mapping[int, int]) -> None:
         index.note_unseen_classes('are in no training mask')
 
 
-def read_classes(path: Path, labels: Sequence[int], is_smoothed: bool = False) -> np.ndarray:
-    """Reads a mask as (H, W) uint8 class ids: the index in `labels` of each pixel's value, or `IGNORED`."""
+def read_class_ids(path: Path, labels: Sequence[int], is_smoothed: bool = False) -> np.ndarray:
+    """Reads a mask as (H, W) uint8 class ids: the index in `labels` of each pixel's value, or `IGNORE_INDEX`."""
     values = read_label_map(path, by_colour=max(labels, default=0) >= COLOUR)
     if is_smoothed:
         return (values >= MID_GREY).astype(np.uint8)
-    table = np.full(COLOUR if max(labels, default=0) >= COLOUR else 1 << 16, IGNORED, np.uint8)
+    table = np.full(COLOUR if max(labels, default=0) >= COLOUR else 1 << 16, IGNORE_INDEX, np.uint8)
     table[[label % COLOUR for label in labels]] = range(len(labels))
     return table[values % len(table)]

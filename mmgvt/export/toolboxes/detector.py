@@ -13,7 +13,7 @@ from onnx import ModelProto, numpy_helper
 from onnxruntime import InferenceSession
 
 from ...errors import InputError
-from ...mm.config_nodes import loads_labels, normalisation_of, pipeline_of, preprocessor_of, type_name
+from ...mm.config_nodes import loads_labels, normalization_of, pipeline_of, preprocessor_of, type_name
 from ...mm.inference.pipeline import Inference
 from ..blocks import blocks_as_placeholders
 from ..graph import Graph, Value
@@ -68,7 +68,7 @@ def _resized_size(graph: Graph, width: Value, height: Value, resize: Mapping[str
 
 def _write_preprocessing(graph: Graph, cfg: Config, divisor: int) -> None:
     """Adds the nodes that turn `image` into the inputs of `TwoStage`, as the test pipeline and preprocessor would."""
-    image, (mean, std, order) = Value(graph, 'image'), normalisation_of(cfg)
+    image, (mean, std, order) = Value(graph, 'image'), normalization_of(cfg)
     original = image.size(1), image.size(0)
     width, height = _resized_size(graph, *original, _resize_step(cfg))
     x = (image.take([2, 1, 0], 2) if order == 'BGR' else image).to(np.float32).permute(2, 0, 1).unsqueeze(0)

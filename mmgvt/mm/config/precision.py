@@ -14,7 +14,8 @@ from mmengine.device import get_device
 
 from ...errors import InputError
 from ..config_nodes import backbones_in, dicts_in, type_name
-from ..engine.run_folder import RunFolder
+from ..run_folder import RunFolder
+from .overrides import Overrides
 
 PLAIN_WRAPPER, GPU_WRAPPER, CPU_WRAPPER = 'OptimWrapper', 'AmpOptimWrapper', 'CPUAmpOptimWrapper'
 GPU_WRAPPER_KEYS = ('dtype', 'loss_scale')
@@ -63,48 +64,57 @@ def set_precision(
     return cfg
 
 
+def amp_flag(amp: bool | None, amp_dtype: str | None, cfg_options: Overrides) -> bool | None:
+    """Returns `amp` as it was given, or False if --cfg-options asks for float32.
+
+    Once merged, such an option could not be told from a base config's setting, which the default replaces.
+    """
+    options = cfg_options or {}
+    asks_for_float32 = options.get('amp') is False or options.get('optim_wrapper.type') == PLAIN_WRAPPER
+    return False if amp is None and not amp_dtype and asks_for_float32 else amp
+
+
 def is_float32_throughout(cfg: Config) -> bool:
     """Whether the config forbids half precision, even where inheriting or a teacher would take it unasked."""
     return cfg.get('amp') is not None and not cfg.amp
 
 
 def wrapper_type(cfg: Config) -> str:
-    """The name of the optimiser's wrapper."""
     return type_name(cfg.get('optim_wrapper')) or PLAIN_WRAPPER
 
 
 def training_dtype(cfg: Config) -> torch.dtype:
-    """The type that the training steps of a config from `set_precision` ask for."""
+    """Returns the type that the training steps of a config from `set_precision` ask for."""
     if wrapper_type(cfg) == CPU_WRAPPER:
         return torch.bfloat16
     return _dtype(cfg.optim_wrapper.get('dtype')) if wrapper_type(cfg) == GPU_WRAPPER else torch.float32
 
 
 def evaluation_dtype(cfg: Config) -> torch.dtype:
-    """The type that a loop with `fp16=True` computes in. On a GPU, it is by default the type of training."""
+    """Returns the type that a loop with `fp16=True` computes in. On a GPU, it is by default the type of training."""
     return torch.bfloat16 if get_device() == 'cpu' else _gpu_dtype(cfg)
 
 
 def loop_dtype(cfg: Config, loop: str) -> torch.dtype:
-    """The type that the loop 'val_cfg' or 'test_cfg' of a config from `set_precision` asks for."""
+    """Returns the type that the loop 'val_cfg' or 'test_cfg' of a config from `set_precision` asks for."""
     return evaluation_dtype(cfg) if (cfg.get(loop) or {}).get('fp16') else torch.float32
 
 
 def inheriting_dtype(cfg: Config) -> torch.dtype | None:
-    """The type that the distillation before a run's first step asks for, or None if the run will have none.
+    """Returns the type that the distillation before a run's first step asks for, or None if the run will have none.
 
     A GPU that has no bfloat16 distils in float32, and a very short run skips the distillation.
     """
     starts = [backbone.get('init_cfg') for backbone in backbones_in(cfg.get('model'))]
     distils = any(type_name(start) == 'Inherit' and dict(start or {}).get('steps') != 0 for start in starts)
-    loads = cfg.get('load_from') or (cfg.get('resume') and RunFolder.of(cfg).checkpoints())
+    loads = cfg.get('load_from') or (cfg.get('resume') and RunFolder(cfg).checkpoints())
     if not distils or loads or type_name(cfg.model) == 'GVTDistiller':
         return None
     return torch.bfloat16 if get_device() == 'cuda' and not is_float32_throughout(cfg) else torch.float32
 
 
 def prediction_dtype(cfg: Config, amp: bool | None, device: torch.device) -> torch.dtype:
-    """The type that a `Predictor` on `device` asks for. With `amp=None`, the config's `amp` key decides."""
+    """Returns the type that a `Predictor` on `device` asks for. With `amp=None`, the config's `amp` key decides."""
     if amp is None:
         amp = device.type == 'cuda' and _takes_the_default(cfg) and _tests_in_half(cfg)
     if not amp:
@@ -125,19 +135,19 @@ def _has_a_known_wrapper(cfg: Config) -> bool:
 
 
 def _takes_the_default(cfg: Config) -> bool:
-    """A wrapper of the user's own, or one for each of several optimisers, sees to its own precision."""
+    """Whether the `amp` key applies. A custom wrapper, or one for each of several optimisers, sets its own type."""
     has_several = cfg.get('optim_wrapper') and 'optimizer' not in cfg.optim_wrapper
     return bool(cfg.get('amp')) and _has_a_known_wrapper(cfg) and not has_several
 
 
 def _plain_loops(cfg: Config, *keys: str) -> list[dict]:
-    """The settings of those loops that are mmengine's own. Others may not take `fp16`."""
+    """Returns the settings of those loops that are mmengine's own. Others may not take `fp16`."""
     loops = ((cfg.get(key), _LOOPS[key]) for key in keys or _LOOPS)
     return [loop for loop, name in loops if loop is not None and type_name(loop) in ('', name)]
 
 
 def _tests_in_half(cfg: Config) -> bool:
-    """Unless the config says otherwise, a model is tested as it was validated."""
+    """Whether testing takes half precision. Unless the config says otherwise, it follows validation."""
     return (cfg.get('test_cfg') or {}).get('fp16', (cfg.get('val_cfg') or {}).get('fp16', True))
 
 
@@ -195,7 +205,8 @@ def _turn_off(cfg: Config, testing: bool) -> None:
     if 'Amp' in wrapper_type(cfg):
         raise InputError(f'--no-amp cannot replace the optim_wrapper {wrapper_type(cfg)}')
     for key in _LOOPS:
-        (cfg.get(key) or {}).pop('fp16', None)
+        if (cfg.get(key) or {}).get('fp16'):
+            del cfg[key]['fp16']
 
 
 def _continue_from(cfg: Config, earlier: Config) -> None:
@@ -209,12 +220,12 @@ def _continue_from(cfg: Config, earlier: Config) -> None:
     if wrapper_type(earlier) == CPU_WRAPPER:
         _wrap_without_a_scaler(cfg.optim_wrapper, CPU_WRAPPER)
         return
-    own = {key: cfg.optim_wrapper[key] for key in GPU_WRAPPER_KEYS if key in cfg.optim_wrapper}
+    given = {key: cfg.optim_wrapper[key] for key in GPU_WRAPPER_KEYS if key in cfg.optim_wrapper}
     before = {key: earlier.optim_wrapper[key] for key in GPU_WRAPPER_KEYS if key in earlier.optim_wrapper}
-    cfg.optim_wrapper.update({**before, **own}, type=GPU_WRAPPER)
+    cfg.optim_wrapper.update({**before, **given}, type=GPU_WRAPPER)
     if earlier.get('amp_dtype') and not cfg.get('amp_dtype'):  # --amp-dtype overruled the config's own
         cfg.amp_dtype = cfg.optim_wrapper.dtype = earlier.amp_dtype
-    elif cfg.get('amp_dtype') and 'dtype' not in own:
+    elif cfg.get('amp_dtype') and 'dtype' not in given:
         cfg.optim_wrapper.dtype = cfg.amp_dtype
     if 'fp16' in (earlier.get('val_cfg') or {}):
         for loop in _plain_loops(cfg, 'val_cfg'):

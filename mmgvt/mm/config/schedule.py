@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from mmengine.config import Config
 
 from ...errors import InputError
@@ -16,12 +18,13 @@ _START_FACTOR = 1 / 3  # LinearLR's default
 _LOOPS = {True: 'EpochBasedTrainLoop', False: 'IterBasedTrainLoop'}
 
 
-def rescale(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters: int | None = None) -> None:
-    """Warm-up, decay, validation and checkpoints keep their share of the run.
+def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters: int | None = None) -> Config:
+    """Returns a copy of `cfg` of another length, in which warm-up, decay, validation and saving keep their shares.
 
-    But a warm-up is not cut below a twentieth of it, and one that counts iterations in a run of epochs is cut to a
-    tenth, even with neither length given.
+    A warm-up is not cut below a twentieth of the run. One that counts iterations in a run of epochs is cut to a tenth,
+    even with neither length given.
     """
+    cfg = copy.deepcopy(cfg)
     old_by_epoch = 'max_epochs' in cfg.train_cfg
     old = cfg.train_cfg.max_epochs if old_by_epoch else cfg.train_cfg.max_iters
     by_epoch = old_by_epoch and iters is None
@@ -49,9 +52,21 @@ def rescale(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
         end = max(warm_up['end'], min(round(warm_steps), total // _SHORTEST_WARM_UP))
         is_fixed = old_by_epoch and not is_in_epochs
         _end_warm_up(schedulers, warm_up, min(end, total // _LONGEST_WARM_UP) if is_fixed else end)
-    cfg.param_scheduler = [each for each in schedulers if _takes_a_step(each, new, total, steps_per_epoch)] or None
     _set_loop(cfg, by_epoch, new, new / old)
     _set_hooks(cfg, old_by_epoch, by_epoch, new / old, share, total)
+    return cfg
+
+
+def without_empty_schedulers(cfg: Config, steps_per_epoch: int) -> Config:
+    """Returns a copy of `cfg` without the schedulers that a very short run leaves no step, which mmengine refuses."""
+    cfg, given = copy.deepcopy(cfg), cfg.get('param_scheduler') or []
+    length = cfg.train_cfg.get('max_epochs') or cfg.train_cfg.max_iters
+    total = length * steps_per_epoch if 'max_epochs' in cfg.train_cfg else length
+    schedulers = [given] if isinstance(given, dict) else list(given)
+    kept = [each for each in schedulers if _takes_a_step(each, length, total, steps_per_epoch)]
+    if len(kept) < len(schedulers):
+        cfg.param_scheduler = kept or None
+    return cfg
 
 
 def _is_a_warm_up(scheduler: dict) -> bool:
@@ -76,7 +91,7 @@ def _stretch(scheduler: dict, factor: float) -> None:
 
 
 def _end_warm_up(schedulers: list[dict], warm_up: dict, end: int) -> None:
-    """What began at its end still does, and keeps its own end and milestones."""
+    """Moves the end of the warm-up. A scheduler that began there still does, and keeps its end and milestones."""
     moved = end - warm_up['end']
     for each in schedulers:
         if each is not warm_up and not each.get('by_epoch', True) and each.get('begin', -1) == warm_up['end']:
@@ -99,7 +114,7 @@ def _scaled(steps: int, factor: float) -> int:
 
 def _set_loop(cfg: Config, by_epoch: bool, length: int, factor: float) -> None:
     loop, was_by_epoch = dict(cfg.train_cfg), 'max_epochs' in cfg.train_cfg
-    if by_epoch != was_by_epoch or 'type' not in loop:
+    if by_epoch != was_by_epoch or not {'type', 'by_epoch'} & set(loop):
         loop = {key: value for key, value in loop.items() if key not in ('by_epoch', 'max_epochs')}
         loop['type'] = _LOOPS[by_epoch]
     loop['max_epochs' if by_epoch else 'max_iters'] = length
@@ -120,6 +135,6 @@ def _set_hooks(cfg: Config, old_by_epoch: bool, by_epoch: bool, factor: float, s
         saving['by_epoch'] = by_epoch and not counts_iterations
         for key in {'interval', 'save_begin'} & saving.keys():
             saving[key] = _scaled(saving[key], share if counts_iterations else factor)
-    if hooks.get('logger'):
+    if hooks.setdefault('logger', dict(type='LoggerHook')):
         often = min(hooks['logger'].get('interval', _LOG_ITERS), max(1, total // _FEWEST_LOG_LINES))
         hooks['logger'].update(interval=often, log_metric_by_epoch=by_epoch)

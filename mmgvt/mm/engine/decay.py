@@ -14,10 +14,7 @@ from ...errors import InputError
 from ...network import GVT
 from ...network.architecture import STAGES
 from ...utils import arguments
-from ..config_nodes import type_name
 from ..model import unwrap
-
-_TOOLBOXES_CONSTRUCTORS = ('LearningRateDecayOptimizerConstructor', 'LayerDecayOptimizerConstructor')
 
 
 def exempt_from_decay(optimizer: Optimizer, model: nn.Module, may_add_groups: bool) -> None:
@@ -26,28 +23,19 @@ def exempt_from_decay(optimizer: Optimizer, model: nn.Module, may_add_groups: bo
     exempt = {id(network.get_parameter(name)) for network in networks for name in network.no_weight_decay()}
     changed = 0
     for group in [group for group in optimizer.param_groups if group.get('weight_decay')]:
-        own = [parameter for parameter in group['params'] if id(parameter) in exempt]
-        if len(own) == len(group['params']):
+        exempted = [parameter for parameter in group['params'] if id(parameter) in exempt]
+        if len(exempted) == len(group['params']):
             group['weight_decay'] = 0.0
-        elif own and may_add_groups:
+        elif exempted and may_add_groups:
             group['params'] = [parameter for parameter in group['params'] if id(parameter) not in exempt]
-            optimizer.add_param_group({**group, 'params': own, 'weight_decay': 0.0})
+            optimizer.add_param_group({**group, 'params': exempted, 'weight_decay': 0.0})
         else:
             continue
-        changed += len(own)
+        changed += len(exempted)
     if changed:
         print_log(
             f"{changed} of the backbone's norms, bias tables and scales are exempted from weight decay", 'current'
         )
-
-
-def with_our_layer_decay(optim_wrapper: dict, model: nn.Module) -> dict:
-    """mmdet's and mmseg's constructors know only their own backbones. Ours takes their settings."""
-    is_theirs = type_name(dict(type=optim_wrapper.get('constructor'))) in _TOOLBOXES_CONSTRUCTORS
-    if not is_theirs or not isinstance(getattr(unwrap(model), 'backbone', None), GVT):
-        return optim_wrapper
-    paramwise = {'flat_decay_mult': 0.0, **optim_wrapper['paramwise_cfg']}  # theirs decay no vector
-    return {**optim_wrapper, 'constructor': 'GVTLayerDecayConstructor', 'paramwise_cfg': paramwise}
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
@@ -59,7 +47,6 @@ class GVTLayerDecayConstructor(DefaultOptimWrapperConstructor):
     """
 
     def __call__(self, model: nn.Module) -> OptimWrapper:
-        """The wrapper, with a group for each parameter."""
         network, settings = getattr(unwrap(model), 'backbone', None), self.paramwise_cfg
         if not isinstance(network, GVT):
             raise InputError('GVTLayerDecayConstructor needs a model whose backbone is a GVTBackbone')

@@ -10,10 +10,13 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
+from .. import compat
+from .state import state_of
+
 
 @DATA_SAMPLERS.register_module()
 class EndlessBatches:
-    """The batches of an unbroken run, from batch `start` on."""
+    """A batch sampler that gives the batches of an unbroken run, from batch `start` on."""
 
     def __init__(self, sampler: Sampler, batch_size: int, start: int, inner: dict | None, drop_last: bool) -> None:
         self.sampler, self.batch_size, self.start = sampler, batch_size, start
@@ -40,22 +43,25 @@ class EndlessBatches:
 
 @LOOPS.register_module()
 class ResumingIterLoop(IterBasedTrainLoop):
-    """mmengine's loop, on `EndlessBatches` that begin at batch `start`."""
+    """mmengine's IterBasedTrainLoop, on batches that begin at the step which the run resumes from."""
 
-    def __init__(self, runner: Runner, dataloader: dict, start: int = 0, **options: object) -> None:
-        dataloader = dict(dataloader)
-        inner, drop_last = dataloader.pop('batch_sampler', None), dataloader.pop('drop_last', False)
-        dataloader['batch_sampler'] = dict(type='EndlessBatches', start=start, inner=inner, drop_last=drop_last)
+    def __init__(self, runner: Runner, dataloader: DataLoader | dict, **options: object) -> None:
+        if isinstance(dataloader, dict):
+            dataloader, saved = dict(dataloader), state_of(runner).resume_point
+            inner, drop_last = dataloader.pop('batch_sampler', None), dataloader.pop('drop_last', False)
+            start = saved.checkpoint['meta']['iter'] if saved else 0
+            dataloader['batch_sampler'] = dict(type='EndlessBatches', start=start, inner=inner, drop_last=drop_last)
         super().__init__(runner, dataloader, **options)
 
     def _validates_now(self) -> bool:
-        self._decide_current_val_interval()
-        due = self.iter % self.val_interval == 0 or self.iter == self.max_iters
+        due = self.iter % compat.current_val_interval(self) == 0 or self.iter == self.max_iters
         return due and self.iter >= self.val_begin and self.runner.val_loop is not None
 
     def run(self) -> nn.Module:
         """Trains from the present step to the last. mmengine's own would first read every earlier batch."""
         runner, batches = self.runner, self.dataloader.batch_sampler
+        if not isinstance(batches, EndlessBatches):  # the runner was given a built loader
+            return super().run()
         if batches.start != self.iter:  # it was resumed after it was built
             batches.start = self.iter
             self.dataloader_iterator = iter(self.dataloader)
@@ -73,12 +79,10 @@ class ResumingIterLoop(IterBasedTrainLoop):
 
 @LOOPS.register_module()
 class ResumingEpochLoop(EpochBasedTrainLoop):
-    """mmengine's loop, which can also continue an epoch that a signal stopped."""
-
-    _epoch: int
+    """mmengine's EpochBasedTrainLoop, which can also continue an epoch that a signal stopped."""
 
     def run_epoch(self) -> None:
-        """The batches that this epoch still lacks."""
+        """Trains on the batches that this epoch still lacks."""
         loader, done = self.dataloader, self.iter - self.epoch * len(self.dataloader)
         if not 0 < done <= len(loader) or isinstance(loader.dataset, IterableDataset):
             return super().run_epoch()
@@ -91,4 +95,4 @@ class ResumingEpochLoop(EpochBasedTrainLoop):
         for index, batch in enumerate(rest, done):
             self.run_iter(index, batch)
         self.runner.call_hook('after_train_epoch')
-        self._epoch += 1
+        compat.set_progress(self, self.epoch + 1, self.iter)

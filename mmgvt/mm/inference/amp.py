@@ -1,4 +1,4 @@
-"""Mixed precision on the device at hand: what `precision.py` asks for, unless float32 would be faster."""
+"""Mixed precision on the device at hand: what config/precision.py asks for, unless float32 would be faster."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from torch import nn
 from ...ops.cpu import library
 from ..config.precision import CPU_WRAPPER, GPU_WRAPPER, GPU_WRAPPER_KEYS, PLAIN_WRAPPER, evaluation_dtype
 from ..config_nodes import type_name
-from .fast_heads import takes_the_cpu_kernels
+from .fast_heads import uses_cpu_kernels
 
-FEWEST_PARAMETERS = 10_000_000  # in a smaller model, converting the maps costs more than the products save
+MIN_PARAMETERS = 10_000_000  # in a smaller model, converting the maps costs more than the products save
 _BLOCKS_TRAINED_IN_KERNELS = ('nat', 'swin')
 
 
@@ -29,7 +29,6 @@ class CPUAmpOptimWrapper(OptimWrapper):
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        """The forward pass runs in here."""
         with super().optim_context(model), torch.autocast('cpu', torch.bfloat16):
             yield
 
@@ -43,12 +42,12 @@ def has_fast_bfloat16() -> bool:
 
 
 def cpu_amp_unsupported_reason(model: nn.Module, training: bool) -> str | None:
-    """Why bfloat16 would not speed this model up on this CPU, or None if it would. docs/training.md has the times."""
+    """Returns why bfloat16 would not speed this model up on this CPU, or None. docs/training.md has the times."""
     if not has_fast_bfloat16():
         return 'this processor has no fast bfloat16'
-    if not takes_the_cpu_kernels(model):
+    if not uses_cpu_kernels(model):
         return "on a CPU, bfloat16 pays only with GVT's own kernels"
-    if sum(parameter.numel() for parameter in model.parameters()) < FEWEST_PARAMETERS:
+    if sum(parameter.numel() for parameter in model.parameters()) < MIN_PARAMETERS:
         return 'on a CPU, a model this small is no faster in bfloat16'
     block = model.get_submodule('backbone').architecture.block  # type: ignore[union-attr]
     if training and block not in _BLOCKS_TRAINED_IN_KERNELS:
@@ -56,54 +55,40 @@ def cpu_amp_unsupported_reason(model: nn.Module, training: bool) -> str | None:
     return None
 
 
-def dtype_that_pays(model: nn.Module, dtype: torch.dtype, training: bool) -> torch.dtype:
-    """`dtype`, or float32 if the model is on a CPU and is no faster in `dtype`. The log then says why."""
+def fastest_dtype(model: nn.Module, dtype: torch.dtype, training: bool) -> torch.dtype:
+    """Returns `dtype`, or float32 if the model is on a CPU and is no faster in `dtype`. The log then says why."""
     if dtype == torch.float32 or next(model.parameters()).device.type != 'cpu':
         return dtype
-    if refusal := cpu_amp_unsupported_reason(model, training):
-        print_log(
-            f'{"Training" if training else "Prediction"} ignores --amp and stays in float32: {refusal}', 'current'
-        )
-    return torch.float32 if refusal else dtype
+    if reason := cpu_amp_unsupported_reason(model, training):
+        print_log(f'{"Training" if training else "Prediction"} ignores --amp and stays in float32: {reason}', 'current')
+    return torch.float32 if reason else dtype
 
 
 def autocast_to(model: nn.Module, dtype: torch.dtype) -> ContextManager[object]:
-    """Autocast on the model's device. For float32 it changes nothing."""
+    """Returns an autocast context for the model's device. For float32 it changes nothing."""
     return nullcontext() if dtype == torch.float32 else torch.autocast(next(model.parameters()).device.type, dtype)
 
 
 def wrapper_for_this_device(settings: dict, model: nn.Module) -> dict:
-    """The optimiser wrapper's settings to build. The config keeps its own, so that a run can return to a GPU."""
+    """Returns the wrapper's settings for this device. The config keeps its own, so that a run can return to a GPU."""
     kind = type_name(settings) or PLAIN_WRAPPER
     if get_device() != 'cpu' or kind not in (PLAIN_WRAPPER, GPU_WRAPPER, CPU_WRAPPER):
         return settings
     if kind == GPU_WRAPPER:
         print_log(f'Training stays in float32, since {GPU_WRAPPER} needs a GPU', 'current')
     plain = {key: value for key, value in settings.items() if key not in GPU_WRAPPER_KEYS}
-    if kind == PLAIN_WRAPPER or (kind == CPU_WRAPPER and dtype_that_pays(model, torch.bfloat16, True) != torch.float32):
+    if kind == PLAIN_WRAPPER or (kind == CPU_WRAPPER and fastest_dtype(model, torch.bfloat16, True) != torch.float32):
         return plain
     return {**plain, 'type': PLAIN_WRAPPER}
 
 
 def dtype_of_wrapper(wrapper: object) -> torch.dtype:
-    """The type that a built optimiser wrapper trains in."""
+    """Returns the type that a built optimiser wrapper trains in."""
     if isinstance(wrapper, AmpOptimWrapper):
         return wrapper.cast_dtype or torch.float16
     return torch.bfloat16 if isinstance(wrapper, CPUAmpOptimWrapper) else torch.float32
 
 
 def dtype_of_loop(loop: BaseLoop, cfg: Config) -> torch.dtype:
-    """The type that a built validation or test loop computes in."""
+    """Returns the type that a built validation or test loop computes in."""
     return evaluation_dtype(cfg) if getattr(loop, 'fp16', False) else torch.float32
-
-
-def in_evaluation_dtype(loop: BaseLoop, cfg: Config, model: nn.Module) -> BaseLoop:
-    """Makes a loop with `fp16=True` compute in the config's type, or in float32 if that is faster."""
-    if not getattr(loop, 'fp16', False):
-        return loop
-    dtype = dtype_that_pays(model, evaluation_dtype(cfg), training=False)
-    loop.fp16 = dtype != torch.float32
-    if loop.fp16 and get_device() == 'cuda':
-        # mmengine's loops take autocast's present type, which an autocast that is switched off still sets.
-        loop.run = torch.autocast('cuda', dtype, enabled=False)(loop.run)
-    return loop

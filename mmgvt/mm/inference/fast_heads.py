@@ -63,7 +63,11 @@ def _is_foldable_norm(norm: Any) -> bool:
 def _kernels_support(x: Tensor, *weights: Tensor) -> bool:
     mode = Mode.of('auto', x)
     are_plain = all(type(weight) in backends.PLAIN_TENSORS and weight.dtype == torch.float32 for weight in weights)
-    return x.dim() == 4 and are_plain and not (backends.refusal('cpu', mode) or mode.inference_refusal())
+    return (
+        x.dim() == 4
+        and are_plain
+        and not (backends.unsupported_reason('cpu', mode) or mode.inference_unsupported_reason())
+    )
 
 
 def _suits_winograd(conv: nn.Conv2d, x: Tensor) -> bool:
@@ -137,19 +141,19 @@ def _takes_any_layout(module: nn.Module) -> bool:
     return (is_listed or is_plain) and _is_unmodified(module, type(module))
 
 
-def takes_the_cpu_kernels(model: nn.Module) -> bool:
+def uses_cpu_kernels(model: nn.Module) -> bool:
     """Returns whether the model's backbone is a GVT that runs on the CPU kernels."""
     backbone = getattr(model, 'backbone', None)
     if not isinstance(backbone, GVT):
         return False
-    return backends.cpu_layer_refusal(Mode.of(backbone.backend, next(backbone.parameters()))) is None
+    return backends.cpu_layer_unsupported_reason(Mode.of(backbone.backend, next(backbone.parameters()))) is None
 
 
 @contextmanager
 def fast_heads(model: nn.Module) -> Iterator[None]:
     """Speeds up the model's neck and heads within a block, if its backbone is a GVT that runs on the CPU kernels."""
     with ExitStack() as patches:
-        if takes_the_cpu_kernels(model) and not global_hook():
+        if uses_cpu_kernels(model) and not global_hook():
             skipped = {model, *model.get_submodule('backbone').modules()}
             head_modules = [module for module in model.modules() if module not in skipped]
             is_known = type(model).__module__.startswith(_TOOLBOXES) and all(map(_takes_any_layout, head_modules))

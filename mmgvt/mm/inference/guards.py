@@ -5,8 +5,6 @@ from __future__ import annotations
 from typing import TypeVar
 
 import torch
-from mmengine.hooks import Hook
-from mmengine.runner import Runner
 from mmengine.utils import apply_to
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -58,7 +56,7 @@ class _SingleValueGuard:
             norm.training = True
 
 
-def _allow_batch_of_one(module: nn.Module) -> None:
+def allow_batch_of_one(module: nn.Module) -> None:
     """Guards each batch norm outside the backbone. UperNet normalises a 1x1 map, where one image has no statistics."""
     if isinstance(module, _BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
         guard = _SingleValueGuard()
@@ -66,17 +64,4 @@ def _allow_batch_of_one(module: nn.Module) -> None:
         module.register_forward_hook(guard.after)
     elif not isinstance(module, GVT):  # its own norms see to this, and a hook would keep them from being fused
         for child in module.children():
-            _allow_batch_of_one(child)
-
-
-class GuardModulesHook(Hook):
-    """Adds this file's hooks to the runner's model, before its first training, validation or test."""
-
-    priority = 'HIGHEST'
-    added = False
-
-    def before_run(self, runner: Runner) -> None:
-        if not self.added:
-            keep_boxes_in_float32(runner.model)
-            _allow_batch_of_one(runner.model)
-            self.added = True
+            allow_batch_of_one(child)

@@ -11,24 +11,16 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
-from mmengine.registry import DATASETS, init_default_scope
 from mmengine.structures import BaseDataElement
 
 from ...errors import InputError
 from ...utils.chatter import without_chatter
-from ..config_nodes import dicts_in, loads_labels, pipeline_of, type_name
+from ..config_nodes import loads_labels, pipeline_of, type_name
 from ..datasets import LoadNormalizedImage
 from ..model import build_model
-from ..tasks import toolbox_task_of
+from ..tasks import metainfo_from_config, toolbox_task_of
 from .fast_heads import fast_heads
 from .overflow import float32_after_overflow
-
-
-def meta_of_the_config(cfg: Config) -> dict:
-    """Returns the test dataset's `metainfo`, such as its classes, without reading any data."""
-    init_default_scope(cfg.default_scope)
-    dataset = next(node for node in dicts_in(cfg.test_dataloader.dataset) if 'pipeline' in node)
-    return {**getattr(DATASETS.get(dataset['type']), 'METAINFO', {}), **(dataset.get('metainfo') or {})}
 
 
 class Inference:
@@ -40,7 +32,7 @@ class Inference:
     @without_chatter()  # building the model imports its toolbox
     def __init__(self, cfg: Config, checkpoint: str | Path) -> None:
         self.task, self.model = toolbox_task_of(cfg), build_model(cfg, checkpoint)
-        self.meta = self.model.dataset_meta if self.model.dataset_meta.get('classes') else meta_of_the_config(cfg)
+        self.meta = self.model.dataset_meta if self.model.dataset_meta.get('classes') else metainfo_from_config(cfg)
         if not self.meta.get('classes'):
             raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
         load, *steps = pipeline_of(cfg.test_dataloader)
@@ -65,5 +57,5 @@ class Inference:
         """
         batches = groupby(map(self._preprocess, images), lambda packed: packed['inputs'].shape)
         model = self.model
-        with self._lock, self.task.in_little_memory(model), fast_heads(model), float32_after_overflow(model):
+        with self._lock, self.task.low_memory(model), fast_heads(model), float32_after_overflow(model):
             return [sample for _, batch in batches for sample in model.test_step(pseudo_collate(list(batch)))]

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-
 import torch
-from mmengine.config import Config
 from mmengine.model import BaseModel, BaseTTAModel
 from mmengine.registry import MODELS
 from mmengine.structures import BaseDataElement, InstanceData
-
-from ...errors import InputError
-from ..config_nodes import dicts_in, loads_labels, pipeline_of, type_name
-from ..tasks import toolbox_task_of
 
 _FLIPPED_AXES = {'horizontal': (2,), 'vertical': (1,), 'diagonal': (1, 2)}
 
@@ -82,35 +75,3 @@ class MaskTTAModel(BaseTTAModel):
             votes = ([row[voter] * masks[voter] for voter in row.nonzero()[:, 0].tolist()] for row in shares)
             merged.masks = torch.stack([torch.stack(vote).sum(0) >= 0.5 for vote in votes])
         return merged
-
-
-def enable_tta(cfg: Config) -> None:
-    """Wraps the model and swaps the test pipeline. A config without `tta_pipeline` is tested with a flip."""
-    task = toolbox_task_of(cfg)
-    if type_name(cfg.model) == 'TiledDetector':
-        raise InputError('--tta does not work with a detector that predicts in tiles')
-    pipeline = cfg.get('tta_pipeline') or _flip_pipeline(pipeline_of(cfg.test_dataloader), task.tta_meta_keys)
-    wrapper = cfg.get('tta_model')
-    if not wrapper or type_name(wrapper) == 'DetTTAModel':  # which refuses masks
-        wrapper = dict(type=task.tta_model)
-    if cfg.get('data_preprocessor'):  # the runner would give it to the wrapper
-        cfg.model.setdefault('data_preprocessor', cfg.pop('data_preprocessor'))
-    cfg.model = dict(wrapper, module=cfg.model)
-    for node in dicts_in(cfg.test_dataloader.dataset):
-        if 'pipeline' in node:
-            node['pipeline'] = pipeline
-    cfg.test_dataloader.pop('collate_fn', None)
-    # They would not find their keys in the wrapper. A checkpoint's `state_dict` holds the averaged weights already.
-    cfg.custom_hooks = [hook for hook in cfg.get('custom_hooks') or () if not type_name(hook).endswith('EMAHook')]
-
-
-def _flip_pipeline(plain: list, meta_keys: tuple[str, ...] | None) -> list:
-    *steps, pack = copy.deepcopy(list(plain))
-    if any(type_name(step) == 'Pad' for step in steps):
-        raise InputError('The test pipeline pads, so a flip cannot be undone: give the config a tta_pipeline')
-    if meta_keys:
-        pack['meta_keys'] = meta_keys
-    truth = [step for step in steps if loads_labels(step)]
-    flips = [dict(type='RandomFlip', prob=prob) for prob in (0.0, 1.0)]
-    views = dict(type='TestTimeAug', transforms=[flips, *([step] for step in (*truth, pack))])
-    return [*(step for step in steps if step not in truth), views]

@@ -1,30 +1,39 @@
-"""One object for each task, which holds everything that differs between them."""
+"""One object for each task, with its scores and its kind of prediction. config/fitting has how each takes data."""
 
 from __future__ import annotations
 
 from mmengine.config import Config
+from mmengine.registry import DATASETS, init_default_scope
 
 from ...errors import InputError
-from .base import NEEDS_A_TOOLBOX, Task
+from ..config_nodes import TOOLBOXES, inner_dataset, type_name
+from .base import Distillation, Task, ToolboxTask
 from .classification import Classification
 from .detection import Detection
-from .distillation import Distillation
 from .segmentation import Segmentation
-from .toolbox import ToolboxTask
 
-__all__ = ['TASKS', 'Detection', 'Task', 'ToolboxTask', 'task_of', 'toolbox_task_of']
+__all__ = ['Detection', 'Segmentation', 'Task', 'ToolboxTask', 'metainfo_from_config', 'task_of', 'toolbox_task_of']
 
-TASKS: tuple[Task, ...] = (Distillation(), Detection(), Segmentation(), Classification())
+_BY_SCOPE: dict[str, Task] = {task.scope: task for task in (Detection(), Segmentation(), Classification())}
 
 
 def task_of(cfg: Config) -> Task:
-    """The config's task. One that we do not know, such as another toolbox's, can still be trained and tested."""
-    return next((task for task in TASKS if task.matches(cfg)), Task())
+    """Returns the config's task, which its model or its `default_scope` tells."""
+    if type_name(cfg.get('model')) == 'GVTDistiller':
+        return Distillation()
+    return _BY_SCOPE.get(cfg.get('default_scope'), Task())
 
 
 def toolbox_task_of(cfg: Config) -> ToolboxTask:
-    """The task of an mmdet, mmseg or mmpretrain config."""
+    """Returns the task of an mmdet, mmseg or mmpretrain config, and refuses any other config."""
     task = task_of(cfg)
     if not isinstance(task, ToolboxTask):
-        raise InputError(NEEDS_A_TOOLBOX)
+        raise InputError(f'This needs a config whose default_scope is one of {", ".join(TOOLBOXES)}')
     return task
+
+
+def metainfo_from_config(cfg: Config) -> dict:
+    """Returns what the test dataset would say of its classes, without reading any data."""
+    init_default_scope(cfg.default_scope)
+    dataset = inner_dataset(cfg.test_dataloader.dataset)
+    return {**getattr(DATASETS.get(dataset['type']), 'METAINFO', {}), **(dataset.get('metainfo') or {})}

@@ -1,55 +1,77 @@
-"""What training asks of a task."""
+"""What each task says about its scores and its predictions."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from pathlib import Path
-from typing import ContextManager, Mapping
+from typing import Any, ContextManager, Mapping
 
-from mmengine.config import Config
-from mmengine.dataset import BaseDataset
+import numpy as np
 from mmengine.model import BaseModel
+from mmengine.structures import BaseDataElement
 
-from ...data import DatasetIndex
-from ...errors import InputError
+from ...data.formats.base import DISTILLATION
+from ...results import Result
+from ...viz.report.accumulators import Accumulator
 from ...viz.report.page import Score
-from ..config_nodes import TOOLBOXES
 
-NEEDS_A_TOOLBOX = f'This needs a config whose default_scope is one of {", ".join(TOOLBOXES)}'
-LOADERS = {'train_dataloader': 'train', 'val_dataloader': 'val', 'test_dataloader': 'val'}  # with the split of each
+DatasetMeta = Mapping[str, Any]  # a dataset's `metainfo`: 'classes', and perhaps 'palette' and 'labels'
 
 
 class Task:
-    """As it stands, a task of which we know nothing: it checks nothing, and cannot be fitted to data."""
+    """A task that we do not know, such as another toolbox's. It can still be trained and tested."""
 
-    name = ''  # as in a data layout's `task`
+    name = ''  # as in a dataset index's `task`
     expects_pretrained = True
     scores: tuple[Score, ...] = ()  # the first that is measured chooses the best checkpoint
 
-    def matches(self, cfg: Config) -> bool:
-        """Whether the config is of this task."""
-        return False
-
-    def choose_recipe(self, cfg: Config, earlier: Config | None) -> None:
-        """Settles whatever depends on how the run starts. `earlier` is the saved config of a run that resumes."""
-
-    def index(self, dataset_index: DatasetIndex) -> dict[str, dict]:
-        """By split, the content of each JSON file that the fitted config will read."""
-        return {}
-
-    def fit_to_sizes(self, cfg: Config, dataset_index: DatasetIndex, tiles: bool) -> None:
-        """Follows `fit_to_data`, for what depends on how large and how many the things in the images are."""
-
-    def fit_to_data(self, cfg: Config, dataset_index: DatasetIndex, index: Mapping[str, Path]) -> None:
-        """Rewrites `cfg` for a checked data folder. `index` says where each split's JSON file was put."""
-        raise InputError(NEEDS_A_TOOLBOX)
-
-    def in_little_memory(self, model: BaseModel) -> ContextManager[None]:
-        """While this lasts, the model's predictions of large images take less memory."""
+    def low_memory(self, model: BaseModel) -> ContextManager[None]:
+        """Returns a context in which the model's predictions of large images take less memory."""
         return nullcontext()
 
-    def check_dataset_config(self, dataset: dict) -> None:
-        """Refuses a dataset's settings, if building it would go wrong obscurely or in silence."""
 
-    def check_dataset(self, model: dict, dataset: BaseDataset, for_training: bool) -> None:
-        """Refuses a dataset that does not fit the model's settings."""
+class Distillation(Task):
+    """A student learns a teacher's feature maps. It needs no toolbox and no labels."""
+
+    name = DISTILLATION
+    expects_pretrained = False
+    scores = (Score('held_out/agreement', 'agreement', 100), Score('held_out/top1', 'top-1'))
+
+
+class ToolboxTask(Task, ABC):
+    """A task with classes, served by one of OpenMMLab's toolboxes.
+
+    In its methods, `sample` is the toolbox's prediction for an image, and `record` is what the dataset knows of it.
+    """
+
+    scope: str
+    cost_size: tuple[int, int]  # the (height, width) at which its papers count MACs
+    tta_model: str
+    tta_meta_keys: tuple[str, ...] | None = None  # what packing must keep of a flipped view, if not its default
+    results_dump: str | None  # the metric that saves `test --out`; None if that is a folder of label maps
+
+    @property
+    def has_label_maps(self) -> bool:
+        """Whether a prediction is a label for each pixel."""
+        return self.results_dump is None
+
+    @abstractmethod
+    def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
+        """Converts a toolbox's prediction to a result. Detections under `threshold` are left out."""
+
+    @abstractmethod
+    def ground_truth(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
+        """Returns the image's labels, as the result of a perfect model."""
+
+    @abstractmethod
+    def new_accumulator(self) -> Accumulator:
+        """Returns an empty accumulator for the report's details."""
+
+    @abstractmethod
+    def update(self, accumulator: Any, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
+        """Adds a validated image to the accumulator. Returns how well it went, or None if that cannot be said."""
+
+    def blank_samples(self, size: tuple[int, int]) -> list[BaseDataElement] | None:
+        """Returns the data samples that the model needs beside an image of this size, with mode='tensor'."""
+        return None

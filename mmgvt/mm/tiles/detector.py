@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...data.io import rle
 from ...data.records import Size
-from .plan import starts
+from .plan import window_starts
 
 _MAX_BATCH_PIXELS = 1 << 18
 _EDGE = 2  # pixels from a tile's border, within which a box counts as cut off
@@ -44,7 +44,7 @@ class _TiledPredictionMixin:
         tiles, size = self.tiles, (image.shape[2], image.shape[1])
         width, height = (min(side, tiles['window']) for side in size)
         resized = tuple(max(1, round(side * tiles['size'] / tiles['window'])) for side in (height, width))
-        lefts, tops = (starts(side, tiles['window'], tiles['overlap']) for side in size)
+        lefts, tops = (window_starts(side, tiles['window'], tiles['overlap']) for side in size)
         corners = list(product(lefts, tops))
         batch_size = max(1, _MAX_BATCH_PIXELS // (resized[0] * resized[1]))
         for first in range(0, len(corners), batch_size):
@@ -95,7 +95,7 @@ def _encode_mask(patch: np.ndarray, corner: Size, size: Size) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=None)
-def _tiled(detector: type) -> type:
+def _tiled_class(detector: type) -> type:
     return type(f'Tiled{detector.__name__}', (_TiledPredictionMixin, detector), {})
 
 
@@ -104,6 +104,6 @@ def tiled_detector(detector: str, tiles: dict[str, int], **settings: Any) -> Bas
     """Builds a model of the type `detector` that predicts tile by tile. Its weights and keys are unchanged."""
     from mmdet.registry import MODELS as DETECTORS
 
-    model = _tiled(DETECTORS.get(detector))(**settings)
+    model = _tiled_class(DETECTORS.get(detector))(**settings)
     model.tiles = dict(tiles)
     return model

@@ -26,7 +26,7 @@ class TilePlan(NamedTuple):
     object_side: float  # the median object's, in the image
     shrunk_side: float  # and after the config's own resizing
     per_image: int  # windows that hold an object, on average
-    most_objects: int  # in one window, about
+    max_objects: int  # in one window, about
 
 
 def _resize_factor(size: Size, scale: Sequence[int]) -> float:
@@ -52,7 +52,7 @@ def plan_tiles(records: Sequence[AnnotatedImage], scale: Sequence[int]) -> TileP
     return TilePlan(window, overlap, size, side, shrunk, math.ceil(len(counts) / len(records)), 2 * int(counts.max()))
 
 
-def starts(length: int, window: int, overlap: int) -> list[int]:
+def window_starts(length: int, window: int, overlap: int) -> list[int]:
     """Returns where the windows along one axis begin. They are evenly spaced, and overlap by `overlap` or more."""
     count = max(1, math.ceil((length - overlap) / (window - overlap)))
     return np.linspace(0, max(0, length - window), count).round().astype(int).tolist()

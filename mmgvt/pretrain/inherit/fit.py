@@ -14,9 +14,9 @@ from ...network.architecture import STAGES, Architecture
 from ...network.stage import Stage
 from ...ops.triton import self_test
 from ...utils.progress import track
+from ..crops import CropSource
 from ..donor import Donor
-from ..images import CropSource
-from ..normalizer import Normaliser
+from ..normalizer import Normalizer
 from ..regression import Readout, covariance, token_rms
 from .basis import MIN_GROUP_WIDTH, Basis
 from .donor_layers import Selector, donor_attention, donor_ffn, subsample
@@ -43,7 +43,7 @@ def crops_needed(student: Architecture, size: int, effort: float = 1.0) -> list[
 
 @torch.no_grad()
 def fit_to_donor(
-    student: GVT, normalize: Normaliser, donor: Donor, crops: CropSource, counts: Sequence[int]
+    student: GVT, normalize: Normalizer, donor: Donor, crops: CropSource, counts: Sequence[int]
 ) -> list[Readout]:
     """Sets the weights of a new `student`, whose images `normalize` prepares. `counts` is from `crops_needed`.
 
@@ -87,7 +87,7 @@ def fit_to_donor(
 
 
 @torch.no_grad()
-def fit_readouts(student: GVT, normalize: Normaliser, donor: Donor, crops: CropSource, count: int) -> list[Readout]:
+def fit_readouts(student: GVT, normalize: Normalizer, donor: Donor, crops: CropSource, count: int) -> list[Readout]:
     """Fits a readout to each output of a student, and leaves the student as it is."""
     kept: list[list[tuple[Tensor, Tensor]]] = [[] for _ in student.out_indices]
     for start in range(0, count, _READOUT_BATCH_SIZE):

@@ -33,7 +33,7 @@ def _percent(part: float, whole: float) -> float | None:
     return 100 * float(part) / float(whole) if whole else None
 
 
-class Confusion(Accumulator):
+class ConfusionMatrix(Accumulator):
     """A confusion matrix, in pixels or in images. Of many classes, the page shows those with the most mistakes."""
 
     def __init__(self, unit: str, quality: str) -> None:
@@ -48,7 +48,7 @@ class Confusion(Accumulator):
         ious = [count / (true[label] + predicted[label] - count) for label, count in shared.items()]
         return float(np.mean(ious)) if ious else None
 
-    def merge(self, other: Confusion) -> None:
+    def merge(self, other: ConfusionMatrix) -> None:
         self.counts.update(other.counts)
 
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _precision_by_recall(hits: np.ndarray, objects: int) -> np.ndarray:
     return np.append(best_later, 0)[np.searchsorted(right / objects, _RECALLS)]
 
 
-class Matches(Accumulator):
+class DetectionMatches(Accumulator):
     """Detections, matched to objects by their boxes as COCO does at an IoU of 0.5."""
 
     quality = 'F1'
@@ -112,7 +112,7 @@ class Matches(Accumulator):
         total = is_confident.sum() + (~is_crowd).sum()
         return float(2 * hits[is_confident].sum() / total) if total else None
 
-    def merge(self, other: Matches) -> None:
+    def merge(self, other: DetectionMatches) -> None:
         self.detections += other.detections
         self.objects.update(other.objects)
 

@@ -39,7 +39,7 @@ class History:
     @staticmethod
     def read(path: Path, iteration: int) -> History:
         """Reads what was recorded up to `iteration`. A resumed run will take the later steps again."""
-        if not iteration or not files.is_ours(path):
+        if not iteration or not files.is_output(path):
             return History()
         saved = json.loads(path.read_bytes())
         steps = [Step(step, _or_nan(loss), _or_nan(rate)) for step, loss, rate in saved['steps'] if step <= iteration]

@@ -24,14 +24,14 @@ class Score(NamedTuple):
     to_percent: float = 1.0
 
 
-def headline(scores: Sequence[Score], metrics: Mapping[str, float]) -> dict[str, float]:
+def headline_scores(scores: Sequence[Score], metrics: Mapping[str, float]) -> dict[str, float]:
     """Returns those of `scores` that were measured, by title. If none was, returns the metrics as they are."""
     return {title: factor * metrics[key] for key, title, factor in scores if key in metrics} or dict(metrics)
 
 
 def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[Score], history: History) -> str:
     """Returns the page's HTML. `facts` describe the run, and `status` says how far it has come."""
-    validations = [(iteration, headline(scores, metrics)) for iteration, metrics in history.validations]
+    validations = [(iteration, headline_scores(scores, metrics)) for iteration, metrics in history.validations]
     last = validations[-1][1] if validations else {}
     by_score = [(name, [(step, each[name]) for step, each in validations if name in each]) for name in last]
     curves = [

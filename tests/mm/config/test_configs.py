@@ -13,7 +13,7 @@ from toolbox import SHIPPED, mmgvt, small_config
 
 from mmgvt.cli.options import setting
 from mmgvt.mm.config import load_config, save_config, shipped_configs
-from mmgvt.mm.config.schedule import rescale
+from mmgvt.mm.config.schedule import stretch, without_empty_schedulers
 from mmgvt.mm.config_nodes import pipeline_of
 from mmgvt.mm.model import build_model
 
@@ -106,7 +106,8 @@ def test_the_recipes_schedules(kind, steps, total, points):
 @given(st.sampled_from(list(SHIPPED)), st.integers(10, 40), st.integers(6, 20), st.booleans())
 def test_a_rescaled_schedule_still_rises_to_its_peak_and_decays(kind, steps, epochs, in_epochs):
     cfg = load_config(SHIPPED[kind])
-    rescale(cfg, steps, **(dict(epochs=epochs) if in_epochs else dict(iters=epochs * steps)))
+    length = dict(epochs=epochs) if in_epochs else dict(iters=epochs * steps)
+    cfg = without_empty_schedulers(stretch(cfg, steps, **length), steps)
     rates = learning_rates(cfg, steps)
     assert len(rates) == epochs * steps
     assert max(rates[: len(rates) // 5]) == pytest.approx(1, rel=0.02)

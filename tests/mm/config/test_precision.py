@@ -6,10 +6,16 @@ import torch
 from mmengine.config import Config
 from toolbox import SHIPPED
 
-from mmgvt.api.launching import amp_flag
 from mmgvt.errors import InputError
 from mmgvt.mm.config import config_text, load_config, settings_in, shipped_configs
-from mmgvt.mm.config.precision import inheriting_dtype, loop_dtype, prediction_dtype, set_precision, training_dtype
+from mmgvt.mm.config.precision import (
+    amp_flag,
+    inheriting_dtype,
+    loop_dtype,
+    prediction_dtype,
+    set_precision,
+    training_dtype,
+)
 
 HALF, BFLOAT, FULL = torch.float16, torch.bfloat16, torch.float32
 GPU, CPU = torch.device('cuda'), torch.device('cpu')

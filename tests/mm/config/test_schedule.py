@@ -1,5 +1,7 @@
 """Our rewrites of a schedule, a batch and an optimiser keep what the user's settings mean."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,9 +15,14 @@ from toolbox import mmgvt, scalars, small_config
 
 from mmgvt import GVTBackbone
 from mmgvt.mm.config import load_config, schedule
-from mmgvt.mm.engine.runner import GVTRunner
+from mmgvt.mm.config.defaults import with_defaults
+from mmgvt.mm.engine import optimizer
 
 pytestmark = pytest.mark.integration
+
+
+def stretched(cfg, steps_per_epoch, **length):
+    return schedule.without_empty_schedulers(schedule.stretch(cfg, steps_per_epoch, **length), steps_per_epoch)
 
 
 def rates(cfg, steps_per_epoch):
@@ -42,7 +49,7 @@ def coco():
 @given(epochs=st.integers(1, 14), steps=st.integers(40, 70))
 def test_any_number_of_epochs_decays_where_the_recipe_does(coco, epochs, steps):
     cfg = Config(coco)
-    schedule.rescale(cfg, steps, epochs=epochs)
+    cfg = stretched(cfg, steps, epochs=epochs)
     found = rates(cfg, steps)
     assert found[0] < 0.01 and found[len(found) // 10] == pytest.approx(1)
     for rate, share in (0.1, 3 / 12), (0.01, 1 / 12):
@@ -51,7 +58,7 @@ def test_any_number_of_epochs_decays_where_the_recipe_does(coco, epochs, steps):
 
 def test_a_short_run_keeps_a_usable_warm_up():
     cfg = load_config('upernet_gvt-nat-t_8xb2-160k_ade20k-512x512')
-    schedule.rescale(cfg, 100, iters=3000)
+    cfg = stretched(cfg, 100, iters=3000)
     found = rates(cfg, 100)
     assert found.argmax() + 1 == 150 and found.max() == pytest.approx(1) and found[-1] < 0.001
 
@@ -59,13 +66,18 @@ def test_a_short_run_keeps_a_usable_warm_up():
 def test_validation_settings_are_stretched():
     options = {'train_cfg.val_begin': 80000, 'train_cfg.dynamic_intervals': [(120000, 4000)]}
     cfg = load_config('upernet_gvt-nat-t_8xb2-160k_ade20k-512x512', options)
-    schedule.rescale(cfg, 100, iters=1600)
+    cfg = stretched(cfg, 100, iters=1600)
     assert (cfg.train_cfg.val_begin, cfg.train_cfg.dynamic_intervals) == (800, [(1200, 40)])
 
 
 @pytest.mark.parametrize(
     ('options', 'factor'),
-    [([], 1 / 8), (['optim_wrapper.accumulative_counts=8'], 1), (['auto_scale_lr.enable=False'], 1)],
+    [
+        ([], 1 / 8),
+        (['optim_wrapper.accumulative_counts=8'], 1),
+        (['auto_scale_lr.enable=False'], 1),
+        (['auto_scale_lr.enable=True', 'optim_wrapper.accumulative_counts=4'], 1 / 2),
+    ],
 )
 def test_the_rate_follows_the_batch_of_a_whole_step(tmp_path, data, options, factor):
     flat = dict(param_scheduler=None, default_hooks__checkpoint=None)
@@ -85,9 +97,10 @@ def with_a_head(**settings):
 
 
 def built_by_the_runner(model, settings):
-    runner = GVTRunner.__new__(GVTRunner)
-    runner.model, runner._resume_point = model, None
-    return runner.build_optim_wrapper(dict(optimizer=dict(type='AdamW', lr=1.0, weight_decay=0.05), **settings))
+    wrapper = dict(optimizer=dict(type='AdamW', lr=1.0, weight_decay=0.05), **settings)
+    cfg = with_defaults(Config(dict(model=dict(backbone=dict(type='GVTBackbone')), optim_wrapper=wrapper)))
+    build = partial(build_optim_wrapper, model)
+    return optimizer.build_optim_wrapper(build, cfg.optim_wrapper, model, cfg.substitutions, saved_groups=0)
 
 
 def is_exempt(name):

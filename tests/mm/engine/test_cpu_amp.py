@@ -65,7 +65,7 @@ def test_every_command_follows_the_rule(tmp_path, trained, data, shapes, donor, 
     seen, forward = set(), GVT.forward
     monkeypatch.setattr(GVT, 'forward', lambda *given: seen.add(autocast_dtype('cpu')) or forward(*given))
     monkeypatch.setattr(amp, 'has_fast_bfloat16', lambda: is_fast)
-    monkeypatch.setattr(amp, 'FEWEST_PARAMETERS', 0)
+    monkeypatch.setattr(amp, 'MIN_PARAMETERS', 0)
     capsys.readouterr()
     assert mmgvt(command, *arguments[command], '--amp') == 0
     assert (torch.bfloat16 in seen) == is_fast

@@ -11,8 +11,8 @@ from toolbox import mmgvt
 from mmgvt.errors import InputError
 from mmgvt.utils import files
 from mmgvt.weights import read_checkpoint
-from mmgvt.weights.checkpoint_meta import read_meta
-from mmgvt.weights.work_dir import checkpoint_in, config_in, numbered_checkpoints
+from mmgvt.weights.manifest import Manifest, read_meta
+from mmgvt.weights.work_dir import checkpoint_in, config_in
 
 
 def contents(folder):
@@ -46,7 +46,7 @@ def forget_kind(path):
 def test_the_recorded_step_decides_which_checkpoint_is_latest(tmp_path, steps):
     save_steps(tmp_path, steps)
     assert checkpoint_in(tmp_path).name == next(iter(steps))
-    assert [path.name for path in numbered_checkpoints(tmp_path)] == [name for name in steps if 'best' not in name]
+    assert [path.name for path in Manifest.read(tmp_path).resumable] == [name for name in steps if 'best' not in name]
 
 
 def test_a_stale_stop_loses_to_a_checkpoint_with_a_custom_name(tmp_path):
@@ -59,7 +59,13 @@ def test_a_damaged_checkpoint_keeps_the_place_of_its_name(tmp_path):
     save_steps(tmp_path, {'stopped.pth': 1, 'iter_2.pth': 2, 'iter_6.pth': 6})
     for name in 'iter_4.pth', 'iter_8.pth':
         (tmp_path / name).write_bytes((tmp_path / 'iter_2.pth').read_bytes()[:300])
-    assert [path.stem for path in numbered_checkpoints(tmp_path)] == ['iter_8', 'iter_6', 'iter_4', 'iter_2', 'stopped']
+    assert [path.stem for path in Manifest.read(tmp_path).resumable] == [
+        'iter_8',
+        'iter_6',
+        'iter_4',
+        'iter_2',
+        'stopped',
+    ]
 
 
 def test_reading_the_step_runs_no_code(tmp_path):
@@ -89,7 +95,7 @@ def test_an_output_replaces_only_its_own_kind(tmp_path):
     files.write_text(path, 'second', 'scores')
     with pytest.raises(InputError, match='holds scores, and would be replaced with timings'):
         files.write_text(path, 'third', 'timings')
-    assert path.read_text() == 'second' and files.own_place(path).name == 'out-2.json'
+    assert path.read_text() == 'second' and files.rewritable_path(path).name == 'out-2.json'
     forget_kind(path)
     files.write_text(path, 'fourth', 'scores')
     assert path.read_text() == 'fourth'

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import small
 
-from mmgvt.mm.engine.optimizer import merge_groups_in_each_step, with_own_implementation
+from mmgvt.mm.engine.optimizer import merge_groups_in_each_step, with_this_implementation
 
 
 @pytest.mark.parametrize('kind', [torch.optim.AdamW, torch.optim.SGD])
@@ -35,6 +35,6 @@ def test_a_state_resumes_in_the_other_implementation(saved_fused):
     weight.grad = torch.ones(3)
     first, second = (torch.optim.AdamW([weight], fused=fused) for fused in (saved_fused, not saved_fused))
     first.step()
-    second.load_state_dict(with_own_implementation(first.state_dict(), second))
+    second.load_state_dict(with_this_implementation(first.state_dict(), second))
     second.step()
     assert second.param_groups[0]['fused'] == (not saved_fused) and second.state[weight]['step'] == 2

@@ -83,7 +83,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, configure, monkeyp
 def test_a_lasting_nan_stops_the_run(tmp_path, configure, monkeypatch, capsys, interval, reason):
     def poison(runner):
         runner.model.backbone.stem.conv1.bias.data.fill_(float('nan'))
-        next(hook for hook in runner.hooks if hasattr(hook, 'last_good')).interval = interval
+        next(hook for hook in runner.hooks if hasattr(hook, 'last_ckpt')).interval = interval
 
     monkeypatch.setattr(probes.At, 'action', poison)
     settings = dict(custom_hooks=[dict(type='At', step=3)], train_cfg=dict(max_iters=100, val_interval=100))

@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from toolbox import forget_managers, scalars, weights
 
@@ -39,6 +40,7 @@ def test_the_signatures_are_mmengines(method):
 
 
 def test_build_dataloader_needs_no_runner(halfway):
+    init_default_scope('mmseg')
     loader = GVTRunner.build_dataloader({**halfway[0].val_dataloader, 'persistent_workers': True})
     assert len(list(loader)) == 3
 

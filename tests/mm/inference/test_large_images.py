@@ -17,8 +17,8 @@ from mmgvt.data.io import rle
 from mmgvt.mm.config import load_config
 from mmgvt.mm.datasets import LoadColourWindow
 from mmgvt.mm.tasks.chunked_argmax import resized_argmax
-from mmgvt.mm.tiles.detector import _tiled
-from mmgvt.mm.tiles.plan import starts
+from mmgvt.mm.tiles.detector import _tiled_class
+from mmgvt.mm.tiles.plan import window_starts
 from mmgvt.mm.tiles.transforms import RandomTile
 
 pytestmark = pytest.mark.integration
@@ -99,7 +99,7 @@ def test_tiles_find_each_object_once_and_whole(seed, width, height, size):
     boxes = sorted([x + (shift := int(random.integers(4))), y, x + shift + 9, y + 10] for x, y in cells)
     for left, top, right, bottom in boxes:
         image[..., top:bottom, left:right] = 1
-    model = _tiled(SeesSquares)()
+    model = _tiled_class(SeesSquares)()
     model.tiles = dict(window=48, overlap=16, size=size, max_per_img=999)
     sample = BaseDataElement(metainfo=dict(img_shape=(height, width), ori_shape=(height, width)))
     found = model.predict(image, [sample])[0].pred_instances
@@ -110,7 +110,7 @@ def test_tiles_find_each_object_once_and_whole(seed, width, height, size):
 
 @given(st.integers(1, 5000), st.integers(16, 900), st.floats(0, 0.5))
 def test_windows_cover_an_axis_with_their_overlap(length, window, share):
-    places = starts(length, window, int(share * window))
+    places = window_starts(length, window, int(share * window))
     assert places[0] == 0 and places[-1] == max(0, length - window)
     assert all(0 < step <= window - int(share * window) for step in np.diff(places))
 

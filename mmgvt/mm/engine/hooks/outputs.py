@@ -18,19 +18,19 @@ Writer = Callable[[BaseDataElement, dict, Path], None]
 
 
 def label_map_names(images: Sequence[Path]) -> list[Path]:
-    """`city/1.png` for `city/1.jpg`. Images that differ only in their suffix keep it."""
-    paths = files.below_common_folder(images)
+    """Returns `city/1.png` for `city/1.jpg`. Images that differ only in their suffix keep it."""
+    paths = files.relative_to_common_folder(images)
     uses = Counter(path.with_suffix('') for path in paths)
     return [path.with_suffix('.png') if uses[path.with_suffix('')] == 1 else Path(f'{path}.png') for path in paths]
 
 
-def own_share(runner: Runner, dataset: Sized) -> int:
-    """How many of this rank's samples are its own. Samplers repeat the first ones to give all ranks equally many."""
+def unpadded_length(runner: Runner, dataset: Sized) -> int:
+    """Returns this rank's number of samples, without those that a sampler repeats to give all ranks equally many."""
     return len(range(runner.rank, len(dataset), runner.world_size))
 
 
 class SavePerImageHook(Hook):
-    """Writes one file below `folder` for each tested image."""
+    """Writes one file below `folder` for each tested image, for the --out and --show-dir of `mmgvt test`."""
 
     def __init__(self, folder: Path, naming: Naming, write: Writer) -> None:
         self.folder, self.naming, self.write = folder, naming, write
@@ -44,12 +44,11 @@ class SavePerImageHook(Hook):
         images = list(dict.fromkeys(Path(os.path.abspath(image)) for image in listed))
         self._targets = {image: self.folder / name for image, name in zip(images, self.naming(images))}
         files.require_writable(self._targets.values())
-        self._remaining = own_share(runner, dataset)  # only one rank may write each
+        self._remaining = unpadded_length(runner, dataset)  # only one rank may write each
 
     def after_test_iter(
         self, runner: Runner, batch_idx: int, data_batch: object = None, outputs: Sequence[BaseDataElement] = ()
     ) -> None:
-        """Writes the batch's files."""
         for sample in outputs[: self._remaining]:
             with files.output(self._targets[Path(os.path.abspath(sample.img_path))]) as partial:
                 self.write(sample, runner.test_dataloader.dataset.metainfo, partial)

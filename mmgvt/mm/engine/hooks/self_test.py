@@ -22,12 +22,13 @@ from ...config.precision import loop_dtype, training_dtype
 from ...config_nodes import backbones_in
 from ...distributed import barrier, gpu_of_this_rank
 from ...inference.amp import dtype_of_loop, dtype_of_wrapper
+from ..state import state_of
 
 _NOT_OF_THE_NETWORK = ('type', '_scope_', 'init_cfg', 'pretrained')
 
 
 def backbones_without_weights(cfg: Config) -> nn.ModuleList:
-    """The config's GVTs on the meta device. One with a wrong setting is left for the model's own build to report."""
+    """Builds the config's GVTs on the meta device. A wrong setting is left for the model's own build to report."""
     networks = nn.ModuleList()
     for settings in backbones_in(cfg.get('model')):
         with suppress(TypeError, ValueError, RuntimeError), torch.device('meta'):
@@ -36,7 +37,7 @@ def backbones_without_weights(cfg: Config) -> nn.ModuleList:
 
 
 def probes_of_run(cfg: Config, testing: bool) -> list[Probe]:
-    """All probes that testing, or else training, will need. The config is one from `set_precision`."""
+    """Returns all probes that testing, or else training, will need. The config is one from `set_precision`."""
     networks = backbones_without_weights(cfg)
     if testing:
         return probes_of_model(networks, loop_dtype(cfg, 'test_cfg'), training=False)
@@ -52,54 +53,43 @@ def self_test_before_cuda(cfg: Config, testing: bool) -> None:
 
 
 def report_self_test(runner: Runner, probes: Sequence[Probe], dtype: torch.dtype) -> None:
-    """Logs the results of more probes than the model's own. Every rank must call it."""
-    runner.kernels.report(runner, probes, dtype)
+    """Runs those of the probes that have not run, and logs the results that are new. Every rank must call it."""
+    device, reported = next(runner.model.parameters()).device, state_of(runner).reported_probes
+    if device.type != 'cuda' or reported.issuperset([dtype, *probes]):
+        return
+    reported.update([dtype, *probes])
+    unsupported = self_test.unsupported_reason(device.index, dtype)
+    self_test.run_supported(probes, device.index)
+    barrier()
+    results = self_test.run_supported(probes, device.index)  # another rank may have completed what this one did not
+    self_test.mark_as_reported([unsupported or '', *(result.detail for result in results.values())])
+    ranks_by_cause: dict[str, list[int]] = {}
+    for rank, causes in enumerate(all_gather_object([unsupported] if unsupported else self_test.problems(results))):
+        for cause in causes:
+            ranks_by_cause.setdefault(cause, []).append(rank)
+    for cause, ranks in ranks_by_cause.items():
+        where = f' (on ranks {ranks})' if len(ranks) < runner.world_size else ''
+        runner.logger.warning(f'{self_test.FALLBACK}{where}: {cause}')
+    if results and not ranks_by_cause:
+        runner.logger.info(f'GVT takes its fused GPU kernels in {dtype}: {len(results)} probes passed their self-test')
 
 
+@HOOKS.register_module()
 class SelfTestHook(Hook):
     """Logs whether the run takes the fused GPU kernels. A fallback on any rank is a warning, with its whole cause."""
 
-    priority = 'LOW'  # after the quick checks
-
-    def __init__(self) -> None:
-        self._reported: set[object] = set()
-
-    def report(self, runner: Runner, probes: Sequence[Probe], dtype: torch.dtype) -> None:
-        """Runs those of the probes that have not run, and logs the results that are new. Every rank must call it."""
-        device = next(runner.model.parameters()).device
-        if device.type != 'cuda' or self._reported.issuperset([dtype, *probes]):
-            return
-        self._reported.update([dtype, *probes])
-        unsupported = self_test.unsupported_reason(device.index, dtype)
-        self_test.run_supported(probes, device.index)
-        barrier()
-        results = self_test.run_supported(probes, device.index)  # another rank may have completed what this one did not
-        self_test.mark_as_reported([unsupported or '', *(result.detail for result in results.values())])
-        ranks_by_cause: dict[str, list[int]] = {}
-        for rank, causes in enumerate(all_gather_object([unsupported] if unsupported else self_test.problems(results))):
-            for cause in causes:
-                ranks_by_cause.setdefault(cause, []).append(rank)
-        for cause, ranks in ranks_by_cause.items():
-            where = f' (on ranks {ranks})' if len(ranks) < runner.world_size else ''
-            runner.logger.warning(f'{self_test.FALLBACK}{where}: {cause}')
-        if results and not ranks_by_cause:
-            runner.logger.info(
-                f'GVT takes its fused GPU kernels in {dtype}: {len(results)} probes passed their self-test'
-            )
+    priority = 71  # after the preflight checks
 
     def _report_model(self, runner: Runner, dtype: torch.dtype, training: bool) -> None:
         networks = automatic_networks(runner.model)
         if networks and next(networks[0].parameters()).is_cuda:
-            self.report(runner, probes_of_model(runner.model, dtype, training), dtype)
+            report_self_test(runner, probes_of_model(runner.model, dtype, training), dtype)
 
     def before_train(self, runner: Runner) -> None:
-        """Reports on the precision of training."""
         self._report_model(runner, dtype_of_wrapper(runner.optim_wrapper), training=True)
 
     def before_val(self, runner: Runner) -> None:
-        """Reports on the precision of validation, if it is another."""
         self._report_model(runner, dtype_of_loop(runner.val_loop, runner.cfg), training=False)
 
     def before_test(self, runner: Runner) -> None:
-        """Reports on the precision of testing."""
         self._report_model(runner, dtype_of_loop(runner.test_loop, runner.cfg), training=False)

@@ -1,22 +1,22 @@
-"""Raising a detector's caps, and COCO's metric's, for images with many objects."""
+"""Raising the limits on detections, in a detector and in COCO's metric, for images with many objects."""
 
 from __future__ import annotations
 
 import math
 
-from ..coco_metric import COCO_CAP
-from ..config_nodes import dicts_in
+from ...coco_metric import COCO_MAX_DETS
+from ...config_nodes import dicts_in
 
 _HEADROOM = 1.5  # detections for each object
 _PROPOSALS, _CANDIDATES = 2, 4  # for each detection: after the RPN's NMS, and before any
 
 
-def cap_for_image(objects: int) -> int:
-    """How many detections are kept and scored for an image with that many objects."""
-    return max(COCO_CAP, math.ceil(2 * _HEADROOM * objects))
+def max_dets_for_image(objects: int) -> int:
+    """Returns how many detections are kept and scored for an image with that many objects."""
+    return max(COCO_MAX_DETS, math.ceil(2 * _HEADROOM * objects))
 
 
-def raise_caps(model: dict, objects: int) -> dict[str, int]:
+def raise_max_dets(model: dict, objects: int) -> dict[str, int]:
     """Lets a detector find that many objects in an image. Returns the settings that it raised."""
     raised, detections = {}, math.ceil(_HEADROOM * objects)
     for stage in 'train_cfg', 'test_cfg':

@@ -7,16 +7,16 @@ from typing import Sequence
 import numpy as np
 from mmengine.config import Config
 
-from ...data import DatasetIndex
-from ...data.io.images import read_pixels
-from ..config_nodes import backbones_in, replace_steps, type_name
+from ....data import DatasetIndex
+from ....data.io.images import read_pixels
+from ...config_nodes import backbones_in, dicts_in, replace_steps, type_name
 
 _COLOUR_STEPS = ('PhotoMetricDistortion', 'RandAugment', 'RandomErasing', 'ColorJitter')
 _IMAGES_SAMPLED = 64
 
 
 def _statistics(index: DatasetIndex) -> dict[str, list[float]]:
-    """Each channel's mean and deviation over a sample of the training images."""
+    """Returns each channel's mean and deviation over a sample of the training images."""
     records = index.splits['train']
     moments = []
     for record in records[:: -(-len(records) // _IMAGES_SAMPLED)]:
@@ -27,14 +27,14 @@ def _statistics(index: DatasetIndex) -> dict[str, list[float]]:
     return dict(mean=means.mean(0).tolist(), std=np.where(deviation > 0, deviation, 1).tolist())
 
 
-def take_other_pixels(cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
+def normalize_by_statistics(cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
     """Makes the pipelines' `steps` normalise the images by their own statistics, and the model take their channels."""
     replace_steps(steps, 'LoadImageFromFile', dict(type='LoadNormalizedImage', **_statistics(index)))
     for step in steps:
         if step.get('backend') == 'pillow':  # which takes only bytes
             step['backend'] = 'cv2'
-    train = cfg.train_dataloader.dataset
-    train.pipeline = [step for step in train.pipeline if type_name(step) not in _COLOUR_STEPS]
+    for dataset in (node for node in dicts_in(cfg.train_dataloader.dataset) if 'pipeline' in node):
+        dataset['pipeline'][:] = [step for step in dataset['pipeline'] if type_name(step) not in _COLOUR_STEPS]
     for preprocessor in filter(None, (cfg.model.get('data_preprocessor'), cfg.get('data_preprocessor'))):
         for key in 'mean', 'std', 'bgr_to_rgb', 'to_rgb':
             preprocessor.pop(key, None)

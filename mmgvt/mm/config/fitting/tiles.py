@@ -6,11 +6,12 @@ from typing import Any, Sequence
 
 from mmengine.config import Config
 
-from ...data import DatasetIndex
-from ...data.records import AnnotatedImage
-from ..config_nodes import dicts_in, pipeline_of, replace_steps, type_name
-from ..tiles.plan import TilePlan, plan_tiles
-from .max_dets import cap_for_image
+from ....data import DatasetIndex
+from ....data.records import AnnotatedImage
+from ....errors import InputError
+from ...config_nodes import dicts_in, pipeline_of, replace_steps, type_name
+from ...tiles.plan import TilePlan, plan_tiles
+from .max_dets import max_dets_for_image
 
 TILED = 'TiledDetector'
 
@@ -22,12 +23,12 @@ def _test_scale(cfg: Config) -> Sequence[int] | None:
     return [steps[0]['scale']] * 2 if isinstance(steps[0]['scale'], int) else steps[0]['scale']
 
 
-def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], wanted: bool, most: int) -> int:
-    """Turns tiles on if the data needs them. An image has up to `most` objects; returns how many the model sees."""
+def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], is_allowed: bool, max_objects: int) -> int:
+    """Turns tiles on if the data needs them. Returns how many of an image's `max_objects` the model sees at once."""
     scale = _test_scale(cfg)
     if scale and (plan := plan_tiles(index.splits['train'], scale)):
         loss = f'Resizing would shrink the median object from {plan.object_side:.0f} to {plan.shrunk_side:.1f} pixels.'
-        if wanted:
+        if is_allowed:
             _use_tiles(cfg, plan, plan.size / min(scale))
             index.note(
                 f'{loss} So the model trains, tests and predicts on tiles of {plan.window} pixels, and an epoch takes '
@@ -35,27 +36,31 @@ def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], wanted: bool, mo
             )
         else:
             index.note(f'{loss} Without tiles, few will be found.')
-    if type_name(cfg.model) != TILED:  # a config that an earlier run saved may have tiles already
-        return most
+    if type_name(cfg.model) != TILED:
+        return max_objects
+    if not is_allowed:
+        raise InputError(
+            f'--no-tiles cannot undo a model of the type {TILED}. Start from the config that it came from.'
+        )
     tiles, loader = cfg.model.tiles, cfg.train_dataloader
-    tiles.max_per_img = cap_for_image(most)
+    tiles.max_per_img = max_dets_for_image(max_objects)
     loader.dataset = dict(type='RepeatDataset', times=tiles.per_image, dataset=loader.dataset)
-    return min(most, tiles.most_objects)
+    return min(max_objects, tiles.max_objects)
 
 
 def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
     """Training resizes a tile as it would have resized the image, times `growth`. Testing resizes nothing."""
     training = pipeline_of(cfg.train_dataloader)
     replace_steps(training, 'LoadImageFromFile', dict(type='LoadColourWindow'))
-    for step in dicts_in(training):
+    for step in dicts_in(cfg.train_dataloader.dataset):
         step.update({key: _scaled(step[key], growth) for key in ('scale', 'scales', 'crop_size') if step.get(key)})
     training.insert(0, dict(type='RandomTile', window=plan.window))
     for loader in cfg.val_dataloader, cfg.test_dataloader:
-        load, *_, pack = loader.dataset.pipeline
+        load, *_, pack = pipeline = pipeline_of(loader)
         as_it_is = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # which records that factor
-        loader.dataset.pipeline = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
+        pipeline[:] = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
     cfg.pop('tta_pipeline', None)
-    tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'most_objects')}
+    tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'max_objects')}
     cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)
 
 

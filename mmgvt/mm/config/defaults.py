@@ -1,0 +1,103 @@
+"""The last step of resolving: writing out every hook and substitution that a run gets."""
+
+from __future__ import annotations
+
+import copy
+
+from mmengine.config import Config
+
+from ...errors import InputError
+from ...weights.manifest import FORMAT
+from .. import coco_metric
+from ..config_nodes import TOOLBOXES, backbones_in, dicts_in, is_standard, type_name
+
+# Entries of `default_hooks`, in the order in which they run. None turns one off.
+HOOKS = dict(
+    model_guards='ModelGuardsHook',
+    step_seed='StepSeedHook',
+    cudnn_benchmark='CudnnBenchmarkHook',
+    nan_guard='NaNGuardHook',
+    fast_inference='FastInferenceHook',
+    preflight='PreflightHook',
+    self_test='SelfTestHook',
+    inherit='InheritHook',
+    run_record='RunRecordHook',
+    best_checkpoint='BestCheckpointHook',
+    run_summary='RunSummaryHook',
+    report='ReportHook',
+    graceful_stop='GracefulStopHook',
+)
+_MMENGINE_HOOKS = dict(
+    runtime_info='RuntimeInfoHook',
+    timer='IterTimerHook',
+    sampler_seed='DistSamplerSeedHook',
+    logger='LoggerHook',
+    param_scheduler='ParamSchedulerHook',
+)
+# Entries of `substitutions`, each with the settings whose type it replaces. False turns one off.
+SUBSTITUTIONS = dict(
+    checkpoint_hook=('default_hooks.checkpoint.type',),
+    train_loop=('train_cfg.type',),
+    coco_metric=('val_evaluator.type', 'test_evaluator.type'),
+    layer_decay=('optim_wrapper.constructor',),
+    weight_decay_exemption=(),  # these three change the optimiser as it is built
+    fused_optimizer=(),
+    merged_param_groups=(),
+)
+TRAIN_LOOPS = dict(EpochBasedTrainLoop='ResumingEpochLoop', IterBasedTrainLoop='ResumingIterLoop')
+_LAYER_DECAY_CONSTRUCTORS = ('LearningRateDecayOptimizerConstructor', 'LayerDecayOptimizerConstructor')
+
+
+def with_defaults(cfg: Config) -> Config:
+    """Returns a copy of `cfg` that names every hook, loop, metric and optimiser setting of the run."""
+    cfg = copy.deepcopy(cfg)
+    if unknown := set(cfg.get('substitutions') or ()) - set(SUBSTITUTIONS):
+        raise InputError(f'There is no substitution {min(unknown)!r}. They are: {", ".join(SUBSTITUTIONS)}')
+    cfg.substitutions = {**dict.fromkeys(SUBSTITUTIONS, True), **(cfg.get('substitutions') or {})}
+    cfg.setdefault('runner_type', 'GVTRunner')
+    cfg.setdefault('work_dir_format', FORMAT)
+    imports = (cfg.get('custom_imports') or {}).get('imports') or []
+    imports = [imports] if isinstance(imports, str) else list(imports)
+    cfg.custom_imports = {
+        **(cfg.get('custom_imports') or {}),
+        'imports': imports + ['mmgvt'] * ('mmgvt' not in imports),
+    }
+    _write_hooks(cfg)
+    if cfg.substitutions.train_loop and (loop := cfg.get('train_cfg')):
+        if 'type' not in loop and 'by_epoch' in loop:
+            loop['type'] = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'
+        if type_name(loop) in TRAIN_LOOPS and is_standard(loop, type_name(loop)):
+            loop['type'] = TRAIN_LOOPS[type_name(loop)]
+    for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
+        is_mmdets = is_standard(dict({'_scope_': cfg.get('default_scope')}, **metric), 'CocoMetric', ['mmdet'])
+        if cfg.substitutions.coco_metric and is_mmdets:
+            metric['type'] = coco_metric.NAME
+    if cfg.substitutions.layer_decay:
+        _substitute_layer_decay(cfg)
+    if (cfg.get('auto_scale_lr') or {}).get('enable'):
+        cfg.auto_scale_lr.setdefault('count_accumulation', True)
+    return cfg
+
+
+def _write_hooks(cfg: Config) -> None:
+    defaults: dict[str, dict] = {name: dict(type=kind) for name, kind in {**_MMENGINE_HOOKS, **HOOKS}.items()}
+    defaults['checkpoint'] = dict(type='CheckpointHook', interval=1)
+    hooks = {**defaults, **(cfg.get('default_hooks') or {})}
+    for name, hook in hooks.items():
+        if hook is None and name not in defaults:
+            raise InputError(f'default_hooks has no hook {name!r} to turn off. It has: {", ".join(defaults)}')
+        if hook is not None and 'type' not in hook:  # as after --cfg-options default_hooks.NAME.SETTING=...
+            hooks[name] = {**defaults.get(name, {}), **hook}
+    if cfg.substitutions.checkpoint_hook and is_standard(hooks['checkpoint'], 'CheckpointHook'):
+        hooks['checkpoint'] = {**hooks['checkpoint'], 'type': 'SafeCheckpointHook'}
+    cfg.default_hooks = hooks
+
+
+def _substitute_layer_decay(cfg: Config) -> None:
+    """Replaces mmdet's and mmseg's constructors, which refuse any backbone that they do not know."""
+    wrapper = cfg.get('optim_wrapper') or {}
+    constructor = dict(type=wrapper.get('constructor') or '')
+    is_toolboxes = any(is_standard(constructor, name, TOOLBOXES) for name in _LAYER_DECAY_CONSTRUCTORS)
+    if is_toolboxes and backbones_in((cfg.get('model') or {}).get('backbone')):
+        wrapper['constructor'] = 'GVTLayerDecayConstructor'
+        wrapper['paramwise_cfg'].setdefault('flat_decay_mult', 0.0)  # the toolboxes' constructors decay no vector

@@ -1,0 +1,30 @@
+"""Fitting a classifier's config to a dataset index."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Sequence
+
+from ....data import DatasetIndex
+from ....data.formats.base import CLASSIFICATION
+from ....data.records import ClassifiedImage
+from ....results.classification import TOP_CLASSES
+from .base import ToolboxFitter
+
+
+class ClassificationFitter(ToolboxFitter):
+    task = CLASSIFICATION
+
+    def annotations(self, index: DatasetIndex[ClassifiedImage], split: str) -> dict:
+        rows = [dict(img_path=index.relative(row.image), gt_label=row.label) for row in index.splits[split]]
+        return dict(metainfo={}, data_list=rows)
+
+    def dataset_settings(self, index: DatasetIndex) -> dict[str, object]:
+        return dict(type='ListedDataset', metainfo=dict(classes=tuple(index.classes)), data_prefix=dict(img_path=''))
+
+    def metric(self, index: DatasetIndex, steps: Sequence[dict], ann_file: Path, given: dict) -> dict[str, object]:
+        """Returns top-1 accuracy, and each other top-k of the config for which there are more than k classes."""
+        given = given if given.get('type') == 'Accuracy' else {}
+        topk = given.get('topk', (1, TOP_CLASSES))
+        wanted = {1, *(k for k in ([topk] if isinstance(topk, int) else topk) if k < len(index.classes))}
+        return {**given, 'type': 'Accuracy', 'topk': tuple(sorted(wanted))}

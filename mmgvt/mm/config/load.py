@@ -1,0 +1,86 @@
+"""Reading a config from a file, a shipped config's name or a work folder."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Union
+
+from mmengine.config import Config
+
+from ...errors import InputError
+from ...weights.locate import locate
+from ...weights.manifest import read_meta
+from ...weights.work_dir import INDEX_FOLDER, config_in, is_run
+from ..catalogue import find_config
+from ..config_nodes import TOOLBOXES, backbones_in, dicts_in
+from ..distributed import from_main_process
+from ..migrate import migrate, rename_keys
+from ..run_folder import RunFolder
+from .overrides import Overrides
+from .text import settings_in
+
+ConfigSource = Union[str, Path, Config]  # a path, a work folder, a shipped config's name, or a config
+
+_ZOOS = ('open-mmlab://', 'torchvision://', 'modelzoo://', 'mmcls://')
+
+
+def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
+    """Returns a config that the caller may change, with the overrides merged and its toolbox imported."""
+    cfg = copy.deepcopy(source) if isinstance(source, Config) else Config.fromfile(find_config(source))
+    if not isinstance(source, Config) and 'launcher' in cfg and 'work_dir' in cfg:  # a run saved it
+        _adopt(cfg, Path(cfg.filename).parent)
+        cfg.work_dir = str(Path(cfg.filename).parent) if is_run(source) else cfg.work_dir
+    cfg.merge_from_dict(copy.deepcopy(dict(overrides or {})))
+    rename_keys(cfg)
+    if backbones_in(cfg.get('model')) and str(cfg.model.get('pretrained')).startswith(_ZOOS):
+        cfg.model.pretrained = None  # an mmseg base names its ResNet's weights outside the backbone
+    scope = cfg.get('default_scope')
+    if scope in TOOLBOXES:
+        if not find_spec(scope):
+            raise InputError(
+                f'{cfg.filename} needs {scope}, which is not installed. `mmgvt doctor` says how to get it.'
+            )
+        import_module(scope)  # mmengine would hide its import error behind "not in the registry"
+    return cfg
+
+
+def _adopt(cfg: Config, folder: Path) -> None:
+    """Migrates a saved config, and points it at the annotation files in `folder`, to which its run may have moved."""
+    migrate(cfg)
+    for node in dicts_in(cfg):
+        index = Path(str(node.get('ann_file')))
+        if index.parent.parts[-2:] == (Path(cfg.get('work_dir', '')).name or index.parent.parent.name, INDEX_FOLDER):
+            moved = folder / INDEX_FOLDER / index.name
+            node['ann_file'] = str(moved.absolute() if moved.is_file() else index)
+
+
+def config_being_resumed(cfg: Config) -> Config | None:
+    """Returns the settings of the run that `cfg` resumes, from this disk and without running any code.
+
+    The result is None if there is nothing to resume. It is also None if the checkpoint cannot be read, which is
+    reported when the run loads it.
+    """
+    if not cfg.get('resume'):
+        return None
+    with suppress(InputError):
+        folder = RunFolder(cfg)
+        paths = [Path(locate(cfg.load_from))] if cfg.get('load_from') else folder.checkpoints()
+        for path in paths:
+            work_dir = folder.work_dir if path.parent.resolve() == folder.path.resolve() else path.parent
+            recorded = str(read_meta(path).get('cfg', ''))
+            with suppress(InputError):  # the folder's saved config has the user's later edits, such as moved files
+                recorded = config_in(work_dir).read_text('utf-8') if work_dir == folder.work_dir else recorded
+            if 'model' in (earlier := settings_in(recorded)):
+                _adopt(earlier, work_dir)
+                return earlier
+    return None
+
+
+def config_resumed_by_rank_0(cfg: Config) -> Config | None:
+    """Returns rank 0's `config_being_resumed` on every rank, since nodes may share no disk."""
+    settings = from_main_process(lambda: (config_being_resumed(cfg) or Config()).to_dict())
+    return Config(settings) if settings else None

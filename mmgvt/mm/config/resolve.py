@@ -1,0 +1,169 @@
+"""Turning a config and the flags of `mmgvt train` into the config that runs, in ordered steps.
+
+Each step is a function from a config to a new config. After each, the user's --cfg-options are put back, so no step
+can overwrite them. Resolving writes no file.
+"""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any, Callable, Mapping, NamedTuple
+
+from mmengine.config import Config
+
+from ...errors import InputError
+from .. import migrate
+from ..config_nodes import type_name
+from . import fitting, schedule
+from .defaults import SUBSTITUTIONS, with_defaults
+from .load import config_resumed_by_rank_0, load_config
+from .overrides import Override, Overrides, flatten, run_step
+from .precision import CPU_WRAPPER, GPU_WRAPPER, amp_flag, set_precision
+from .start import INHERIT, RANDOM, set_pretrained, set_start, set_teacher
+
+_LAUNCH_KEYS = ('work_dir', 'launcher', 'resume', 'load_from')  # for which a flag wins, as in the toolboxes
+
+
+class RunRequest(NamedTuple):
+    """A config as it was loaded, and the flags of `mmgvt train`, which `api.train` documents."""
+
+    config: Config
+    cfg_options: Overrides = None
+    source_run: Path | None = None  # the work folder that the config was loaded from
+    work_dir: str | Path | None = None
+    launcher: str = 'none'
+    pretrained: str | None = None
+    resume: bool | str | Path = False
+    amp: bool | None = None
+    amp_dtype: str | None = None
+    batch_size: int | None = None
+    auto_scale_lr: bool = False
+    epochs: int | None = None
+    iters: int | None = None
+    data: str | Path | None = None
+    data_reading: Mapping[str, object] = {}  # those of --channels, --ignore-label and --crowds that were given
+    tiles: bool = True
+
+
+class Resolved(NamedTuple):
+    """The config that runs, and the text of each annotation file that it reads and that --data has yet to write."""
+
+    config: Config
+    annotations: Mapping[Path, str]
+
+
+def resolve(request: RunRequest) -> Resolved:
+    """Returns the config that `mmgvt train` runs. If the ranks have joined, each of them must call it."""
+    _refuse_contradictions(request)
+    options, data = dict(request.cfg_options or {}), request.data
+    overrides = [each for each in flatten(options) if each.path[0] not in _LAUNCH_KEYS]
+
+    def apply(step: Callable[..., Config], *arguments: Any, **named: Any) -> Config:
+        return run_step(lambda config: step(config, *arguments, **named), cfg, overrides)
+
+    cfg = load_config(request.config if data is None else fitting.unfit(request.config), options)
+    cfg = set_launch(cfg, request.work_dir, request.launcher)
+    if request.source_run and request.pretrained and 'load_from' not in options:
+        cfg.load_from = None  # where that run itself began
+    cfg = set_start(cfg, request.resume, request.source_run, bool(request.pretrained) or 'load_from' in options)
+    earlier = config_resumed_by_rank_0(cfg)
+    cfg = apply(set_pretrained, request.pretrained)
+    cfg = apply(set_teacher, earlier)
+    cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, has_own_data=data is not None)
+    dataset = None
+    if data is not None:
+        overrides[:] = [each for each in overrides if not fitting.is_set_by_data(each)]
+        reading = {**(request.config.get('data_reading', {}) if earlier else {}), **request.data_reading}
+        tiles = request.tiles and (earlier is None or type_name(earlier.model) == 'TiledDetector')
+        dataset = fitting.DataFolder(data, reading, tiles, keeps_filter=any('filter_cfg' in x.path for x in overrides))
+        cfg = apply(dataset.fit, earlier)
+    if data is not None or request.epochs or request.iters:
+        steps_per_epoch = fitting.steps_per_epoch(cfg, dataset)
+        cfg = apply(schedule.stretch, steps_per_epoch, request.epochs, request.iters)
+        cfg = apply(schedule.without_empty_schedulers, steps_per_epoch)
+    cfg = apply(_set_format, earlier)
+    if dtype := options.get('optim_wrapper.dtype'):  # it outranks the --amp-dtype of a resumed run
+        cfg.amp_dtype = dtype
+    cfg = apply(set_precision, amp_flag(request.amp, request.amp_dtype, options), request.amp_dtype, earlier=earlier)
+    return Resolved(with_defaults(keep_named_types(cfg, options)), dataset.annotations if dataset else {})
+
+
+def resolve_start(request: RunRequest) -> Config:
+    """Resolves all that needs no data: the work folder, the starting weights and the precision."""
+    return resolve(request._replace(data=None, data_reading={}, tiles=True, epochs=None, iters=None)).config
+
+
+def set_launch(cfg: Config, work_dir: str | Path | None, launcher: str) -> Config:
+    """Returns a copy of `cfg` with its launcher and its work folder."""
+    cfg = copy.deepcopy(cfg)
+    cfg.launcher = launcher
+    cfg.work_dir = str(work_dir or cfg.get('work_dir') or Path('work_dirs', Path(cfg.filename or 'config').stem))
+    return cfg
+
+
+def set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_own_data: bool) -> Config:
+    """Returns a copy of `cfg` with --batch-size. That flag and --data scale the rate, unless the config forbids it."""
+    cfg = copy.deepcopy(cfg)
+    if batch_size:
+        cfg.train_dataloader.batch_size = batch_size
+    scaling = cfg.get('auto_scale_lr') or {}
+    if auto_scale_lr and 'base_batch_size' not in scaling:
+        raise InputError('--auto-scale-lr needs auto_scale_lr.base_batch_size in the config')
+    is_implied = (batch_size or has_own_data) and scaling.get('enable') is None
+    if 'base_batch_size' in scaling and (auto_scale_lr or is_implied):
+        scaling['enable'] = True
+    return cfg
+
+
+def _set_format(cfg: Config, earlier: Config | None) -> Config:
+    cfg = copy.deepcopy(cfg)
+    if earlier:
+        migrate.keep_earlier_recipe(cfg, earlier)
+    else:
+        migrate.start_new_run(cfg)
+    return cfg
+
+
+def keep_named_types(cfg: Config, options: Overrides) -> Config:
+    """Returns a copy of `cfg` without the substitutions that would replace a type which --cfg-options names."""
+    cfg, before = copy.deepcopy(cfg), options or {}
+    after = {'.'.join(map(str, each.path)): each.value for each in flatten(with_defaults(cfg).to_dict())}
+    for name, keys in SUBSTITUTIONS.items():
+        if any(key in before and before[key] != after.get(key) for key in keys):
+            cfg.merge_from_dict({f'substitutions.{name}': False})
+    return cfg
+
+
+def _refuse_contradictions(request: RunRequest) -> None:
+    """Refuses a flag and an option that set one thing in two ways, since either would have to be ignored."""
+    if request.epochs and request.iters:
+        raise InputError('Give the length in epochs or in iterations, not both')
+    if request.data is None and (request.data_reading or not request.tiles):
+        raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
+    for override in flatten(request.cfg_options):
+        if flag := _flag_against(override, request):
+            raise InputError(f'{flag} contradicts --cfg-options {".".join(override.path)}={override.value}: give one')
+
+
+def _flag_against(override: Override, request: RunRequest) -> str | None:
+    key, value = '.'.join(map(str, override.path)), override.value
+    equals = {
+        'train_dataloader.batch_size': ('--batch-size', request.batch_size),
+        'auto_scale_lr.enable': ('--auto-scale-lr', request.auto_scale_lr),
+        'optim_wrapper.dtype': ('--amp-dtype', request.amp_dtype),
+        'amp_dtype': ('--amp-dtype', request.amp_dtype),
+    }
+    if key in equals and equals[key][1] and equals[key][1] != value:
+        return equals[key][0]
+    if key in ('train_cfg.max_iters', 'train_cfg.max_epochs') and (request.iters or request.epochs):
+        is_same = value == (request.iters if key.endswith('iters') else request.epochs)
+        return None if is_same else '--iters' if request.iters else '--epochs'
+    if key.startswith('model.backbone.init_cfg') and request.pretrained:
+        is_inherits = key.rpartition('.')[2] in ('donor', 'steps', 'size') or value == 'Inherit'
+        fits = {INHERIT: is_inherits, RANDOM: value is None}.get(request.pretrained, key.endswith('.prefix'))
+        return None if fits else '--pretrained'
+    asks_for_amp = value and (key in ('amp', 'val_cfg.fp16', 'test_cfg.fp16', 'amp_dtype', 'optim_wrapper.dtype'))
+    if request.amp is False and (asks_for_amp or (key == 'optim_wrapper.type' and value in (GPU_WRAPPER, CPU_WRAPPER))):
+        return '--no-amp'
+    return '--amp' if (request.amp or request.amp_dtype) and amp_flag(None, None, {key: value}) is False else None

@@ -1,0 +1,99 @@
+"""The steps that settle what a run starts from: a checkpoint to resume, another run, or pretrained weights."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+
+from mmengine.config import Config
+from mmengine.dist import all_gather_object
+
+from ...errors import InputError
+from ...weights.manifest import read_entry
+from ...weights.work_dir import checkpoint_in, is_run
+from ..backbone import Inheritance
+from ..config_nodes import backbones_in, type_name
+from ..distributed import from_main_process
+from ..run_folder import RunFolder
+
+INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
+
+
+def set_start(cfg: Config, resume: bool | str | Path, source_run: Path | None, keeps_load_from: bool) -> Config:
+    """Returns a copy of `cfg` with `resume` and `load_from` set for this launch.
+
+    With nothing to resume, --resume changes nothing, so one command both starts and continues a run.
+
+    Args:
+        cfg: The config, with its `work_dir` set.
+        resume: True, or the checkpoint or the work folder to continue from.
+        source_run: The work folder that was given as the config. A new run starts from its weights.
+        keeps_load_from: Whether a flag names other weights than those of `source_run`.
+    """
+    cfg, folder = copy.deepcopy(cfg), RunFolder(cfg)
+    if source_run and source_run.resolve() == folder.work_dir.resolve() and resume:
+        source_run = None
+    has_checkpoints = any(all_gather_object(bool(folder.checkpoints())))  # nodes may share no disk
+    if resume is True and source_run and not has_checkpoints and _is_unfinished(cfg, source_run):
+        resume = source_run
+    if resume is True and has_checkpoints:
+        cfg.resume, cfg.load_from = True, None
+    elif resume and resume is not True:
+        cfg.resume, cfg.load_from = True, _checkpoint_to_resume(cfg, resume)
+    elif source_run and not keeps_load_from:
+        cfg.load_from = str(checkpoint_in(source_run))
+    if cfg.get('resume') and cfg.get('load_from') and from_main_process(lambda: folder.continues(cfg.load_from)):
+        cfg.load_from = None
+    return cfg
+
+
+def _is_unfinished(cfg: Config, run: Path) -> bool:
+    entries = [read_entry(path) for path in RunFolder(cfg, run).checkpoints()[:1]]
+    unit = 'epoch' if 'max_epochs' in cfg.train_cfg else 'iter'
+    return any((getattr(entry, unit) or 0) < cfg.train_cfg[f'max_{unit}s'] for entry in entries)
+
+
+def _checkpoint_to_resume(cfg: Config, source: str | Path) -> str | None:
+    """Returns a path, or None for the last whole checkpoint in this run's own folder."""
+    if not is_run(source):
+        return str(source)
+    if Path(source).resolve() == Path(cfg.work_dir).resolve():
+        return None
+    if not (last := RunFolder(cfg, Path(source).expanduser()).last_whole()):
+        raise InputError(f'There is no checkpoint to resume in {source}')
+    return last.path
+
+
+def set_pretrained(cfg: Config, source: str | None) -> Config:
+    """Returns a copy of `cfg` whose backbones start as --pretrained says."""
+    cfg = copy.deepcopy(cfg)
+    if not source:
+        return cfg
+    if not backbones_in(cfg.model):
+        raise InputError('--pretrained needs a config with a GVTBackbone')
+    if cfg.get('load_from') and not cfg.get('resume'):
+        raise InputError(f'load_from={cfg.load_from!r} would overwrite --pretrained: give only one')
+    for backbone in backbones_in(cfg.model):
+        given = backbone.pop('init_cfg', None)  # mmengine would refuse to override a None with a dict
+        if source == INHERIT:
+            settings = {key: given[key] for key in Inheritance._fields if isinstance(given, dict) and key in given}
+            backbone['init_cfg'] = dict(type='Inherit', **settings)
+        elif source != RANDOM:
+            backbone['init_cfg'] = dict(type='Pretrained', checkpoint=source)
+    return cfg
+
+
+def set_teacher(cfg: Config, earlier: Config | None) -> Config:
+    """Returns a copy of `cfg` in which a resumed distillation keeps its teacher and its optimiser."""
+    cfg = copy.deepcopy(cfg)
+    if type_name(cfg.model) != 'GVTDistiller':
+        return cfg
+    if earlier and type_name(earlier.model) == 'GVTDistiller':
+        if not cfg.model.teacher.get('name'):  # new weights are kept, and refused if they are another model's
+            given = {key: value for key, value in cfg.model.teacher.items() if value}
+            cfg.model.teacher = {**earlier.model.teacher, **given}
+        for key in 'optimizer', 'paramwise_cfg':
+            cfg.optim_wrapper.update({key: earlier.optim_wrapper[key]} if key in earlier.optim_wrapper else {})
+    if cfg.model.teacher.get('name') and type_name(cfg.model.backbone.get('init_cfg')) == 'Inherit':
+        cfg.model.backbone.init_cfg = None  # only a donor can be inherited from, and not any timm model
+    return cfg

@@ -1,0 +1,94 @@
+"""Ending a run on SIGTERM or Ctrl-C, with a checkpoint of its last step."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+from mmengine.dist import all_reduce
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import Runner
+
+from ....weights.manifest import STOPPED
+from ... import compat
+from ...distributed import barrier
+from ...run_folder import RunFolder
+from ..state import state_of
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_KILLED_BY = 128  # plus the signal's number: a shell's exit status
+
+
+@HOOKS.register_module()
+class GracefulStopHook(Hook):
+    """Turns a signal into a flag. After the step, the ranks agree on it, save, and raise what the signal would have."""
+
+    priority = 99
+    _received = 0
+
+    def before_train(self, runner: Runner) -> None:
+        self._received = 0
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                previous = signal.signal(number, self._on_signal) or signal.SIG_DFL
+                state_of(runner).cleanup.callback(signal.signal, number, previous)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == self._received == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self._received = number
+
+    def _agreed_signal(self) -> int:
+        received = torch.tensor([self._received])
+        all_reduce(received, 'max')
+        return int(received)
+
+    def after_train_iter(self, runner: Runner, **_: Any) -> None:
+        """Stops only once the optimiser has stepped, since a checkpoint holds no accumulated gradients."""
+        iteration = runner.iter + 1  # the loop has not counted this one yet
+        has_stepped = iteration % compat.accumulated_iterations(runner.optim_wrapper) == 0
+        if (has_stepped or iteration == runner.max_iters) and (number := self._agreed_signal()):
+            _stop(runner, number, iteration)
+
+    def after_val_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
+        """Stops within a validation, which may take longer than a job scheduler waits."""
+        loader = runner.val_dataloader
+        is_on_every_rank = batch_idx < len(loader.dataset) // (runner.world_size * (loader.batch_size or 1))
+        if state_of(runner).is_training and is_on_every_rank and (number := self._agreed_signal()):
+            compat.undo_ema_swap(runner)
+            _stop(runner, number, runner.iter)
+
+
+def _stop(runner: Runner, number: int, iteration: int) -> None:
+    folder = RunFolder(runner.cfg, runner.work_dir).path
+    meta = dict(epoch=runner.epoch, iter=iteration)
+    runner.save_checkpoint(str(folder), STOPPED, meta=meta, save_param_scheduler=runner.param_schedulers is not None)
+    barrier()  # the launcher ends every rank soon after the first has gone
+    runner.logger.warning(
+        f'{signal.Signals(number).name} stopped the run after iteration {iteration}, which is saved in '
+        f'{Path(folder, STOPPED)}. The same command with --resume continues it.'
+    )
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_KILLED_BY + number)
+
+
+def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
+    """Starts a dataloader's worker, which from then on obeys only signals from its parent.
+
+    Job schedulers and terminals signal every process, and a dead worker would end the run in the middle of a step.
+    """
+    if hasattr(signal, 'sigwaitinfo'):
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        threading.Thread(target=_obey, args=(os.getppid(),), daemon=True).start()
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+
+
+def _obey(parent: int) -> None:
+    while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
+        pass
+    os._exit(0)
