@@ -8,7 +8,10 @@ endif
 ENV := .envs/$(STACK)
 RUN := PATH="$(CURDIR)/$(ENV)/bin:$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: env demo test lint bundle
+PYTEST := $(RUN) OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= python -m pytest -q --durations 5 \
+	--dist worksteal --numprocesses auto --maxprocesses 4
+
+.PHONY: env demo test test-all lint bundle
 
 env: $(ENV)/.installed
 
@@ -16,12 +19,16 @@ demo: env
 	$(RUN) mmgvt demo
 
 test: env
-	$(RUN) OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= python -m pytest -q --durations 5 --dist worksteal --numprocesses auto --maxprocesses 4 $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-all: env
+	$(PYTEST) $(TESTS)
 
 lint: env
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
 	$(RUN) clang-format --dry-run --Werror mmgvt/ops/cpu/csrc/*
 
 # Wheels and one command for a GPU machine that has no network, in dist/bundle.
