@@ -23,10 +23,8 @@ def _shape(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[int, .
 
 def _run(x: Tensor, weight: Tensor, bias: MaybeTensor, norm: Norm, stride: int, padding: int, precision: int) -> Tensor:
     out, layer = empty(*_shape(x, weight, stride, padding)), Linear(weight.contiguous().flatten(1), contiguous(bias))
-    call, patches = Call(Extent(*out.shape[:3]), precision), Patches(weight.shape[2], stride, padding)
-    kernels.convolution(
-        call, x=x.contiguous(), patches=patches, layer=layer, norm=norm, out=out.view(-1, 1, len(weight))
-    )
+    extent, patches = Extent(*out.shape[:3]), Patches(weight.shape[2], stride, padding)
+    kernels.run('convolution', extent, x.contiguous(), patches, layer, norm, out.view(-1, 1, len(weight)), precision)
     return out
 
 
@@ -41,10 +39,8 @@ def _gradients(
     """Returns the gradients. torch computes the input's as fast as can be, but the weight's three times more slowly."""
     dx = None
     if x.requires_grad:
-        planes, settings = (
-            (x.permute(0, 3, 1, 2) for x in (grad, x)),
-            ([stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1),
-        )
+        planes = grad.permute(0, 3, 1, 2), x.permute(0, 3, 1, 2)
+        settings = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1
         dx = torch.ops.aten.convolution_backward(*planes, weight, None, *settings, [True, False, False])[0]
         dx = dx.permute(0, 2, 3, 1)
     dweight = _weight_grad(grad, x, weight.shape[2], stride, padding, precision)

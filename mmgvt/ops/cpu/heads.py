@@ -26,9 +26,9 @@ def _convolve(x: Tensor, weight: Tensor, scale: MaybeTensor, bias: MaybeTensor, 
     ):
         raise ValueError(f'A weight of {tuple(weight.shape)}, or its scale or bias, does not fit {tuple(x.shape)}')
     weights = empty(-(-outputs // WINOGRAD_PANEL), _POINTS, inputs, WINOGRAD_PANEL)
-    kernels.winograd_weights(weight=weight.contiguous().flatten(2), scale=contiguous(scale), out=weights)
+    kernels.run('winograd_weights', weight.contiguous().flatten(2), contiguous(scale), weights)
     out = empty(len(x), *x.shape[2:], outputs)
-    kernels.winograd(x=_pixels(x), weights=weights, bias=contiguous(bias), relu=relu, out=out)
+    kernels.run('winograd', _pixels(x), weights, contiguous(bias), relu, out)
     return out.permute(0, 3, 1, 2)
 
 
@@ -37,7 +37,7 @@ def _align(x: Tensor, boxes: Tensor, height: int, width: int, samples: int) -> T
     if not (((images >= 0) & (images < len(x))).all() and ((sides >= 0) & sides.isfinite()).all()):
         raise ValueError('Each box must name an image, and have finite sides that are not negative')
     out = empty(len(boxes), height, width, x.shape[1])
-    kernels.roi_align(x=_pixels(x), boxes=boxes.contiguous(), samples=samples, out=out)
+    kernels.run('roi_align', _pixels(x), boxes.contiguous(), samples, out)
     return out.permute(0, 3, 1, 2)
 
 

@@ -1,4 +1,4 @@
-"""One function for each C++ kernel, whose source has the details. Each writes its maps into tensors that it is given.
+"""Calls the C++ kernels, whose source has the details. Each writes its maps into tensors that it is given.
 
 Maps are in either layout of `maps.py`. The kernels trust every shape: their callers check them.
 """
@@ -39,7 +39,8 @@ class Call(NamedTuple):
     precision: int = FLOAT32
 
 
-def _run(kernel: str, *arguments: object) -> None:
+def run(kernel: str, *arguments: object) -> None:
+    """Runs a kernel. Those with no function here take the arguments of their C++ source, but for `threads`."""
     library.current().call(kernel, *arguments)
 
 
@@ -99,7 +100,7 @@ def norm_linear(
     out: MaybeTensor = None,
 ) -> None:
     """Computes normed = norm(gate * x), and out = activation(linear(normed))."""
-    _run('norm_linear', call.extent, x, gate, norm, normed, linear, activation, out, call.precision)
+    run('norm_linear', call.extent, x, gate, norm, normed, linear, activation, out, call.precision)
 
 
 def norm_linear_backward(
@@ -128,7 +129,7 @@ def norm_linear_backward(
     )
     given = dshortcut, dnormed, dout, x, gate, norm, linear, mask
     wanted = dx, _sums(call.extent, dgate), dgate, dnorm, dlinear
-    _run('norm_linear_backward', call.extent, *given, *wanted, shares, call.precision)
+    run('norm_linear_backward', call.extent, *given, *wanted, shares, call.precision)
     return _total_norm(dnorm), _total_layer(dlinear, width)
 
 
@@ -154,7 +155,7 @@ def projection_ffn(
     y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(norm(y)).
     """
     mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (NormedFFN(norm, ffn), scale2, mask2, out)
-    _run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
+    run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
 
 
 def ffn_backward(
@@ -168,29 +169,19 @@ def ffn_backward(
     dfc1 = _partial_linear(shares, groups, fc1, hidden, width, outputs=hidden)
     dfc2 = _partial_linear(shares, groups, fc2, hidden, width, outputs=width)
     partial = NormedFFN(dnorm, FeedForward(dfc1, GELU, dfc2))
-    _run('ffn_backward', call.extent, grad, shift, y, layers, mask, dy, partial, call.precision)
+    run('ffn_backward', call.extent, grad, shift, y, layers, mask, dy, partial, call.precision)
     dffn = FeedForward(_total_layer(dfc1, width), GELU, _total_layer(dfc2, width, is_transposed=True))
     return NormedFFN(_total_norm(dnorm), dffn)
 
 
-def output_norm(extent: Extent, *, x: Tensor, norm: Norm, out: Tensor) -> None:
-    """Normalises (tokens, 1, channels) into (images, channels, height * width)."""
-    _run('output_norm', extent, x, norm, out)
-
-
-def pool(extent: Extent, *, x: Tensor, grid: Extent, out: Tensor) -> None:
-    """Averages a map down to `grid` as adaptive average pooling does, and writes rows."""
-    _run('pool', extent, x, grid, out)
-
-
 def depthwise(extent: Extent, *, x: Tensor, gate: MaybeTensor = None, layer: Linear, out: Tensor) -> None:
     """Computes out = convolution(gate * x), with a (groups * channels, side, side) weight."""
-    _run('depthwise', extent, x, gate, layer, out)
+    run('depthwise', extent, x, gate, layer, out)
 
 
 def dense_attention(extent: Extent, *, maps: Attended, heads: int, keys: int, routes: MaybeTensor = None) -> None:
     """Attends to each image's `keys` keys. `maps.out` may be `maps.q`, as in every kind of attention."""
-    _run('dense_attention', extent, maps, heads, keys, None if routes is None else routes.to(torch.int32).contiguous())
+    run('dense_attention', extent, maps, heads, keys, None if routes is None else routes.to(torch.int32).contiguous())
 
 
 def dense_attention_backward(extent: Extent, *, maps: Attended, dout: Tensor, dq: Tensor, heads: int) -> Tensor:
@@ -200,13 +191,8 @@ def dense_attention_backward(extent: Extent, *, maps: Attended, dout: Tensor, dq
     shares = max(1, min(tokens // (_TOKENS_PER_CHANNEL * keys), _MAX_PARTIAL_SUMS // (extent.images * groups * heads)))
     partial = empty(shares, cells, groups, 2 * channels)
     dk, dv = partial.flatten(0, 1).chunk(2, 2)
-    _run('dense_attention_backward', extent, maps, Attended(dq, dk, dv, dout), heads, keys, shares)
+    run('dense_attention_backward', extent, maps, Attended(dq, dk, dv, dout), heads, keys, shares)
     return _total(partial)
-
-
-def neighborhood_attention(extent: Extent, *, maps: Attended, heads: int, settings: Neighborhoods) -> None:
-    """Fills `maps.out` by attention in neighbourhoods. `heads` counts those of one group."""
-    _run('neighborhood_attention', extent, maps, heads, settings)
 
 
 def neighborhood_attention_backward(
@@ -217,13 +203,8 @@ def neighborhood_attention_backward(
     dtable = empty(extent.images, groups_of(maps.q) * heads, side, side)
     for summed in grads.k, grads.v, dtable:
         summed.zero_()
-    _run('neighborhood_attention_backward', extent, maps, grads, heads, settings, dtable)
+    run('neighborhood_attention_backward', extent, maps, grads, heads, settings, dtable)
     return _total(dtable)
-
-
-def window_attention(extent: Extent, *, maps: Attended, heads: int, settings: Windows) -> None:
-    """Fills `maps.out` by attention in windows. `heads` counts those of one group."""
-    _run('window_attention', extent, maps, heads, settings)
 
 
 def window_attention_backward(
@@ -233,33 +214,13 @@ def window_attention_backward(
     dtable = empty(extent.images, *settings.table.shape).zero_()
     dpadding = empty(extent.images, groups_of(maps.q), 3, maps.q.shape[2]).zero_()
     partial = settings._replace(table=dtable, padding=dpadding)
-    _run('window_attention_backward', extent, maps, grads, heads, settings, partial)
+    run('window_attention_backward', extent, maps, grads, heads, settings, partial)
     return _total(dtable), _total(dpadding)
-
-
-def convolution(call: Call, *, x: Tensor, patches: Patches, layer: Linear, norm: Norm, out: Tensor) -> None:
-    """Computes out = norm(convolution(x)), from a contiguous (images, height, width, channels) map to rows."""
-    _run('convolution', call.extent, x, patches, layer, norm, out, call.precision)
 
 
 def convolution_weight_grad(call: Call, *, grad: Tensor, x: Tensor, patches: Patches) -> Tensor:
     """Returns the gradient of the (outputs, inputs, side, side) weight."""
     side, inputs, outputs = patches.side, x.shape[3], grad.shape[2]
     partial = _partial_matrix(_shares(call.extent, side, side * inputs + outputs), side, outputs, side * inputs)
-    _run('convolution_weight_grad', call.extent, grad, x, patches, partial, call.precision)
+    run('convolution_weight_grad', call.extent, grad, x, patches, partial, call.precision)
     return _total(partial)[..., : side * inputs].unflatten(2, (side, inputs)).permute(1, 3, 0, 2).contiguous()
-
-
-def winograd_weights(*, weight: Tensor, scale: MaybeTensor, out: Tensor) -> None:
-    """Transforms (outputs, inputs, 9) weights into the (panels, 36, inputs, 64) that `winograd` takes."""
-    _run('winograd_weights', weight, scale, out)
-
-
-def winograd(*, x: Tensor, weights: Tensor, bias: MaybeTensor, relu: bool, out: Tensor) -> None:
-    """Computes a 3x3 convolution of (images, height, width, channels) maps by Winograd's method."""
-    _run('winograd', x, weights, bias, relu, out)
-
-
-def roi_align(*, x: Tensor, boxes: Tensor, samples: int, out: Tensor) -> None:
-    """Samples an (images, height, width, channels) map into contiguous (boxes, height, width, channels)."""
-    _run('roi_align', x, boxes, samples, out)

@@ -96,7 +96,7 @@ def forward(
     if form.kind == DENSE:
         grid = _grid(extent, form)
         cells = empty(grid.tokens, form.groups, width)
-        kernels.pool(extent, x=normed[0], grid=grid, out=cells)
+        kernels.run('pool', extent, normed[0], grid, cells)
         kv = empty(grid.tokens, form.groups, 2 * channels)
         kernels.norm_linear(call._replace(extent=grid), x=cells, linear=mixer.second, out=kv)
         maps = Attended(projected, kv[..., :channels], kv[..., channels:], mixed)
@@ -104,9 +104,9 @@ def forward(
         return [mixed, projected, cells, kv]
     maps = _attended(projected, mixed)
     if form.kind == WINDOW:
-        kernels.window_attention(extent, maps=maps, heads=form.heads, settings=_windows(mixer))
+        kernels.run('window_attention', extent, maps, form.heads, _windows(mixer))
     else:
-        kernels.neighborhood_attention(extent, maps=maps, heads=form.heads, settings=_neighborhoods(mixer))
+        kernels.run('neighborhood_attention', extent, maps, form.heads, _neighborhoods(mixer))
     return [mixed, projected]
 
 

@@ -21,9 +21,7 @@ def _settings(bias: Tensor | None, kernel: int, dilation: int) -> Neighborhoods:
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, kernel: int, dilation: int) -> Tensor:
     """Computes neighbourhood attention on (B, H, W, groups, heads, d) tensors."""
     out, settings = empty(*q.shape), _settings(bias, kernel, dilation)
-    kernels.neighborhood_attention(
-        Extent(*q.shape[:3]), maps=_attended(q, k, v, out), heads=q.shape[4], settings=settings
-    )
+    kernels.run('neighborhood_attention', Extent(*q.shape[:3]), _attended(q, k, v, out), q.shape[4], settings)
     return out
 
 

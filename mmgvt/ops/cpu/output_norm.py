@@ -13,7 +13,7 @@ from .maps import as_rows, empty
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     out, norm = empty(x.shape[0], x.shape[3], *x.shape[1:3]), Norm(weight.contiguous(), bias.contiguous(), eps)
-    kernels.output_norm(Extent(*x.shape[:3]), x=as_rows(x, 1, x.shape[3]), norm=norm, out=out.flatten(2))
+    kernels.run('output_norm', Extent(*x.shape[:3]), as_rows(x, 1, x.shape[3]), norm, out.flatten(2))
     return out
 
 
