@@ -9,7 +9,6 @@ from . import backends
 from .choices import choose
 from .cpu import linear as cpu
 from .eager import linear as eager
-from .eager.strided_linear import strided_linear
 from .mode import Mode
 from .torch_state import PLAIN_TENSORS
 
@@ -38,5 +37,5 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, 
     if groups == 1:
         return F.linear(x, weight, bias)
     if mode.device == 'cuda' and not (mode.compiling or mode.formula_reason()) and _are_plain(weight, bias):
-        return strided_linear(x, weight, bias, mode.compute_dtype)
+        return eager.strided_linear(x, weight, bias, mode.compute_dtype)
     return eager.by_batched_product(x, weight, bias, groups)

@@ -106,7 +106,7 @@ def test_second_order_when_keys_and_values_derive_from_the_queries():
 
 @pytest.mark.parametrize('biased', [True, False])
 def test_the_linear_layer_for_gpus(biased):
-    from mmgvt.ops.eager.strided_linear import strided_linear
+    from mmgvt.ops.eager.linear import strided_linear
 
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4, 5), (6, 5), (6,)]]
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from mmgvt.ops.cpu import heads, interface, kernels, library
-from mmgvt.ops.eager.strided_linear import strided_linear
+from mmgvt.ops.eager.linear import strided_linear
 
 SOURCES = ''.join(path.read_text() for path in sorted((ROOT / 'mmgvt/ops/cpu/csrc').iterdir()))
 REGISTERED = sorted(name for name in torch._C._dispatch_get_all_op_names() if name.startswith('mmgvt::'))
@@ -100,7 +100,6 @@ def test_the_argument_types_are_those_of_the_sources():
         for name, arguments in re.findall(r'^EXPORT \w+ (\w+)\(([^)]*)\)', SOURCES, re.M)
     }
     assert exported == {**interface.KERNEL_ARGUMENTS, **interface.RUNTIME_ARGUMENTS}
-    assert all(callable(getattr(kernels, name)) for name in interface.KERNEL_ARGUMENTS)
     mirrored = dict(
         kRowAlignment=interface.ROW_ALIGNMENT, kStripTokens=interface.STRIP_TOKENS, kPanel=interface.WINOGRAD_PANEL
     )

@@ -15,8 +15,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .indices import flat_indices
-
 _TILE = 6  # smaller tiles compute fewer masked scores, but gather more
 _SCORES = 1 << 21  # in flight, so that they stay in the cache
 
@@ -53,6 +51,11 @@ def _runs(length: int, kernel: int, dilation: int, device: torch.device) -> list
         ]
         runs.append(_Run(*(torch.tensor(rows, device=device) for rows in (*zip(*tiles), offsets))))
     return runs
+
+
+def flat_indices(rows: Tensor, columns: Tensor, width: int) -> Tensor:
+    """Returns the (R * C, r * c) indices into a flattened map of each pair of (R, r) rows and (C, c) columns."""
+    return (rows[:, None, :, None] * width + columns[None, :, None, :]).flatten(2).flatten(0, 1)
 
 
 def _regions(

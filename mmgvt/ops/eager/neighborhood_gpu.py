@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import fused_attention
-from .indices import flat_indices
+from .neighborhood_cpu import flat_indices
 
 _TILE = 8
 _SCORES = 1 << 28  # in one call, which bounds the memory
