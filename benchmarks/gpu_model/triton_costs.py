@@ -10,7 +10,7 @@ from triton.runtime import KernelInterface
 
 from mmgvt.ops.triton.kernels.global_attention import TILE
 from mmgvt.ops.triton.launch import Resources
-from mmgvt.ops.triton.offsets import OTHERS, OWN, SIDE
+from mmgvt.ops.triton.offsets import BLOCK_M, BLOCK_N, SIDE
 
 _PER_TILE = ('DNORM_WEIGHT', 'DNORM_BIAS', 'DFC2_BIAS', 'DPROJ_BIAS', 'DSHORTCUT_SCALE')
 _PER_SHARE = ('DFC1_WEIGHT', 'DFC1_BIAS', 'DSTAR_SCALE', 'DSTAR_BIAS', 'DFC2_WEIGHT')
@@ -73,11 +73,11 @@ def _attention_scores(launch: Launch) -> float:
         chunks = math.ceil(height / size) * math.ceil(width / size) * given['VARIANTS'] * given['CHUNKS']
     elif keys:
         sides = [SIDE + 2 * max(y, x) for y in _rings_seen(height, size) for x in _rings_seen(width, size)]
-        chunks = sum(math.ceil(side**2 / OTHERS) for side in sides)
+        chunks = sum(math.ceil(side**2 / BLOCK_N) for side in sides)
     else:
         chunks = math.ceil(height / SIDE) * math.ceil(width / SIDE) * given['CHUNKS']
     dense = _whole(height * width, TILE.value) * _whole(given['grid_rows'] * given['grid_columns'], TILE.value)
-    per_head = (given['BIAS'] is not None) * given['LOCAL_GROUPS'] * chunks * OWN * OTHERS
+    per_head = (given['BIAS'] is not None) * given['LOCAL_GROUPS'] * chunks * BLOCK_M * BLOCK_N
     per_head += (given['POOLED'] is not None) * given['GLOBAL_GROUPS'] * dense
     return given['images'] * given['HEADS'] * per_head
 

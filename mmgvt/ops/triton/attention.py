@@ -86,7 +86,7 @@ def _pooling_kernel(attention: Attention) -> Kernel:
 def _gather_kernel(source: str, indices: str, target: str, inputs: int, terms: int, outputs: int) -> tuple[Kernel, int]:
     """Returns the kernel that gathers `source` into `target`, and its number of programs for each row."""
     block = min(tuning.GATHERED_VALUES, padded(outputs))
-    pointers = dict(X=Pointer(source), PLACES=Pointer(indices), OUT=Pointer(target))
+    pointers = dict(X=Pointer(source), INDICES=Pointer(indices), OUT=Pointer(target))
     sizes = dict(INPUTS=inputs, OUTPUTS=outputs, TERMS=terms, BLOCK=block)
     return Kernel(gather_sums, tuning.GATHER, **pointers, **sizes), ceil_div(outputs, block)
 
@@ -144,7 +144,7 @@ class Maps:
         """Allocates the shared and stacked tensors of `bind_forward`. `tables` is (blocks * local heads, ...)."""
         tables = None if tables is None else tables.float().contiguous()
         bias = self._new_bias(tables, blocks, self.of_queries)
-        pattern = dict(query_offsets=self.of_queries.others, query_entries=self.of_queries.entries)
+        pattern = dict(query_offsets=self.of_queries.positions, query_entries=self.of_queries.entries)
         return dict(pattern, tables=tables, all_query_bias=bias), dict(query_bias=bias)
 
     def backward_tensors(self, tables: MaybeTensor, blocks: int, like: Tensor) -> tuple[Tensors, Tensors]:
@@ -152,7 +152,7 @@ class Maps:
         attention, (shared, stacked) = self.attention, self.forward_tensors(tables, blocks)
         slots = (attention.local_groups + attention.global_groups) * attention.heads
         shared.update(dict.fromkeys(('pooled_grads', 'dpooled', 'pair_grads', 'pairs', 'dtables')))
-        shared.update(key_offsets=self.of_keys.others, key_entries=self.of_keys.entries)
+        shared.update(key_offsets=self.of_keys.positions, key_entries=self.of_keys.entries)
         shared['delta'] = like.new_empty((self.images * self.height * self.width, slots))
         shared['all_key_bias'] = self._new_bias(shared['tables'], blocks, self.of_keys)
         stacked.update(key_bias=shared['all_key_bias'], bias_grads=None)

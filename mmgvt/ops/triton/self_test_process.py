@@ -41,7 +41,7 @@ class SelfTestProcess:
         self.fatal_error: Result | None = None  # why no further probe can run
 
     def run(self, probe: Probe) -> Result:
-        """Runs one probe, unless there is an `fatal_error`."""
+        """Runs one probe, unless there is a `fatal_error`."""
         if self._process is None and not (self.fatal_error or self.is_stopped):
             self._start()
         if self.is_stopped:

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .global_attention import TILE, global_forward, global_key_grads, global_query_grads
 from .local_attention import local_forward, local_key_grads, local_query_grads
-from .patterns import OTHERS, OWN
+from .patterns import BLOCK_M, BLOCK_N
 
 # Triton would compile again whenever one of these became 1, or a multiple of 16.
 _SIZES = ['images', 'height', 'width', 'grid_rows', 'grid_columns', 'first_kind']
@@ -19,9 +19,9 @@ _SIZES += ['tiles', 'shares', 'queries_per_share', 'LOGSUM']  # a block's LOGSUM
 def _local_head(
     program, GROUPS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, VARIANTS: tl.constexpr, CHUNKS: tl.constexpr
 ):
-    """A program's head, with its offsets in a row of qkv and in the bias; its variant; and the rest of its index."""
+    """Returns a program's head, its offsets in a row of qkv and in the bias, its variant and the rest of its index."""
     head, rest = program % (GROUPS * HEADS), program // (GROUPS * HEADS)
-    bias = (head * VARIANTS + rest % VARIANTS) * (CHUNKS * OWN * OTHERS)
+    bias = (head * VARIANTS + rest % VARIANTS) * (CHUNKS * BLOCK_M * BLOCK_N)
     return head, (head + head // HEADS * 2 * HEADS) * D, bias, rest % VARIANTS, rest // VARIANTS
 
 
@@ -30,10 +30,10 @@ def _global_head(
     program, image, tokens, cells,
     LOCAL_GROUPS: tl.constexpr, GLOBAL_GROUPS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr,
 ):  # fmt: skip
-    """A program's offsets in an image's first token: among all heads, and in qkv. Also that in its first cell."""
-    own = program % (GLOBAL_GROUPS * HEADS)
-    head, first = LOCAL_GROUPS * HEADS + own, image.to(tl.int64) * tokens * ((LOCAL_GROUPS + GLOBAL_GROUPS) * HEADS)
-    cell = (image.to(tl.int64) * cells * (2 * GLOBAL_GROUPS * HEADS) + own + own // HEADS * HEADS) * D
+    """Returns a program's offsets in an image's first token (among all heads, and in qkv) and in its first cell."""
+    index = program % (GLOBAL_GROUPS * HEADS)
+    head, first = LOCAL_GROUPS * HEADS + index, image.to(tl.int64) * tokens * ((LOCAL_GROUPS + GLOBAL_GROUPS) * HEADS)
+    cell = (image.to(tl.int64) * cells * (2 * GLOBAL_GROUPS * HEADS) + index + index // HEADS * HEADS) * D
     return first + head, (3 * first + head + head // HEADS * 2 * HEADS) * D, cell
 
 
@@ -80,7 +80,7 @@ def attention_query_grads(
             head, q, bias, variant, share = _local_head(program, LOCAL_GROUPS, HEADS, D, VARIANTS, CHUNKS)
             local_query_grads(
                 QKV + q, BIAS + bias, OFFSETS, OUT + head * D, DOUT + head * D, LOGSUM + head, DELTA + head, DQKV + q,
-                DBIAS + share.to(tl.int64) * (LOCAL_GROUPS * HEADS * VARIANTS * CHUNKS * OWN * OTHERS) + bias,
+                DBIAS + share.to(tl.int64) * (LOCAL_GROUPS * HEADS * VARIANTS * CHUNKS * BLOCK_M * BLOCK_N) + bias,
                 share, shares, tiles, variant,
                 images, height, width, SLOTS, HEADS, D, PADDED, SIZE, STEP, WINDOWS, CHUNKS,
             )  # fmt: skip

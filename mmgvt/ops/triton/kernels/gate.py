@@ -8,7 +8,7 @@ from .primitives import load_tile, load_vector, store_column_sums, store_tile, t
 
 @triton.jit
 def load_gate(LOGITS, image, group, channels, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
-    """One image's factors for one group, as a row."""
+    """Returns one image's factors for one group, as a row."""
     return tl.sigmoid(load_vector(LOGITS, image * GROUPS + group, channels, WIDTH))
 
 
@@ -18,15 +18,15 @@ def gate_forward(
 ):
     """OUT = X * sigmoid(LOGITS). OUT may be X."""
     group, _, image, first, row_ok = token_tile(tokens, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
-    x = load_tile(X + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    x = load_tile(X + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
     gated = x * load_gate(LOGITS, image, group, channels, GROUPS, WIDTH)
-    store_tile(OUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, gated)
+    store_tile(OUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, gated)
 
 
 @triton.jit
 def through_gate(grad, gated, LOGITS, DLOGITS, image, tile, group, channels, GROUPS: tl.constexpr, WIDTH: tl.constexpr):
-    """The gradient before the gate. This tile's part of the logits' gradient goes to DLOGITS."""
+    """Returns the gradient before the gate. This tile's part of the logits' gradient goes to DLOGITS."""
     gate = load_gate(LOGITS, image, group, channels, GROUPS, WIDTH)
     store_column_sums(DLOGITS + tile * (GROUPS * WIDTH), group, channels, WIDTH, grad * gated * (1 - gate))
     return grad * gate
@@ -39,8 +39,8 @@ def gate_backward(
 ):  # fmt: skip
     """Writes DX, and DLOGITS for each tile."""
     group, tile, image, first, row_ok = token_tile(tokens, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
-    grad = load_tile(DOUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
-    gated = load_tile(OUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    grad = load_tile(DOUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    gated = load_tile(OUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     dx = through_gate(grad, gated, LOGITS, DLOGITS, image, tile, group, channels, GROUPS, WIDTH)
-    store_tile(DX + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dx)
+    store_tile(DX + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dx)

@@ -1,7 +1,7 @@
 """Attention of every query to the pooled keys, for one head of one image. One warp runs each program.
 
-The pointers are at the head's place in the image's first token or cell. A token has SLOTS heads in all groups. A cell's
-row is CELL long, and a head's values lie HEADS heads after its keys.
+The pointers are at the head's offset in the image's first token or cell. A token has SLOTS heads in all groups. A
+cell's row is CELL long, and a head's values lie HEADS heads after its keys.
 """
 
 import triton

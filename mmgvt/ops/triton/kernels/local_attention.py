@@ -1,13 +1,13 @@
 """Attention in neighbourhoods or windows, for one tile of one head. One warp runs each program.
 
-The pointers are at the head's place in the first token. A token has SLOTS heads in all groups, and a head's keys and
+The pointers are at the head's offset in the first token. A token has SLOTS heads in all groups, and a head's keys and
 values lie HEADS heads after its queries. BIAS is the head's (variants, chunks) tiles, times the root of D.
 """
 
 import triton
 import triton.language as tl
 
-from .patterns import OTHERS, OWN, load_bias, locate, masked, others_of, store_bias
+from .patterns import BLOCK_M, BLOCK_N, chunk_tokens, load_bias, locate, masked, store_bias
 from .primitives import dot
 from .softmax import (
     LOWEST_SCORE,
@@ -23,15 +23,15 @@ from .softmax import (
 
 @triton.jit
 def _scores(
-    QKV, BIAS, OFFSETS, q, chunk, forbidden, place, images, height, width,
+    QKV, BIAS, OFFSETS, q, chunk, forbidden, region, extent,
     SLOTS: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr,
     STEP: tl.constexpr, WINDOWS: tl.constexpr,
 ):  # fmt: skip
-    """With the chunk's keys and values."""
-    keys, every = others_of(OFFSETS, chunk, place, images, height, width, STEP, WINDOWS), tl.full((OTHERS,), 1, tl.int1)
+    """Returns the masked scores of a chunk, and its keys and values."""
+    keys, every = chunk_tokens(OFFSETS, chunk, region, extent, STEP, WINDOWS), tl.full((BLOCK_N,), 1, tl.int1)
     k = load_head(QKV + HEADS * D, keys, every, 3 * SLOTS * D, D, PADDED)
     v = load_head(QKV + 2 * HEADS * D, keys, every, 3 * SLOTS * D, D, PADDED)
-    return masked(dot(q, tl.trans(k), load_bias(BIAS, chunk)), OFFSETS, chunk, forbidden, place, D, WINDOWS), k, v
+    return masked(dot(q, tl.trans(k), load_bias(BIAS, chunk)), OFFSETS, chunk, forbidden, region, D, WINDOWS), k, v
 
 
 @triton.jit
@@ -41,31 +41,15 @@ def local_forward(
     SIZE: tl.constexpr, STEP: tl.constexpr, WINDOWS: tl.constexpr, CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Writes OUT, and LOGSUM if it is given."""
-    place, queries, valid, forbidden, _ = locate(
-        OFFSETS, tile, variant, images, height, width, SIZE, STEP, WINDOWS, False
-    )
+    extent = images, height, width
+    region, queries, valid, forbidden, _ = locate(OFFSETS, tile, variant, extent, SIZE, STEP, WINDOWS, False)
     valid &= queries < images * height * width
     q = load_head(QKV, queries, valid, 3 * SLOTS * D, D, PADDED)
-    peak, total = tl.full((OWN,), LOWEST_SCORE, tl.float32), tl.zeros((OWN,), tl.float32)
-    mixed = tl.zeros((OWN, PADDED), tl.float32)
+    peak, total = tl.full((BLOCK_M,), LOWEST_SCORE, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    mixed = tl.zeros((BLOCK_M, PADDED), tl.float32)
     for chunk in range(CHUNKS):
         scores, k, v = _scores(
-            QKV,
-            BIAS,
-            OFFSETS,
-            q,
-            chunk,
-            forbidden,
-            place,
-            images,
-            height,
-            width,
-            SLOTS,
-            HEADS,
-            D,
-            PADDED,
-            STEP,
-            WINDOWS,
+            QKV, BIAS, OFFSETS, q, chunk, forbidden, region, extent, SLOTS, HEADS, D, PADDED, STEP, WINDOWS
         )
         peak, total, mixed = softmax_step(scores, v, peak, total, mixed, D)
     finish_softmax(OUT, LOGSUM, queries, valid, peak, total, mixed, SLOTS, D, PADDED)
@@ -81,21 +65,21 @@ def local_query_grads(
 
     The registers hold that sum for two chunks, which is all of a 7x7 neighbourhood. More take more passes.
     """
+    extent = images, height, width
     UNROLLED: tl.constexpr = 2 if PADDED <= 16 else 1  # a wider head has no registers for two chunks at once
     for first_chunk in tl.static_range(0, CHUNKS, 2):
-        dbias, second_dbias = tl.zeros((OWN, OTHERS), tl.float32), tl.zeros((OWN, OTHERS), tl.float32)
+        dbias, second_dbias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for tile in range(share, tiles, shares):
-            place, queries, valid, forbidden, unused = locate(
-                OFFSETS, tile, variant, images, height, width, SIZE, STEP, WINDOWS, False
+            region, queries, valid, forbidden, unused = locate(
+                OFFSETS, tile, variant, extent, SIZE, STEP, WINDOWS, False
             )
             real = valid & (queries < images * height * width) if WINDOWS else valid
             q, grad, logsum, delta = load_queries(QKV, OUT, DOUT, LOGSUM, DELTA, queries, real, SLOTS, D, PADDED)
-            dq = tl.zeros((OWN, PADDED), tl.float32)
+            dq = tl.zeros((BLOCK_M, PADDED), tl.float32)
             for chunk in tl.range(first_chunk, min(first_chunk + 2, CHUNKS), loop_unroll_factor=UNROLLED):
                 scores, k, v = _scores(
-                    QKV, BIAS, OFFSETS, q, chunk, forbidden, place, images, height, width,
-                    SLOTS, HEADS, D, PADDED, STEP, WINDOWS,
-                )  # fmt: skip
+                    QKV, BIAS, OFFSETS, q, chunk, forbidden, region, extent, SLOTS, HEADS, D, PADDED, STEP, WINDOWS
+                )
                 dscores = score_grads(scores, grad, v, logsum, delta, D)[1]
                 dq = dot(dscores, k, dq)
                 if chunk == first_chunk:
@@ -119,17 +103,16 @@ def local_key_grads(
     SIZE: tl.constexpr, STEP: tl.constexpr, WINDOWS: tl.constexpr,
 ):  # fmt: skip
     """Writes dk and dv. A key near a border is seen from further away, so its tile meets more chunks."""
-    place, keys, valid, forbidden, chunks = locate(
-        OFFSETS, tile, variant, images, height, width, SIZE, STEP, WINDOWS, True
-    )
+    extent = images, height, width
+    region, keys, valid, forbidden, chunks = locate(OFFSETS, tile, variant, extent, SIZE, STEP, WINDOWS, True)
     k = load_head(QKV + HEADS * D, keys, valid, 3 * SLOTS * D, D, PADDED)
     v = load_head(QKV + 2 * HEADS * D, keys, valid, 3 * SLOTS * D, D, PADDED)
-    dk, dv = tl.zeros((OWN, PADDED), tl.float32), tl.zeros((OWN, PADDED), tl.float32)
+    dk, dv = tl.zeros((BLOCK_M, PADDED), tl.float32), tl.zeros((BLOCK_M, PADDED), tl.float32)
     for chunk in range(chunks):
-        queries = others_of(OFFSETS, chunk, place, images, height, width, STEP, WINDOWS)
-        real = queries < images * height * width if WINDOWS else tl.full((OTHERS,), 1, tl.int1)
+        queries = chunk_tokens(OFFSETS, chunk, region, extent, STEP, WINDOWS)
+        real = queries < images * height * width if WINDOWS else tl.full((BLOCK_N,), 1, tl.int1)
         q, grad, logsum, delta = reload_queries(QKV, DOUT, LOGSUM, DELTA, queries, real, SLOTS, D, PADDED)
-        scores = masked(dot(k, tl.trans(q), load_bias(BIAS, chunk)), OFFSETS, chunk, forbidden, place, D, WINDOWS)
+        scores = masked(dot(k, tl.trans(q), load_bias(BIAS, chunk)), OFFSETS, chunk, forbidden, region, D, WINDOWS)
         weights, dscores = score_grads(scores, v, grad, logsum, delta, D)
         dk, dv = dot(dscores, q, dk), dot(weights, grad, dv)
     store_head(DQKV + HEADS * D, keys, valid, 3 * SLOTS * D, D, PADDED, dk * D**-0.5)

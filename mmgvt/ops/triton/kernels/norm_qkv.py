@@ -30,24 +30,24 @@ def norm_qkv_forward(
 ):  # fmt: skip
     """OUT = linear(norm(gate * X)). STANDARDISED and STATISTICS keep what the backward pass needs."""
     group, _, image, first, row_ok = token_tile(tokens, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
-    x = load_tile(X + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    x = load_tile(X + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     if LOGITS is not None:
         x *= load_gate(LOGITS, image, group, channels, GROUPS, WIDTH)
     standardised, mean, inverse_std = standardise(x, channels, WIDTH, eps)
     if STANDARDISED is not None:
-        store_tile(STANDARDISED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, standardised)
+        store_tile(STANDARDISED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, standardised)
         store_statistics(STATISTICS, first, group, rows, row_ok, GROUPS, mean, inverse_std)
     normed = standardised * load_vector(NORM_WEIGHT, group, channels, WIDTH)
     normed = (normed + load_vector(NORM_BIAS, group, channels, WIDTH)).to(OUT.dtype.element_ty)
     if WEIGHT is None:
-        store_tile(OUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
+        store_tile(OUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
     else:
         for start in range(0, 3 * WIDTH, CHUNK):
             outputs = start + tl.arange(0, CHUNK)
             weight = load_weights(WEIGHT, group, outputs, 3 * WIDTH, channels, WIDTH)
             qkv = dot(normed, tl.trans(weight)) + load_vector(BIAS, group, outputs, 3 * WIDTH)
-            store_tile(OUT + 3 * own, rows, row_ok, 3 * GROUPS * WIDTH, outputs, 3 * WIDTH, qkv)
+            store_tile(OUT + 3 * offset, rows, row_ok, 3 * GROUPS * WIDTH, outputs, 3 * WIDTH, qkv)
 
 
 @triton.jit(do_not_specialize=['STATISTICS', 'height', 'width', 'grid_rows', 'grid_columns'])
@@ -63,36 +63,36 @@ def norm_qkv_backward(
     weights' gradient. The gradients of vectors are written for each tile, SUMS_STRIDE apart.
     """
     group, tile, image, first, row_ok = token_tile(height * width, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
     if WEIGHT is None:
-        dnormed = load_tile(DOUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+        dnormed = load_tile(DOUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     else:
         if DPOOLED is not None:  # noqa: SIM102  # the first test is made when compiling, the second when running
             if group >= GROUPS - GLOBAL_GROUPS:
                 unpool_tile(
-                    DPOOLED, DOUT + 3 * own + WIDTH, image, group - (GROUPS - GLOBAL_GROUPS), tile, row_ok,
+                    DPOOLED, DOUT + 3 * offset + WIDTH, image, group - (GROUPS - GLOBAL_GROUPS), tile, row_ok,
                     height, width, grid_rows, grid_columns, GROUPS, GLOBAL_GROUPS, WIDTH, BLOCK, CHUNK,
                 )  # fmt: skip
                 tl.debug_barrier()  # other threads read it back
         dnormed = tl.zeros((BLOCK, PADDED), tl.float32)
         for start in range(0, 3 * WIDTH, CHUNK):
             outputs = start + tl.arange(0, CHUNK)
-            dqkv = load_tile(DOUT + 3 * own, rows, row_ok, 3 * GROUPS * WIDTH, outputs, 3 * WIDTH)
+            dqkv = load_tile(DOUT + 3 * offset, rows, row_ok, 3 * GROUPS * WIDTH, outputs, 3 * WIDTH)
             dnormed = dot(dqkv, load_weights(WEIGHT, group, outputs, 3 * WIDTH, channels, WIDTH), dnormed)
 
-    standardised = load_tile(STANDARDISED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    standardised = load_tile(STANDARDISED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     mean, inverse_std = load_statistics(STATISTICS, first, group, rows, row_ok, GROUPS)
     norm_weight = load_vector(NORM_WEIGHT, group, channels, WIDTH)
     if NORMED is not None:
         normed = standardised * norm_weight + load_vector(NORM_BIAS, group, channels, WIDTH)
-        store_tile(NORMED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
+        store_tile(NORMED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
     sums = tile.to(tl.int64) * SUMS_STRIDE
     store_column_sums(DNORM_WEIGHT + sums, group, channels, WIDTH, dnormed * standardised)
     store_column_sums(DNORM_BIAS + sums, group, channels, WIDTH, dnormed)
     dx = standardise_backward(dnormed * norm_weight, standardised, inverse_std, channels, WIDTH)
     if DSHORTCUT is not None:
-        dx += load_tile(DSHORTCUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+        dx += load_tile(DSHORTCUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     if LOGITS is not None:
         gated = standardised * (1 / inverse_std)[:, None] + mean[:, None]
         dx = through_gate(dx, gated, LOGITS, DLOGITS, image, tile, group, channels, GROUPS, WIDTH)
-    store_tile(DX + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dx)
+    store_tile(DX + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dx)

@@ -11,7 +11,7 @@ from .primitives import load_tile, store_tile
 
 @triton.jit
 def bin_of(cell, cells, length):
-    """The first position of a cell along an axis, and how many it has."""
+    """Returns the first position of a cell along an axis, and how many it has."""
     first = cell * length // cells
     return first, tl.cdiv((cell + 1) * length, cells) - first
 
@@ -30,16 +30,16 @@ def pool_forward(
     source = QKV + (corner * GROUPS + (GROUPS - GLOBAL_GROUPS) + group) * (3 * WIDTH) + WIDTH
     channels, total = tl.arange(0, 2 * PADDED), tl.zeros((BLOCK, 2 * PADDED), tl.float32)
     for start in range(0, down * across, BLOCK):
-        place = start + tl.arange(0, BLOCK)
-        token = (place // across * width + place % across).to(tl.int64)
-        total += load_tile(source, token, place < down * across, 3 * GROUPS * WIDTH, channels, 2 * WIDTH).to(tl.float32)
+        index = start + tl.arange(0, BLOCK)
+        token = (index // across * width + index % across).to(tl.int64)
+        total += load_tile(source, token, index < down * across, 3 * GROUPS * WIDTH, channels, 2 * WIDTH).to(tl.float32)
     mean = (tl.sum(total, 0) / (down * across)).to(POOLED.dtype.element_ty)
     tl.store(POOLED + program.to(tl.int64) * (2 * WIDTH) + channels, mean, channels < 2 * WIDTH)
 
 
 @triton.jit
 def _cells_of(position, cells, length):
-    """The first cell that holds a position, and whether the next one does too."""
+    """Returns the first cell that holds a position, and whether the next one does too."""
     first = position * cells // length
     return first, (first + 1) * length < (position + 1) * cells
 

@@ -25,7 +25,7 @@ _HIDE = tl.constexpr(
 
 @triton.jit
 def dot(a, b, start=None):
-    """start + a @ b, with `a` rounded to the type of `b`."""
+    """Returns start + a @ b, with `a` rounded to the type of `b`."""
     a = a.to(b.dtype)
     if _INTERPRETED:  # which cannot multiply bfloat16
         a, b = a.to(tl.float32), b.to(tl.float32)
@@ -34,14 +34,14 @@ def dot(a, b, start=None):
 
 @triton.jit
 def reciprocal(x):
-    """1 / x for a positive x, in two instructions where a division takes several."""
+    """Returns 1 / x for a positive x, in two instructions where a division takes several."""
     root = tl.rsqrt(x)
     return root * root
 
 
 @triton.jit
 def log2(x):
-    """In one instruction, where the library's takes thirty."""
+    """Computes log2 in one instruction, where the library's takes thirty."""
     if _INTERPRETED:
         result = tl.log2(x)
     else:
@@ -51,7 +51,7 @@ def log2(x):
 
 @triton.jit
 def hide_where_bits_meet(scores, first, second):
-    """Minus infinity where `first & second` is not 0. The compiler's own code for it is twice as long."""
+    """Sets scores to minus infinity where `first & second` is not 0. The compiler's code for it is twice as long."""
     if _INTERPRETED or first.dtype != tl.int32:
         result = tl.where((first & second) != 0, float('-inf'), scores)
     else:
@@ -61,7 +61,7 @@ def hide_where_bits_meet(scores, first, second):
 
 @triton.jit
 def token_tile(tokens, GROUPS: tl.constexpr, BLOCK: tl.constexpr):
-    """This program's group, tile and image; its first token; and which of its rows are tokens of that image."""
+    """Returns this program's group, tile and image; its first token; and which of its rows are tokens of that image."""
     group, tile, tiles = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS, tl.cdiv(tokens, BLOCK)
     image, start = tile // tiles, tile % tiles * BLOCK
     return group, tile, image, image.to(tl.int64) * tokens + start, tl.arange(0, BLOCK) < tokens - start
@@ -69,39 +69,38 @@ def token_tile(tokens, GROUPS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def load_tile(pointer, rows, row_ok, stride, columns, COLUMNS: tl.constexpr):
-    """pointer[rows, columns] of a matrix with COLUMNS columns, and zeros outside it."""
+    """Loads pointer[rows, columns] of a matrix with COLUMNS columns, and zeros outside it."""
     inside = row_ok[:, None] & (columns < COLUMNS)[None, :]
     return tl.load(pointer + (rows[:, None] * stride + columns[None, :]), inside, other=0.0)
 
 
 @triton.jit
 def store_tile(pointer, rows, row_ok, stride, columns, COLUMNS: tl.constexpr, values):
-    """The inverse of `load_tile`."""
     inside = row_ok[:, None] & (columns < COLUMNS)[None, :]
     tl.store(pointer + (rows[:, None] * stride + columns[None, :]), values.to(pointer.dtype.element_ty), inside)
 
 
 @triton.jit
 def load_weights(pointer, group, rows, ROWS: tl.constexpr, columns, COLUMNS: tl.constexpr):
-    """A tile of one group's matrix, in a stack of (ROWS, COLUMNS) ones."""
+    """Loads a tile of one group's matrix, in a stack of (ROWS, COLUMNS) ones."""
     return load_tile(pointer + group * (ROWS * COLUMNS), rows, rows < ROWS, COLUMNS, columns, COLUMNS)
 
 
 @triton.jit
-def load_vector(pointer, index, places, SIZE: tl.constexpr):
-    """Places of one vector in a stack of them, as a float32 row."""
-    return tl.load(pointer + index * SIZE + places, places < SIZE, other=0.0).to(tl.float32)[None, :]
+def load_vector(pointer, index, columns, SIZE: tl.constexpr):
+    """Loads some columns of one vector in a stack of them, as a float32 row."""
+    return tl.load(pointer + index * SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
 def store_column_sums(pointer, group, channels, WIDTH: tl.constexpr, values):
-    """One tile's part of a sum over tokens."""
+    """Stores one tile's part of a sum over tokens."""
     tl.store(pointer + group * WIDTH + channels, tl.sum(values, 0), channels < WIDTH)
 
 
 @triton.jit
 def standardise(x, channels, WIDTH: tl.constexpr, eps):
-    """Each row at mean 0 and variance 1; and each row's mean and inverse deviation."""
+    """Returns each row at mean 0 and variance 1, and each row's mean and inverse deviation."""
     mean = tl.sum(x, 1) * (1.0 / WIDTH)
     centred = tl.where((channels < WIDTH)[None, :], x - mean[:, None], 0.0)
     inverse_std = tl.rsqrt(tl.sum(centred * centred, 1) * (1.0 / WIDTH) + eps)
@@ -110,7 +109,7 @@ def standardise(x, channels, WIDTH: tl.constexpr, eps):
 
 @triton.jit
 def standardise_backward(grad, standardised, inverse_std, channels, WIDTH: tl.constexpr):
-    """From the gradient of `standardise`'s output to that of its input."""
+    """Returns the gradient of `standardise`'s input, given that of its output."""
     mean = tl.sum(grad, 1) * (1.0 / WIDTH)
     projection = tl.sum(grad * standardised, 1) * (1.0 / WIDTH)
     return (grad - mean[:, None] - standardised * projection[:, None]) * inverse_std[:, None]
@@ -118,22 +117,21 @@ def standardise_backward(grad, standardised, inverse_std, channels, WIDTH: tl.co
 
 @triton.jit
 def store_statistics(STATISTICS, first, group, rows, row_ok, GROUPS: tl.constexpr, mean, inverse_std):
-    """Into (tokens, groups, 2)."""
-    place = STATISTICS + 2 * (first * GROUPS + group) + rows * (2 * GROUPS)
-    tl.store(place, mean, row_ok)
-    tl.store(place + 1, inverse_std, row_ok)
+    """Stores each row's mean and inverse deviation in STATISTICS, which is (tokens, groups, 2)."""
+    pointer = STATISTICS + 2 * (first * GROUPS + group) + rows * (2 * GROUPS)
+    tl.store(pointer, mean, row_ok)
+    tl.store(pointer + 1, inverse_std, row_ok)
 
 
 @triton.jit
 def load_statistics(STATISTICS, first, group, rows, row_ok, GROUPS: tl.constexpr):
-    """The inverse of `store_statistics`."""
-    place = STATISTICS + 2 * (first * GROUPS + group) + rows * (2 * GROUPS)
-    return tl.load(place, row_ok, other=0.0), tl.load(place + 1, row_ok, other=1.0)
+    pointer = STATISTICS + 2 * (first * GROUPS + group) + rows * (2 * GROUPS)
+    return tl.load(pointer, row_ok, other=0.0), tl.load(pointer + 1, row_ok, other=1.0)
 
 
 @triton.jit
 def gelu(x, TYPE: tl.constexpr):
-    """The exact GELU and its derivative, to the precision of TYPE."""
+    """Returns the exact GELU and its derivative, to the precision of TYPE."""
     if tl.float32 == TYPE:
         below = 0.5 + 0.5 * tl.erf(x * _ROOT_OF_HALF)
         density = _NORMAL_PEAK * tl.exp(-0.5 * x * x)
@@ -147,7 +145,7 @@ def gelu(x, TYPE: tl.constexpr):
 
 @triton.jit
 def activate(x, star_scale, star_bias, TYPE: tl.constexpr):
-    """The FFN's activation and its derivative: StarReLU if it has a scale, else GELU."""
+    """Returns the FFN's activation and its derivative: StarReLU if it has a scale, else GELU."""
     if star_scale is None:
         value, derivative = gelu(x, TYPE)
     else:

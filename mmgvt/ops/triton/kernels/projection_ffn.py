@@ -39,10 +39,8 @@ def _scaled(x, SCALE, group, channels, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _hidden(
-    normed, weight, FC1_BIAS, STAR_SCALE, STAR_BIAS, group, units, HIDDEN: tl.constexpr
-):  # fmt: skip
-    """Some hidden units, and their activation's derivative."""
+def _hidden(normed, weight, FC1_BIAS, STAR_SCALE, STAR_BIAS, group, units, HIDDEN: tl.constexpr):
+    """Returns some hidden units, and their activation's derivative."""
     before = dot(normed, tl.trans(weight)) + load_vector(FC1_BIAS, group, units, HIDDEN)
     if STAR_SCALE is None:
         value, derivative = activate(before, None, None, weight.dtype)
@@ -62,25 +60,25 @@ def projection_ffn_forward(
 ):  # fmt: skip
     """y = gate * X + scale * mask * proj(MIXED); OUT = y + scale * mask * ffn(norm(y)); SUMS = each tile's sum."""
     group, tile, image, first, row_ok = token_tile(tokens, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
     if MIXED is not None:
         branch = tl.zeros((BLOCK, PADDED), tl.float32)
         for start in range(0, WIDTH, CHUNK):
             inputs = start + tl.arange(0, CHUNK)
-            mixed = load_tile(MIXED + own, rows, row_ok, GROUPS * WIDTH, inputs, WIDTH)
+            mixed = load_tile(MIXED + offset, rows, row_ok, GROUPS * WIDTH, inputs, WIDTH)
             branch = dot(mixed, tl.trans(load_weights(PROJ_WEIGHT, group, channels, WIDTH, inputs, WIDTH)), branch)
         branch = _scaled(branch + load_vector(PROJ_BIAS, group, channels, WIDTH), MIXER_SCALE, group, channels, WIDTH)
-    y = load_tile(X + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    y = load_tile(X + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     if LOGITS is not None:
         y *= load_gate(LOGITS, image, group, channels, GROUPS, WIDTH)
     if MIXED is not None:
         y += _masked(branch, MIXER_MASK, image)
         # The shortcut waits in the cache, which leaves the registers to the FFN.
-        store_tile(OUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, y)
+        store_tile(OUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, y)
 
     standardised, mean, inverse_std = standardise(y, channels, WIDTH, eps)
     if STANDARDISED is not None:
-        store_tile(STANDARDISED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, standardised)
+        store_tile(STANDARDISED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, standardised)
         store_statistics(STATISTICS, first, group, rows, row_ok, GROUPS, mean, inverse_std)
     normed = standardised * load_vector(NORM_WEIGHT, group, channels, WIDTH)
     normed = (normed + load_vector(NORM_BIAS, group, channels, WIDTH)).to(FC1_WEIGHT.dtype.element_ty)
@@ -93,9 +91,9 @@ def projection_ffn_forward(
     branch = _scaled(branch + load_vector(FC2_BIAS, group, channels, WIDTH), FFN_SCALE, group, channels, WIDTH)
 
     tl.debug_barrier()
-    shortcut = load_tile((X if MIXED is None else OUT) + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
+    shortcut = load_tile((X if MIXED is None else OUT) + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
     out = _scaled(shortcut.to(tl.float32), SHORTCUT_SCALE, group, channels, WIDTH) + _masked(branch, FFN_MASK, image)
-    store_tile(OUT + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, out)
+    store_tile(OUT + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, out)
     if SUMS is not None:
         store_column_sums(SUMS + tile * (GROUPS * WIDTH), group, channels, WIDTH, tl.where(row_ok[:, None], out, 0.0))
 
@@ -103,8 +101,8 @@ def projection_ffn_forward(
 @triton.jit
 def _output_gradient(
     DOUT, DMEAN, image, group, rows, row_ok, channels, tokens, GROUPS: tl.constexpr, WIDTH: tl.constexpr
-):  # fmt: skip
-    """DOUT, plus what reaches the output through the gate's mean."""
+):
+    """Returns DOUT, plus what reaches the output through the gate's mean."""
     grad = load_tile(DOUT, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     if DMEAN is not None:
         grad += tl.where(row_ok[:, None], load_vector(DMEAN, image * GROUPS + group, channels, WIDTH) / tokens, 0.0)
@@ -125,17 +123,17 @@ def projection_ffn_backward(
     two, and the biases' gradients, are with respect to a branch after its layer scale.
     """
     group, tile, image, first, row_ok = token_tile(tokens, GROUPS, BLOCK)
-    rows, channels, own = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
+    rows, channels, offset = tl.arange(0, BLOCK), tl.arange(0, PADDED), (first * GROUPS + group) * WIDTH
     sums = tile.to(tl.int64) * SUMS_STRIDE
-    grad = _output_gradient(DOUT + own, DMEAN, image, group, rows, row_ok, channels, tokens, GROUPS, WIDTH)
+    grad = _output_gradient(DOUT + offset, DMEAN, image, group, rows, row_ok, channels, tokens, GROUPS, WIDTH)
     grad = _masked(grad, FFN_MASK, image)
-    store_tile(DFFN + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, grad)
+    store_tile(DFFN + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, grad)
     store_column_sums(DFC2_BIAS + sums, group, channels, WIDTH, grad)
     dbranch = _scaled(grad, FFN_SCALE, group, channels, WIDTH).to(FC1_WEIGHT.dtype.element_ty)
-    normed = load_tile(STANDARDISED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    normed = load_tile(STANDARDISED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     normed *= load_vector(NORM_WEIGHT, group, channels, WIDTH)
     normed = (normed + load_vector(NORM_BIAS, group, channels, WIDTH)).to(FC1_WEIGHT.dtype.element_ty)
-    store_tile(NORMED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
+    store_tile(NORMED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, normed)
 
     dnormed = tl.zeros((BLOCK, PADDED), tl.float32)
     for start in range(0, HIDDEN, CHUNK):
@@ -147,25 +145,25 @@ def projection_ffn_backward(
 
     # The tile's inputs are read again from the cache, which left the registers to the loop.
     tl.debug_barrier()
-    standardised = load_tile(STANDARDISED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
+    standardised = load_tile(STANDARDISED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH).to(tl.float32)
     mean, inverse_std = load_statistics(STATISTICS, first, group, rows, row_ok, GROUPS)
     store_column_sums(DNORM_WEIGHT + sums, group, channels, WIDTH, dnormed * standardised)
     store_column_sums(DNORM_BIAS + sums, group, channels, WIDTH, dnormed)
     dnormed *= load_vector(NORM_WEIGHT, group, channels, WIDTH)
     dy = standardise_backward(dnormed, standardised, inverse_std, channels, WIDTH)
-    grad = _output_gradient(DOUT + own, DMEAN, image, group, rows, row_ok, channels, tokens, GROUPS, WIDTH)
+    grad = _output_gradient(DOUT + offset, DMEAN, image, group, rows, row_ok, channels, tokens, GROUPS, WIDTH)
     if SHORTCUT_SCALE is not None:
         y = standardised * (1 / inverse_std)[:, None] + mean[:, None]
         store_column_sums(DSHORTCUT_SCALE + sums, group, channels, WIDTH, grad * y)
     dy += _scaled(grad, SHORTCUT_SCALE, group, channels, WIDTH)
-    store_tile(DY + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dy)
+    store_tile(DY + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dy)
 
     if DMIXED is not None:
         dy = tl.where((channels < WIDTH)[None, :], _masked(dy, MIXER_MASK, image), 0.0)
-        store_tile(DPROJ + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dy)
+        store_tile(DPROJ + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH, dy)
         store_column_sums(DPROJ_BIAS + sums, group, channels, WIDTH, dy)
         dbranch = _scaled(dy, MIXER_SCALE, group, channels, WIDTH).to(FC1_WEIGHT.dtype.element_ty)
         for start in range(0, WIDTH, CHUNK):
             inputs = start + tl.arange(0, CHUNK)
             dmixed = dot(dbranch, load_weights(PROJ_WEIGHT, group, channels, WIDTH, inputs, WIDTH))
-            store_tile(DMIXED + own, rows, row_ok, GROUPS * WIDTH, inputs, WIDTH, dmixed)
+            store_tile(DMIXED + offset, rows, row_ok, GROUPS * WIDTH, inputs, WIDTH, dmixed)

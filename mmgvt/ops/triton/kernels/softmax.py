@@ -15,13 +15,12 @@ LOWEST_SCORE = tl.constexpr(-1e30)  # not minus infinity, so that a chunk with n
 
 @triton.jit
 def load_head(pointer, tokens, token_ok, STRIDE: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr):
-    """One head's vectors for some tokens."""
+    """Loads one head's vectors for some tokens."""
     return load_tile(pointer, tokens.to(tl.int64), token_ok, STRIDE, tl.arange(0, PADDED), D)
 
 
 @triton.jit
 def store_head(pointer, tokens, token_ok, STRIDE: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr, values):
-    """The inverse of `load_head`."""
     store_tile(pointer, tokens.to(tl.int64), token_ok, STRIDE, tl.arange(0, PADDED), D, values)
 
 
@@ -48,7 +47,7 @@ def finish_softmax(
 def load_queries(
     QKV, OUT, DOUT, LOGSUM, DELTA, queries, query_ok, SLOTS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr
 ):
-    """q, the output's gradient, `logsum` and `delta`, which is computed here and written to DELTA."""
+    """Returns q, the output's gradient, `logsum` and `delta`, which is computed here and written to DELTA."""
     grad, slot = load_head(DOUT, queries, query_ok, SLOTS * D, D, PADDED), queries.to(tl.int64) * SLOTS
     delta = tl.sum(grad.to(tl.float32) * load_head(OUT, queries, query_ok, SLOTS * D, D, PADDED).to(tl.float32), 1)
     tl.store(DELTA + slot, delta, query_ok)
@@ -60,7 +59,7 @@ def load_queries(
 def reload_queries(
     QKV, DOUT, LOGSUM, DELTA, queries, query_ok, SLOTS: tl.constexpr, D: tl.constexpr, PADDED: tl.constexpr
 ):
-    """As `load_queries` once that has run, for scores that are (keys, queries)."""
+    """Returns what `load_queries` did, once that has run, for scores that are (keys, queries)."""
     grad, slot = load_head(DOUT, queries, query_ok, SLOTS * D, D, PADDED), queries.to(tl.int64) * SLOTS
     logsum, delta = tl.load(LOGSUM + slot, query_ok, other=-LOWEST_SCORE), tl.load(DELTA + slot, query_ok, other=0.0)
     return load_head(QKV, queries, query_ok, 3 * SLOTS * D, D, PADDED), grad, logsum[None, :], delta[None, :]
@@ -68,6 +67,6 @@ def reload_queries(
 
 @triton.jit
 def score_grads(scores, rows, columns, logsum, delta, D: tl.constexpr):
-    """The attention weights, and the gradient of the scaled scores. `rows @ columns.T` is that of the weights."""
+    """Returns the attention weights and the scaled scores' gradient. `rows @ columns.T` is the weights' gradient."""
     weights = tl.exp2(scores * (LOG2_E * D**-0.5) - logsum)
     return weights, weights * dot(rows, tl.trans(columns), tl.broadcast_to(-delta, scores.shape))

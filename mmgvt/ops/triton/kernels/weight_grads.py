@@ -22,9 +22,9 @@ def _linear_grads(
     dweight, dbias = tl.zeros((CHUNK, PADDED), tl.float32), tl.zeros((CHUNK, _FEWEST_COLUMNS), tl.float32)
     ones = tl.full((BLOCK, _FEWEST_COLUMNS), 1.0, tl.float32).to(X.dtype.element_ty)
     for start in range(0, count, BLOCK):
-        own, row_ok = (first + start) * GROUPS + group, rows < count - start
-        grad = tl.trans(load_tile(DOUT + own * OUTPUTS, rows, row_ok, GROUPS * OUTPUTS, outputs, OUTPUTS))
-        dweight = dot(grad, load_tile(X + own * WIDTH, rows, row_ok, GROUPS * WIDTH, channels, WIDTH), dweight)
+        offset, row_ok = (first + start) * GROUPS + group, rows < count - start
+        grad = tl.trans(load_tile(DOUT + offset * OUTPUTS, rows, row_ok, GROUPS * OUTPUTS, outputs, OUTPUTS))
+        dweight = dot(grad, load_tile(X + offset * WIDTH, rows, row_ok, GROUPS * WIDTH, channels, WIDTH), dweight)
         if DBIAS is not None:
             dbias = dot(grad, ones, dbias)  # a sum that needs no exchange between threads
     store_tile(DWEIGHT + group * (OUTPUTS * WIDTH), outputs, outputs < OUTPUTS, WIDTH, channels, WIDTH, dweight)
@@ -48,9 +48,9 @@ def _ffn_grads(
     dbias = tl.zeros((CHUNK,), tl.float32)
     dstar_scale, dstar_bias = dbias, dbias
     for start in range(0, count, BLOCK):
-        own, row_ok = ((first + start) * GROUPS + group) * WIDTH, rows < count - start
-        normed = load_tile(NORMED + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
-        grad = load_tile(DFFN + own, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
+        offset, row_ok = ((first + start) * GROUPS + group) * WIDTH, rows < count - start
+        normed = load_tile(NORMED + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
+        grad = load_tile(DFFN + offset, rows, row_ok, GROUPS * WIDTH, channels, WIDTH)
         dbranch = grad
         if FFN_SCALE is not None:
             dbranch = (grad.to(tl.float32) * load_vector(FFN_SCALE, group, channels, WIDTH)).to(grad.dtype)
