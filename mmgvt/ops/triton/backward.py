@@ -6,12 +6,10 @@ Kernels write partial sums of the parameters' gradients, which are added up once
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..parameters import MaybeTensor
 from . import tuning
 from .kernels.gate import gate_backward
 from .kernels.norm_qkv import norm_qkv_backward
@@ -22,18 +20,6 @@ from .run import BlockKernels, Run, parts_of
 from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, vector_sizes
 
 _MIN_BLOCKS_PER_SHARE = 4
-
-
-class Grads(NamedTuple):
-    """The gradients of a run of blocks, in the order of the operator's arguments."""
-
-    x: Tensor
-    linears: Tensor
-    tables: MaybeTensor
-    vectors: Tensor
-    scales: MaybeTensor
-    gate_weights: MaybeTensor
-    gate_biases: MaybeTensor
 
 
 class _Kernels(BlockKernels):
@@ -161,12 +147,10 @@ def _columns(stacked: Tensor, sizes: list[int]) -> list[Tensor]:
     return list(stacked.view(-1, sum(sizes)).split(sizes, 1))
 
 
-def _through_layer_scales(
-    run: Run, linears: Tensor, vectors: Tensor, scales: Tensor, dlinears: Tensor, dvectors: Tensor
-) -> Tensor:
+def _through_layer_scales(run: Run, scales: Tensor, dlinears: Tensor, dvectors: Tensor) -> Tensor:
     """Returns the scales' gradient, and turns those of scale * weight and scale * bias into the parameters'."""
-    weights, dweights = (Linears(*_columns(x, linear_sizes(run.geometry))) for x in (linears, dlinears))
-    biases, dbiases = (Vectors(*_columns(x, vector_sizes(run.geometry))) for x in (vectors, dvectors))
+    weights, dweights = (Linears(*_columns(x, linear_sizes(run.geometry))) for x in (run.outputs.linears, dlinears))
+    biases, dbiases = (Vectors(*_columns(x, vector_sizes(run.geometry))) for x in (run.packed.vectors, dvectors))
     scales = scales.view(run.blocks, 2, run.channels)
     dscales = torch.zeros_like(scales, dtype=torch.float32)
     mixer = weights.proj_weight, dweights.proj_weight, biases.proj_bias, dbiases.proj_bias
@@ -180,10 +164,9 @@ def _through_layer_scales(
     return dscales.flatten()
 
 
-def backward(
-    run: Run, grad: Tensor, tables: MaybeTensor, vectors: Tensor, scales: MaybeTensor, gate_weights: MaybeTensor
-) -> Grads:
-    """Returns the gradients of the run's input and of its parameters. Those of the parameters are float32."""
+def backward(run: Run, grad: Tensor) -> list[Tensor]:
+    """Returns the input's gradient, and in float32 those of the parameters that the run has, in their packed order."""
+    tables, scales, gate_weights = run.packed.tables, run.packed.scales, run.packed.gate_weights
     outputs, maps, tilings, kernels = run.outputs, run.maps, run.tilings, _kernels(run.geometry, run.tilings)
     new_floats, dx, last = outputs.totals.new_empty, torch.empty_like(outputs.out), run.blocks - 1
     linear_sums = new_floats((run.blocks, _shares(run, kernels)[0], kernels.linear_size))
@@ -223,12 +206,6 @@ def backward(
         dgate_weights = outputs.totals.new_empty(run.blocks, run.channels, run.channels)
         torch.bmm(all_dlogits.mT, outputs.totals / run.tokens, out=dgate_weights)
         dgate_weights, dgate_biases = dgate_weights.flatten(0, 1), all_dlogits.sum(1).view(-1)
-    return Grads(
-        dx,
-        dlinears,
-        maps.table_grads(buffers) if maps else None,
-        dvectors,
-        None if scales is None else _through_layer_scales(run, outputs.linears, vectors, scales, dlinears, dvectors),
-        dgate_weights,
-        dgate_biases,
-    )
+    dtables = maps.table_grads(buffers) if maps else None
+    dscales = None if scales is None else _through_layer_scales(run, scales, dlinears, dvectors)
+    return [x for x in (dx, dlinears, dtables, dvectors, dscales, dgate_weights, dgate_biases) if x is not None]

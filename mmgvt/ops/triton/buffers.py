@@ -1,4 +1,4 @@
-"""The tensors that a forward pass writes, and saves for the backward pass. torch.compile needs only their shapes."""
+"""The tensors that a forward pass reads, writes and saves for the backward pass. torch.compile needs their shapes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,16 @@ from ..parameters import MaybeTensor
 from .shapes import Geometry
 
 
-class Standardised(NamedTuple):
-    """A norm's input at mean 0 and variance 1, in the compute type, and each group's mean and inverse deviation."""
+class PackedBlocks(NamedTuple):
+    """The parameters of consecutive blocks, one block after another."""
 
-    values: Tensor
-    statistics: Tensor
+    linears: Tensor  # see `shapes.Linears`
+    tables: MaybeTensor  # (blocks * local heads, ...)
+    vectors: Tensor  # see `shapes.Vectors`
+    scales: MaybeTensor  # (2 * blocks * C,): the layer scales of the mixer and the FFN
+    gate_weights: MaybeTensor  # (blocks * C, C)
+    gate_biases: MaybeTensor  # (blocks * C,)
+    masks: MaybeTensor  # (2 * blocks, B): the drop-path factors of the mixer and the FFN
 
 
 class Activations(NamedTuple):
@@ -52,11 +57,6 @@ class Outputs(NamedTuple):
         present = [mixer, mixer, mixer, mixer and mixer.global_groups, mixer, mixer, True, True]
         activations = Activations(*(next(remaining) if there else None for there in present))
         return Outputs(out, linears, totals, logits, activations)
-
-
-def standardised(x: Tensor, groups: int, dtype: torch.dtype) -> Standardised:
-    """Allocates what a norm of (B, H, W, C) maps saves for its backward pass."""
-    return Standardised(x.new_empty(x.shape, dtype=dtype), x.new_empty(*x.shape[:3], groups, 2, dtype=torch.float32))
 
 
 def _activations(x: Tensor, geometry: Geometry, blocks: int, dtype: torch.dtype, training: bool) -> Activations:

@@ -7,7 +7,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from ..parameters import MaybeTensor
 from . import tuning
 from .kernels.gate import gate_forward
 from .kernels.norm_qkv import norm_qkv_forward
@@ -59,23 +58,16 @@ def _attention(run: Run, kernels: _Kernels, buffers: Buffers) -> list[Launcher]:
     return [fill_padding, *launchers]
 
 
-def forward(
-    run: Run,
-    x: Tensor,
-    gate_weights: MaybeTensor,
-    gate_biases: MaybeTensor,
-    tables: MaybeTensor,
-    mixer_eps: float,
-    ffn_eps: float,
-) -> None:
+def forward(run: Run, x: Tensor, mixer_eps: float, ffn_eps: float, gate_offset: float) -> None:
     """Fills the run's outputs. A block's gate is applied as the next block reads its input."""
     outputs, tilings, kernels, sums = run.outputs, run.tilings, _kernels(run.geometry, run.tilings), None
-    if gate_weights is not None and gate_biases is not None:
+    packed = run.packed
+    if packed.gate_weights is not None and packed.gate_biases is not None:
         sums = x.new_empty((run.images, run.tiles(tilings.projection_ffn), run.channels), dtype=torch.float32)
-        weights = gate_weights.float().view(run.blocks, run.channels, -1).mT.unbind()
-        biases = gate_biases.float().chunk(run.blocks)
+        weights = packed.gate_weights.float().view(run.blocks, run.channels, -1).mT.unbind()
+        biases = (packed.gate_biases + gate_offset).float().chunk(run.blocks)
         totals, logits = outputs.totals.unbind(), outputs.logits.unbind()
-    shared, stacked = run.maps.forward_tensors(tables, run.blocks) if run.maps else ({}, {})
+    shared, stacked = run.maps.forward_tensors(packed.tables, run.blocks) if run.maps else ({}, {})
     buffers = run.buffers(dict(shared, x=x, sums=sums), dict(stacked, logits=None if sums is None else outputs.logits))
     attention = _attention(run, kernels, buffers)
     for block in range(run.blocks):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from . import tuning
-from .buffers import Standardised
 from .kernels.norm_qkv import norm_qkv_backward, norm_qkv_forward
 from .launch import Buffers, Kernel, Pointer, Tensors, on_device_of
 from .shapes import ceil_div, padded
@@ -50,22 +49,21 @@ def _sizes(x: Tensor, groups: int) -> tuple[int, int, int]:
     return tokens, width, ceil_div(tokens, tuning.rows_at_a_time(width))
 
 
-def forward(
-    x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, out: Tensor, saved: Standardised | None
-) -> None:
-    """Normalises `x` into `out`, and fills `saved` for the backward pass if it is given."""
+def forward(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, out: Tensor, saved: list[Tensor]) -> None:
+    """Normalises `x` into `out`, and fills `saved` for the backward pass unless that is empty."""
     (tokens, width, tiles), (values, statistics) = _sizes(x, groups), saved or (None, None)
     tensors: Tensors = dict(x=x, weight=weight, bias=bias, out=out, values=values, statistics=statistics)
     with on_device_of(x):
         _kernels(groups, width)[0].bind(Buffers(tensors, {}), tiles * groups, tokens=tokens, eps=eps)(0)
 
 
-def backward(grad: Tensor, saved: Standardised, weight: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+def backward(grad: Tensor, values: Tensor, statistics: Tensor, weight: Tensor, groups: int) -> list[Tensor]:
     """Returns the input's gradient in the type of `weight`, and the weight's and the bias's as a float32 (2, C)."""
     tokens, width, tiles = _sizes(grad, groups)
     dx, sums = weight.new_empty(grad.shape), grad.new_empty(tiles, 2, grad.shape[3], dtype=torch.float32)
-    tensors: Tensors = dict(saved._asdict(), grad=grad, weight=weight, dx=dx, sums=sums, bias_sums=sums[:, 1])
+    tensors: Tensors = dict(grad=grad, values=values, statistics=statistics, weight=weight)
+    tensors.update(dx=dx, sums=sums, bias_sums=sums[:, 1])
     sizes = dict(height=1, width=tokens, grid_rows=1, grid_columns=1)
     with on_device_of(grad):
         _kernels(groups, width)[1].bind(Buffers(tensors, {}), tiles * groups, **sizes)(0)
-    return dx, sums.sum(0)
+    return [dx, sums.sum(0)]

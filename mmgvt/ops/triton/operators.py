@@ -5,41 +5,17 @@ Each returns its result, followed by what its backward pass needs.
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence, cast
+from typing import Any, NamedTuple, Sequence, cast
 
 import torch
 from torch import Tensor
 
-from ..parameters import MaybeTensor
 from ..registry import Gradients, SavingDerivative, define
 from . import buffers
-from .buffers import Outputs, Standardised
+from .buffers import Outputs, PackedBlocks
 from .shapes import Attention, Geometry
 
-
-class PackedBlocks(NamedTuple):
-    """The parameters of consecutive blocks, one block after another."""
-
-    linears: Tensor  # see `shapes.Linears`
-    tables: MaybeTensor  # (blocks * local heads, ...)
-    vectors: Tensor  # see `shapes.Vectors`
-    scales: MaybeTensor  # (2 * blocks * C,): the layer scales of the mixer and the FFN
-    gate_weights: MaybeTensor  # (blocks * C, C)
-    gate_biases: MaybeTensor  # (blocks * C,)
-    masks: MaybeTensor  # (2 * blocks, B): the drop-path factors of the mixer and the FFN
-
-
-def _needs_gradients(*tensors: MaybeTensor) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-
-
 # A run of blocks
-
-
-def _allocate_blocks(x: Tensor, linears: Tensor, *arguments: object) -> list[Tensor]:
-    steps, geometry, *_, dtype, training = Settings._make(arguments[len(PackedBlocks._fields) - 1 :])
-    outputs = buffers.outputs(x, linears, Geometry.from_ints(geometry), len(steps), dtype, training)
-    return outputs.flatten() if training else [outputs.out]
 
 
 class Settings(NamedTuple):
@@ -54,6 +30,12 @@ class Settings(NamedTuple):
     training: bool = False
 
 
+def _allocate_blocks(x: Tensor, linears: Tensor, *arguments: object) -> list[Tensor]:
+    steps, geometry, *_, dtype, training = Settings._make(arguments[len(PackedBlocks._fields) - 1 :])
+    outputs = buffers.outputs(x, linears, Geometry.from_ints(geometry), len(steps), dtype, training)
+    return outputs.flatten() if training else [outputs.out]
+
+
 def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
     from .forward import forward
     from .launch import on_device_of
@@ -64,51 +46,31 @@ def _run_blocks(x: Tensor, *arguments: object) -> list[Tensor]:
     x, geometry = x.contiguous(), Geometry.from_ints(settings.geometry)
     outputs = buffers.outputs(x, packed.linears, geometry, len(settings.steps), settings.dtype, settings.training)
     outputs.linears.copy_(packed.linears)
-    run = Run(outputs, packed.vectors, packed.scales, packed.masks, settings.steps, geometry)
-    gates = packed.gate_weights, None if packed.gate_biases is None else packed.gate_biases + settings.gate_offset
+    run = Run(outputs, packed, settings.steps, geometry)
     with on_device_of(x):
-        forward(run, x, *gates, packed.tables, settings.mixer_eps, settings.ffn_eps)
+        forward(run, x, settings.mixer_eps, settings.ffn_eps, settings.gate_offset)
     return outputs.flatten() if settings.training else [outputs.out]
 
 
-def _run_blocks_backward(
-    grad: Tensor,
-    saved: list[Tensor],
-    tables: MaybeTensor,
-    vectors: Tensor,
-    scales: MaybeTensor,
-    gate_weights: MaybeTensor,
-    masks: MaybeTensor,
-    steps: list[int],
-    sizes: list[int],
-) -> list[Tensor]:
+def _run_blocks_backward(grad: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
     from .backward import backward
     from .launch import on_device_of
     from .run import Run
 
+    tables, vectors, scales, gate_weights, masks, steps, sizes = arguments
     geometry = Geometry.from_ints(sizes)
     outputs = Outputs.unflatten(saved, geometry)
-    run = Run(outputs, vectors, scales, masks, steps, geometry)
+    packed = PackedBlocks(outputs.linears, tables, vectors, scales, gate_weights, gate_biases=None, masks=masks)
     with on_device_of(grad):
-        grads = backward(run, grad.contiguous(), tables, vectors, scales, gate_weights)
-    return [x for x in grads if x is not None]
+        return backward(Run(outputs, packed, steps, geometry), grad.contiguous())
 
 
-def _allocate_blocks_backward(
-    grad: Tensor,
-    saved: list[Tensor],
-    tables: MaybeTensor,
-    vectors: Tensor,
-    scales: MaybeTensor,
-    gate_weights: MaybeTensor,
-    *_: object,
-) -> list[Tensor]:
+def _allocate_blocks_backward(grad: Tensor, saved: list[Tensor], *arguments: Any) -> list[Tensor]:
+    tables, vectors, scales, gate_weights, *_ = arguments
     gate_biases = None if gate_weights is None else gate_weights[:, 0]
     parameters = saved[1], tables, vectors, scales, gate_weights, gate_biases
-    return [
-        grad.new_empty(grad.shape),
-        *(x.new_empty(x.shape, dtype=torch.float32) for x in parameters if x is not None),
-    ]
+    dparameters = [x.new_empty(x.shape, dtype=torch.float32) for x in parameters if x is not None]
+    return [grad.new_empty(grad.shape), *dparameters]
 
 
 def _blocks_gradients(grad: Tensor, saved: Sequence[Tensor], *arguments: object) -> Gradients:
@@ -188,7 +150,7 @@ _attention = define(
     'local_attention(Tensor qkv, Tensor tables, SymInt[] size, int[] attention, int step) -> Tensor[]',
     _run_attention,
     _allocate_attention,
-    SavingDerivative(lambda grad, saved, *arguments: _attention_backward(grad, list(saved), *arguments), unneeded=0),
+    SavingDerivative(lambda grad, saved, *arguments: _attention_backward(grad, list(saved), *arguments)),
 )
 
 
@@ -206,7 +168,11 @@ def local_attention(qkv: Tensor, tables: Tensor, size: Sequence[int], attention:
 def _allocate_norm(
     x: Tensor, bias: Tensor, weight: Tensor, groups: int, eps: float, dtype: torch.dtype, training: bool
 ) -> list[Tensor]:
-    return [x.new_empty(x.shape, dtype=dtype), *(buffers.standardised(x, groups, dtype) if training else ())]
+    """Allocates the result and, for training, the standardised input and each group's mean and inverse deviation."""
+    out = x.new_empty(x.shape, dtype=dtype)
+    if not training:
+        return [out]
+    return [out, out.new_empty(x.shape), x.new_empty(*x.shape[:3], groups, 2, dtype=torch.float32)]
 
 
 def _run_norm(
@@ -215,22 +181,14 @@ def _run_norm(
     from .norm import forward
 
     out, *saved = _allocate_norm(x, bias, weight, groups, eps, dtype, training)
-    forward(
-        x.contiguous(),
-        weight.contiguous(),
-        bias.contiguous(),
-        groups,
-        eps,
-        out,
-        Standardised(*saved) if saved else None,
-    )
+    forward(x.contiguous(), weight.contiguous(), bias.contiguous(), groups, eps, out, saved)
     return [out, *saved]
 
 
 def _run_norm_backward(grad: Tensor, values: Tensor, statistics: Tensor, weight: Tensor, groups: int) -> list[Tensor]:
     from .norm import backward
 
-    return list(backward(grad.contiguous(), Standardised(values, statistics), weight.contiguous(), groups))
+    return backward(grad.contiguous(), values, statistics, weight.contiguous(), groups)
 
 
 def _norm_gradients(grad: Tensor, saved: Sequence[Tensor], weight: Tensor, groups: int, *_: object) -> Gradients:
@@ -254,4 +212,5 @@ _norm = define(
 
 def grouped_norm(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float, dtype: torch.dtype) -> Tensor:
     """Applies a LayerNorm to each group's channels of (B, H, W, C), and returns it in `dtype`."""
-    return _norm(x, bias, weight, groups, eps, dtype, _needs_gradients(x, weight, bias))[0]
+    training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad or bias.requires_grad)
+    return _norm(x, bias, weight, groups, eps, dtype, training)[0]

@@ -5,13 +5,11 @@ from __future__ import annotations
 from itertools import accumulate
 from typing import Sequence
 
-from torch import Tensor
 from triton.runtime import KernelInterface
 
-from ..parameters import MaybeTensor
 from . import tuning
 from .attention import Maps
-from .buffers import Outputs
+from .buffers import Outputs, PackedBlocks
 from .launch import Buffers, Kernel, Pointer, Tensors
 from .shapes import Geometry, Linears, Vectors, ceil_div, linear_sizes, padded, vector_sizes
 
@@ -70,15 +68,8 @@ class BlockKernels:
 class Run:
     """The sizes of one call, and the tensors that both of its passes read."""
 
-    def __init__(
-        self,
-        outputs: Outputs,
-        vectors: Tensor,
-        scales: MaybeTensor,
-        masks: MaybeTensor,
-        steps: Sequence[int],
-        geometry: Geometry,
-    ) -> None:
+    def __init__(self, outputs: Outputs, packed: PackedBlocks, steps: Sequence[int], geometry: Geometry) -> None:
+        self.packed, scales, masks = packed, packed.scales, packed.masks
         self.outputs, self.geometry, self.steps, self.blocks = outputs, geometry, steps, len(steps)
         self.images, self.height, self.width, self.channels = outputs.out.shape
         self.tokens, device = self.height * self.width, outputs.out.device
@@ -89,7 +80,7 @@ class Run:
         self._stacked = dict(
             outputs.activations._asdict(),
             linears=outputs.linears.view(self.blocks, -1),
-            vectors=vectors.view(self.blocks, -1),
+            vectors=packed.vectors.view(self.blocks, -1),
             scales=None if scales is None else scales.view(self.blocks, -1),
             mixer_masks=mixer_masks,
             ffn_masks=ffn_masks,
