@@ -34,6 +34,7 @@ def launches_of(
     """Returns one launch of each variant, with its FLOPs. Three blocks to a stage launch all that more would."""
     block, name = preset.split(':')
     fixed = dict(presets.for_block(block)[name], depths=(3, 3, 3, 3))
+    fixed.pop('paper', None)
     arch = {key: fixed.pop(key) for key in list(fixed) if key not in ('block', 'groups', 'global_groups', 'rescale')}
     network, calls = GVT(arch, **{'block': block, **fixed}, out_indices=max(stages)).cuda(), []
     for train in True, False:

@@ -49,7 +49,7 @@ def search(block: str, name: str, target: tuple) -> str:
         score = 1e6 * np.maximum(error[:, 0] - 0.0295, 0) + 100 * np.maximum(error[:, 1], 0.02) + distance / 10
         found.append((score.min(), width, ratio, tuple(DEPTHS[score.argmin()].tolist())))
     _, width, ratio, depths = min(found)
-    return f'_structure({groups * width}, {depths}, {heads_for(width)}, {ratio}, groups={groups})'
+    return f'_structure({groups * width}, {depths}, {heads_for(width)}, {ratio}, groups={groups}, paper={target})'
 
 
 if __name__ == '__main__':
