@@ -8,7 +8,7 @@ from typing import Callable, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..layers import FFN, Gate, GlobalAttention, GroupedNorm, add_branch, drop_path_masks, split_groups
+from ..layers import FFN, Gate, GlobalAttention, GroupedNorm, split_groups
 from .spec import BlockSpec
 
 
@@ -17,6 +17,16 @@ class DropPathMasks(NamedTuple):
 
     mixer: Tensor | None
     ffn: Tensor | None
+
+
+def add_branch(
+    x: Tensor, branch: Tensor, shortcut_scale: Tensor | None, layer_scale: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    """Returns shortcut_scale * x + layer_scale * mask * branch. A factor that is None counts as 1."""
+    if shortcut_scale is not None:
+        x = x * shortcut_scale
+    factor = layer_scale if mask is None else mask if layer_scale is None else layer_scale * mask
+    return x + branch if factor is None else torch.addcmul(x, branch, factor)
 
 
 def _vector(channels: int, value: float | None) -> nn.Parameter | None:
@@ -71,10 +81,11 @@ class GroupedBlock(nn.Module):
         return x if self.gate is None else self.gate(x)
 
     def draw_masks(self, x: Tensor) -> DropPathMasks:
-        """Draws this call's drop-path factors."""
+        """Draws two (B, 1, 1, 1) masks, each of which drops a branch for whole images and keeps its mean."""
         if not (self.training and self.spec.drop_path):
             return DropPathMasks(None, None)
-        return DropPathMasks(*drop_path_masks(x, self.spec.drop_path, count=2))
+        keep_rate = 1 - self.spec.drop_path
+        return DropPathMasks(*x.new_empty(2, x.shape[0], 1, 1, 1).bernoulli_(keep_rate).div_(keep_rate).unbind())
 
     def mixer_half(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Returns x_i + Mix_i(LN_i x_i) for each group i."""

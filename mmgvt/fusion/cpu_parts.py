@@ -22,7 +22,7 @@ def is_attention(mixer: parts.Mixer | None) -> bool:
     return isinstance(mixer, Attention) and not (isinstance(mixer, parts.WindowMixer) and mixer.window > WIDEST_WINDOW)
 
 
-def linear_of(layer: Linear | parts.Depthwise, layer_scale: MaybeTensor = None) -> Linear:
+def linear_of(layer: Linear, layer_scale: MaybeTensor = None) -> Linear:
     """Returns the layer with `layer_scale` multiplied into it, so that autograd gives the scale its gradient."""
     if layer_scale is None:
         return Linear(layer.weight.contiguous(), contiguous(layer.bias))

@@ -22,14 +22,6 @@ from .triton_halves import TritonHalves
 FUSIONS: tuple[Fusion, ...] = (CpuBlocks(), CpuHalves(), CpuFFN(), TritonBlocks(), TritonHalves(), BandedFFN())
 
 
-class _Selection(NamedTuple):
-    """The fusion that takes a block, or None, and why each fusion before it could not."""
-
-    fusion: Fusion | None
-    block: Block | None
-    reasons: dict[str, str]
-
-
 class _Plan(NamedTuple):
     """How to compute some consecutive blocks that take one path."""
 
@@ -55,7 +47,10 @@ class PlanCache(Dict[int, _CachedPlan]):
         return PlanCache, ()
 
 
-def _select_fusion(module: nn.Module, x: Tensor, mode: Mode, mode_reasons: Sequence[str | None]) -> _Selection:
+def _select_fusion(
+    module: nn.Module, x: Tensor, mode: Mode, mode_reasons: Sequence[str | None]
+) -> tuple[Fusion | None, Block | None, dict[str, str]]:
+    """Returns the fusion that takes a block and its description, or None twice; and why those before it could not."""
     reasons: dict[str, str] = {}
     block = None
     for fusion, reason in zip(FUSIONS, mode_reasons):
@@ -63,26 +58,26 @@ def _select_fusion(module: nn.Module, x: Tensor, mode: Mode, mode_reasons: Seque
             block = describe_block(module, x) if block is None else block
             reason = block.reason if isinstance(block, Opaque) else fusion.block_unsupported_reason(block, mode)
         if reason is None and isinstance(block, Block):
-            return _Selection(fusion, block, reasons)
+            return fusion, block, reasons
         reasons[fusion.name] = str(reason)
-    return _Selection(None, None, reasons)
+    return None, None, reasons
 
 
 def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_reasons: Sequence[str | None]) -> _Plan:
     """Plans the first of `modules`, and as many of the next as take the same fusion."""
-    first = _select_fusion(modules[0], x, mode, mode_reasons)
-    if first.fusion is None or first.block is None:
-        return _Plan(MODULES, [first.reasons], None)
-    blocks, reasons = [first.block], [first.reasons]
+    fusion, block, reasons = _select_fusion(modules[0], x, mode, mode_reasons)
+    if fusion is None or block is None:
+        return _Plan(MODULES, [reasons], None)
+    blocks, all_reasons = [block], [reasons]
     for module in modules[1:]:
         if runs_unknown_code(blocks[-1]):
             break
-        selection = _select_fusion(module, x, mode, mode_reasons)
-        if selection.fusion is not first.fusion or selection.block is None:
+        next_fusion, block, reasons = _select_fusion(module, x, mode, mode_reasons)
+        if next_fusion is not fusion or block is None:
             break
-        blocks.append(selection.block)
-        reasons.append(selection.reasons)
-    return _Plan(first.fusion.name, reasons, first.fusion.prepare(blocks, mode))
+        blocks.append(block)
+        all_reasons.append(reasons)
+    return _Plan(fusion.name, all_reasons, fusion.prepare(blocks, mode))
 
 
 def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cache: PlanCache | None) -> _Plan:

@@ -49,30 +49,26 @@ def _merged(first: Convolution, second: Convolution) -> Convolution:
     return Convolution(merged, second.bias, _MERGED_STRIDE, _MERGED_PADDING)
 
 
-def _tokenize(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
-    mode = backends.checked_mode(backend, images)
-    reason = EAGER_ONLY if backend == 'torch' else eager_cpu_unsupported_reason(mode)
-    found = Opaque(stem, reason) if reason else describe_tokenizer(stem, images)
-    reasons: dict[str, str | None]
-    if isinstance(found, Opaque):
-        reasons = {MERGED: found.reason}
-    elif len(found.convolutions) == 2:
-        reasons = {MERGED: _merge_unsupported_reason(images, mode)}
-    else:
-        reasons = {FUSED: backends.cpu_layer_unsupported_reason(mode)}
-    path = choices.choose('tokenizer', reasons, MODULES)
-    if isinstance(found, Opaque) or path == MODULES:
-        return stem(images)
-    pixels = images.permute(0, 2, 3, 1)
-    if path == MERGED:
-        return _convolve(F.pad(pixels, (0, 1), value=1), _merged(*found.convolutions), found, mode)
-    return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found, mode)
-
-
 def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
     """Computes the tokenizer."""
     with disable_slow_autocast(backend, images):
-        return _tokenize(stem, images, backend)
+        mode = backends.checked_mode(backend, images)
+        reason = EAGER_ONLY if backend == 'torch' else eager_cpu_unsupported_reason(mode)
+        found = Opaque(stem, reason) if reason else describe_tokenizer(stem, images)
+        reasons: dict[str, str | None]
+        if isinstance(found, Opaque):
+            reasons = {MERGED: found.reason}
+        elif len(found.convolutions) == 2:
+            reasons = {MERGED: _merge_unsupported_reason(images, mode)}
+        else:
+            reasons = {FUSED: backends.cpu_layer_unsupported_reason(mode)}
+        path = choices.choose('tokenizer', reasons, MODULES)
+        if isinstance(found, Opaque) or path == MODULES:
+            return stem(images)
+        pixels = images.permute(0, 2, 3, 1)
+        if path == MERGED:
+            return _convolve(F.pad(pixels, (0, 1), value=1), _merged(*found.convolutions), found, mode)
+        return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found, mode)
 
 
 def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:

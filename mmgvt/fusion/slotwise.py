@@ -7,8 +7,8 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..blocks import DropPathMasks
-from ..layers import add_branch, split_groups
+from ..blocks.base import DropPathMasks, add_branch
+from ..layers import split_groups
 from ..ops.mode import Mode
 from .base import Fusion
 from .parts import Block, FFNHalf, Mixer, MixerHalf

@@ -86,7 +86,8 @@ class GVT(layers.HasBackend, nn.Module):
         self.norm_eval = arguments.flag('norm_eval', norm_eval)
         arguments.number('drop_path_rate', drop_path_rate, 0, 1)
         arguments.flag('with_cp', with_cp)
-        init = arguments.one_of('init', _default_init(arch) if init is None else init, INITS)
+        default_init = 'small' if isinstance(arch, str) and arch.lower() in presets.ORIGINALS else 'unit-gain'
+        init = arguments.one_of('init', default_init if init is None else init, INITS)
 
         tokenizer, downsampler = STEMS[plan.stem]
         self.stem = tokenizer(in_channels, plan.embed_dims)
@@ -199,10 +200,6 @@ def _output_stride(given: int | None, dilations: object) -> int:
                 f'neighbourhoods. Give output_stride={stride} instead, or keep them and add output_stride=32.'
             )
     return 32
-
-
-def _default_init(arch: Arch) -> str:
-    return 'small' if isinstance(arch, str) and arch.lower() in presets.ORIGINALS else 'unit-gain'
 
 
 def _stage_indices(given: object) -> tuple[int, ...]:

@@ -55,11 +55,9 @@ def _fixed_norm(module: Slot, x: Tensor) -> parts.FixedNorm | None:
     if edit_of(module, stvit.TokenBatchNorm, '') or edit_of(module.bn, nn.BatchNorm2d, '') or module.bn.training:
         return None
     vectors = module.bn.weight, module.bn.bias, module.bn.running_mean, module.bn.running_var
-    return (
-        None
-        if weight_mismatch('', x, *[(vector, (x.shape[3],)) for vector in vectors])
-        else parts.FixedNorm(*vectors, module.bn.eps)
-    )
+    if weight_mismatch('', x, *[(vector, (x.shape[3],)) for vector in vectors]):
+        return None
+    return parts.FixedNorm(*vectors, module.bn.eps)
 
 
 def _reach(module: Slot) -> int | None:
@@ -71,7 +69,7 @@ def _reach(module: Slot) -> int | None:
         return None if module.training or module.running_mean is None else 0
     if kind is layers.DepthwiseConv:
         half = module.weight.shape[2] // 2
-        return half if has_same_padding(module, 2 * half + 1, stride=1) else None
+        return half if has_same_padding(module, 2 * half + 1) else None
     total = 0
     for slot in _CONTAINERS.get(kind, ()):
         reach = _reach(getattr(module, slot))
@@ -84,10 +82,8 @@ def _reach(module: Slot) -> int | None:
 def describe_ffn_half(block: GroupedBlock, x: Tensor) -> parts.FFNHalf:
     """Describes the block's second norm, its FFN and their scales."""
     groups, width = block.ffn_groups, x.shape[3] // block.ffn_groups
-    norm, ffn = (
-        describe_norm(block.norm2, 'norm2', x, groups, width),
-        _feed_forward(block.ffn, layers.FFN, x, groups, width),
-    )
+    norm = describe_norm(block.norm2, 'norm2', x, groups, width)
+    ffn = _feed_forward(block.ffn, layers.FFN, x, groups, width)
     if isinstance(norm, Opaque):
         norm = Opaque(norm.module, norm.reason, _fixed_norm(block.norm2, x))
     if isinstance(ffn, Opaque):

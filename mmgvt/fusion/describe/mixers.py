@@ -95,15 +95,12 @@ def _dense_mixer(module: Slot, name: str, x: Tensor, groups: int, width: int) ->
 def _separable_mixer(module: Slot, x: Tensor, groups: int, width: int) -> parts.SeparableMixer | None:
     if edit_of(module, caformer.SeparableConv, '') or not isinstance(module.act, caformer.StarReLU):
         return None
+    if activation_mismatch(module.act, '', x, groups):
+        return None
     expand = describe_linear(module.expand, '', x, groups, width, 2 * width)
     proj = describe_linear(module.proj, '', x, groups, 2 * width, width)
     conv = describe_depthwise(module.conv, x, groups * 2 * width)
-    if (
-        isinstance(expand, Opaque)
-        or isinstance(proj, Opaque)
-        or conv is None
-        or activation_mismatch(module.act, '', x, groups)
-    ):
+    if isinstance(expand, Opaque) or isinstance(proj, Opaque) or conv is None:
         return None
     return parts.SeparableMixer(expand, Activation(module.act.scale, module.act.bias), conv, proj)
 

@@ -69,10 +69,10 @@ def activation_mismatch(module: Slot, name: str, x: Tensor, groups: int) -> str 
     )
 
 
-def has_same_padding(conv: nn.Conv2d, side: int, stride: int) -> bool:
-    """Returns whether `conv` has this side and stride and no dilation, and pads by half its side with zeros."""
+def has_same_padding(conv: nn.Conv2d, side: int) -> bool:
+    """Returns whether `conv` has this side and no stride or dilation, and pads by half its side with zeros."""
     found = tuple(conv.weight.shape[2:]), conv.stride, conv.padding, conv.dilation, conv.padding_mode
-    return found == ((side, side), (stride, stride), (side // 2, side // 2), (1, 1), 'zeros')
+    return found == ((side, side), (1, 1), (side // 2, side // 2), (1, 1), 'zeros')
 
 
 def describe_depthwise(module: Slot, x: Tensor, channels: int) -> parts.Depthwise | None:
@@ -81,5 +81,5 @@ def describe_depthwise(module: Slot, x: Tensor, channels: int) -> parts.Depthwis
         return None
     side = module.weight.shape[2] // 2 * 2 + 1
     weights = (module.weight, (channels, 1, side, side)), *optional(module.bias, channels)
-    is_plain = has_same_padding(module, side, stride=1) and not weight_mismatch('', x, *weights)
+    is_plain = has_same_padding(module, side) and not weight_mismatch('', x, *weights)
     return parts.Depthwise(module.weight, module.bias) if is_plain else None

@@ -17,11 +17,6 @@ _MEMBERS = ('_modules', '_parameters', '_buffers')
 _BOOKKEEPING = set(vars(nn.Module())) - {'training'}  # half of a module's attributes, of which only a few count
 
 
-def _are_identical(now: Sequence[object], before: Sequence[object]) -> bool:
-    """Compares by identity, since `==` on two tensors would compare their values."""
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
 def _is_relevant(key: str, value: object, owner: Mapping[str, object]) -> bool:
     """Returns whether a description could depend on an attribute. Dunder names and unknown methods do not count."""
     if isinstance(owner, dict):
@@ -97,7 +92,8 @@ class Snapshot:
     def matches(self, blocks: Sequence[nn.Module], x: Tensor) -> bool:
         """Returns whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
         return (
-            _are_identical(blocks, self._blocks)
+            len(blocks) == len(self._blocks)
+            and all(map(is_, blocks, self._blocks))
             and list(map(type, self._modules)) == self._classes
             and self._has_same_attributes()
             and list(map(_TENSOR_FORM, self._tensors)) == self._tensor_forms
