@@ -1,6 +1,7 @@
 """The `mmgvt` command. Each subcommand is a module that parses its flags and calls `mmgvt.api`.
 
-Such a module has `add_arguments` and `run`, and is imported only when its command is called.
+Such a module is imported only when its command is called. Its `add_arguments` declares the flags, if there are any. Its
+`run` prints the result and may return an exit status. Without `run`, the flags go straight to the function in `api`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import sys
 from importlib import import_module
 from typing import Sequence
 
+from .. import api
 from ..errors import InputError
 from ..utils.remedies import core_problem, import_problem
 from ..version import __version__
@@ -52,8 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if problem is None:
         try:
             command = import_module(f'.{argv[0]}', __name__)
-            command.add_arguments(parsers[argv[0]])
-            return command.run(parser.parse_args(argv)) or 0
+            if hasattr(command, 'add_arguments'):
+                command.add_arguments(parsers[argv[0]])
+            args = parser.parse_args(argv)
+            if hasattr(command, 'run'):
+                return command.run(args) or 0
+            getattr(api, argv[0])(**vars(args))
+            return 0
         except KeyboardInterrupt:
             return _EXIT_INTERRUPTED
         except Exception as error:

@@ -1,10 +1,7 @@
-"""The flags and the output of `mmgvt benchmark`."""
-
-from __future__ import annotations
+"""The flags of `mmgvt benchmark`."""
 
 import argparse
 
-from .. import api
 from ..api.benchmark import CASES, COMPILED, ROUNDS, WHOLE_MODELS
 from . import options
 
@@ -20,7 +17,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--rounds', type=options.positive, default=ROUNDS, help='timed runs (default: %(default)s)')
     parser.add_argument('--json', dest='json_file', metavar='FILE', help='save the results')
     parser.add_argument('--plot', metavar='FILE', help='draw the times')
-
-
-def run(args: argparse.Namespace) -> None:
-    api.benchmark(**vars(args))

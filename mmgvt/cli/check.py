@@ -1,6 +1,4 @@
-"""`mmgvt check`."""
-
-from __future__ import annotations
+"""The flags and the output of `mmgvt check`."""
 
 import argparse
 import json
@@ -19,7 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Prints the report. The exit status is 1 if it has problems."""
     settings = vars(args)
     as_json = settings.pop('json')
     index = api.check(**settings)

@@ -1,6 +1,4 @@
-"""`mmgvt distill`."""
-
-from __future__ import annotations
+"""The flags and the output of `mmgvt distill`."""
 
 import argparse
 import shlex
@@ -22,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Trains, and prints the command that comes next."""
     _, checkpoint, top1 = api.distill(**vars(args))
     if top1:
         print(f"Through the teacher's classifier, {top1}")

@@ -1,7 +1,5 @@
 """The flags and the output of `mmgvt diversity`."""
 
-from __future__ import annotations
-
 import argparse
 
 from .. import api

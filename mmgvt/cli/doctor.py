@@ -1,12 +1,8 @@
-"""`mmgvt doctor`."""
+"""`mmgvt doctor`, whose exit status is 1 if it finds a problem."""
 
 import argparse
 
 from .. import api
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The command has no flags."""
 
 
 def run(args: argparse.Namespace) -> int:

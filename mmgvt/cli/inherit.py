@@ -1,6 +1,4 @@
-"""`mmgvt inherit`."""
-
-from __future__ import annotations
+"""The flags and the output of `mmgvt inherit`."""
 
 import argparse
 import shlex
@@ -21,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Prints the scores, and the command that comes next."""
     result = api.inherit(**vars(args))
     stages = ', '.join(f'{value:.2f}' for value in result.agreement)
     mean = sum(result.agreement) / len(result.agreement)

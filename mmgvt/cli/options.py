@@ -11,20 +11,19 @@ import torch
 
 
 def positive(text: str) -> int:
-    """An integer of at least 1."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f'{text!r} is not a positive integer')
     return int(text)
 
 
 def size(text: str) -> tuple[int, int]:
-    """'512' or '800x1344', height first."""
+    """Parses '512' or '800x1344', which has the height first."""
     height, _, width = text.lower().partition('x')
     return positive(height), positive(width or height)
 
 
 def setting(text: str) -> tuple[str, object]:
-    """'groups=8' or 'block=swin'."""
+    """Parses 'groups=8' or 'block=swin'."""
     name, equals, value = text.partition('=')
     if not equals:
         raise argparse.ArgumentTypeError(f'{text!r} is not NAME=VALUE')
@@ -35,7 +34,7 @@ def setting(text: str) -> tuple[str, object]:
 
 
 def device(text: str) -> torch.device:
-    """'cpu', 'cuda' or 'cuda:1'."""
+    """Parses 'cpu', 'cuda' or 'cuda:1'."""
     try:
         return torch.device(text)
     except RuntimeError as error:
@@ -59,26 +58,23 @@ class _LocalRank(argparse.Action):
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    """The config, and its overrides."""
     parser.add_argument('config', help="a config file, a shipped config's name, or a run's work folder")
     add_overrides(parser)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    """A work folder, or a config and a checkpoint."""
+    """Adds the arguments that name a trained model: a work folder, or a config and a checkpoint."""
     add_config(parser)
     parser.add_argument('checkpoint', nargs='?', help="default: the work folder's best")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    """--cfg-options."""
     from mmengine.config import DictAction
 
     parser.add_argument('--cfg-options', nargs='+', action=DictAction, help='overrides, such as randomness.seed=0')
 
 
 def add_launch(parser: argparse.ArgumentParser) -> None:
-    """The work folder and the launcher."""
     parser.add_argument('--work-dir', help='for logs and checkpoints (default: work_dirs/CONFIG)')
     parser.add_argument('--launcher', choices=['none', 'pytorch', 'slurm', 'mpi'], default='none')
     parser.add_argument(
@@ -87,7 +83,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
 
 
 def add_data_reading(parser: argparse._ActionsContainer) -> None:
-    """What a user can say about their data."""
+    """Adds the flags that say how to read a data folder."""
     text = "the masks' void: a value, a class's name, #rrggbb, or none (default: 255)"
     parser.add_argument('--ignore-label', help=text)
     text = "whether COCO's iscrowd objects are learned (default: only brush masks that a tool marked so)"
@@ -96,7 +92,7 @@ def add_data_reading(parser: argparse._ActionsContainer) -> None:
 
 
 def add_amp_switch(parser: argparse.ArgumentParser) -> None:
-    """--amp and --no-amp. With neither, `amp` is None."""
+    """Adds --amp and --no-amp. With neither, `amp` is None."""
     either = parser.add_mutually_exclusive_group()
     text = 'mixed precision, which the fused GPU kernels need (default: on a GPU, with the shipped configs)'
     either.add_argument('--amp', action='store_true', default=None, help=text)
@@ -104,24 +100,17 @@ def add_amp_switch(parser: argparse.ArgumentParser) -> None:
 
 
 def add_amp(parser: argparse.ArgumentParser) -> None:
-    """--amp, --no-amp and --amp-dtype."""
     add_amp_switch(parser)
     text = "default: the config's, or float16; bfloat16 on a CPU"
     parser.add_argument('--amp-dtype', choices=['float16', 'bfloat16'], help=text)
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:
-    """What `train` and `distill` share."""
+    """Adds the flags that `train` and `distill` share."""
     add_launch(parser)
     parser.add_argument('--pretrained', help="backbone weights: a path, a URL, hf-hub:OWNER/NAME, 'inherit' or 'none'")
-    parser.add_argument(
-        '--resume',
-        nargs='?',
-        type=_resume,
-        const=True,
-        default=False,
-        help='from this checkpoint, or the last whole one',
-    )
+    text = 'from this checkpoint, or the last whole one'
+    parser.add_argument('--resume', nargs='?', type=_resume, const=True, default=False, help=text)
     add_amp(parser)
     parser.add_argument('--batch-size', type=positive, help="per process; turns on the config's auto_scale_lr")
     length = parser.add_mutually_exclusive_group()
@@ -130,7 +119,7 @@ def add_training(parser: argparse.ArgumentParser) -> None:
 
 
 def add_pretraining(parser: argparse.ArgumentParser) -> None:
-    """What `inherit` and `distill` share."""
+    """Adds the flags that `inherit` and `distill` share."""
     parser.add_argument('--images', metavar='DIR', required=True, help='any folder; labels are not read')
     parser.add_argument('--student', default='tiny', help='a preset, or the config to be fine-tuned (default: tiny)')
     add_settings(parser)
@@ -138,7 +127,6 @@ def add_pretraining(parser: argparse.ArgumentParser) -> None:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    """--set."""
     text = "a preset's arguments (block=swin) or a config's (model.backbone.groups=2)"
     parser.add_argument(
         '--set', dest='settings', nargs='+', type=setting, action=_AsDict, metavar='NAME=VALUE', help=text

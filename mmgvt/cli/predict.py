@@ -1,4 +1,4 @@
-"""`mmgvt predict`."""
+"""The flags and the output of `mmgvt predict`."""
 
 import argparse
 import sys
@@ -26,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns the exit status, which is 1 if any file failed."""
     has_checkpoint = not is_run(args.config) or Path(args.images[0]).suffix in _CHECKPOINT_SUFFIXES
     checkpoint = args.images.pop(0) if has_checkpoint else None
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))

@@ -1,10 +1,7 @@
-"""`mmgvt test` and tools/test.py."""
-
-from __future__ import annotations
+"""The flags of `mmgvt test` and tools/test.py."""
 
 import argparse
 
-from .. import api
 from ..data.formats.base import CROWDS
 from ..data.splits.evaluation import SPLIT_CHOICES
 from . import options
@@ -23,7 +20,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument('--split', choices=SPLIT_CHOICES, help='default: val')
     data.add_argument('--ignore-label', help="as for train (default: the run's)")
     data.add_argument('--crowds', choices=CROWDS, help="as for train (default: the run's)")
-
-
-def run(args: argparse.Namespace) -> None:
-    api.test(**vars(args))

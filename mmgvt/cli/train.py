@@ -1,10 +1,7 @@
-"""`mmgvt train` and tools/train.py."""
-
-from __future__ import annotations
+"""The flags of `mmgvt train` and tools/train.py."""
 
 import argparse
 
-from .. import api
 from . import options
 
 
@@ -17,7 +14,3 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument('--data', help='a folder as your labelling tool wrote it')
     options.add_data_reading(data)
     data.add_argument('--no-tiles', dest='tiles', action='store_false', help='resize even if objects become too small')
-
-
-def run(args: argparse.Namespace) -> None:
-    api.train(**vars(args))
