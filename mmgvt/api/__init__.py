@@ -5,41 +5,29 @@ A function's module is imported on first use, since some commands need OpenMMLab
 
 import sys
 from importlib import import_module
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..utils.chatter import without_chatter
 
 if TYPE_CHECKING:
-    from .benchmark import benchmark
-    from .check import check
-    from .cost import cost
-    from .demo import demo
-    from .distill import distill
-    from .diversity import diversity
-    from .doctor import doctor
-    from .export import export
-    from .inherit import inherit
-    from .predict import predict
-    from .publish import publish
-    from .test import test
-    from .train import train
+    from .benchmark import benchmark as benchmark
+    from .check import check as check
+    from .cost import cost as cost
+    from .demo import demo as demo
+    from .distill import distill as distill
+    from .diversity import diversity as diversity
+    from .doctor import doctor as doctor
+    from .export import export as export
+    from .inherit import inherit as inherit
+    from .predict import predict as predict
+    from .publish import publish as publish
+    from .test import test as test
+    from .train import train as train
 
-__all__ = [
-    'benchmark',
-    'check',
-    'cost',
-    'demo',
-    'distill',
-    'diversity',
-    'doctor',
-    'export',
-    'inherit',
-    'predict',
-    'publish',
-    'test',
-    'train',
-]
+_HELPERS = ('doctor_gpu', 'launch', 'shipped_probes')  # every other module is a command
+__all__ = [module.name for module in iter_modules(__path__) if module.name not in _HELPERS]
 
 
 class _Commands(ModuleType):

@@ -57,10 +57,10 @@ def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str,
         work = root / task
         options = '--iters', iters, '--cfg-options', f'train_cfg.val_interval={max(1, iters // _VALIDATIONS)}'
         _run_command('train', config, '--data', *data, '--work-dir', work, *options, progress='Iter(train)')
-        _run_command('test', work, '--show-dir', work / 'pictures', progress='Iter(test)')
+        _run_command('test', work, '--show-dir', work / 'predictions', progress='Iter(test)')
         metrics.update(json.loads(max(work.glob('*/metrics.json')).read_text()))
     print(f'\nOn {_VAL_IMAGES} images that the models did not train on:')
     for key, name in _METRIC_NAMES.items():
         print(f'  {name:10}{metrics.get(key, 0):.3f}')
-    print(f'{root}/detection and {root}/segmentation each have a report.html, and the predictions drawn in pictures/.')
+    print(f'{root}/detection and {root}/segmentation each have a report.html, and the drawn images in predictions/.')
     return metrics

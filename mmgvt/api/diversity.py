@@ -69,20 +69,16 @@ def diversity(
     return stages
 
 
-def _timm_observer(name: str) -> Observer:
-    import timm
-
-    model = timm.create_model(name, pretrained=True, features_only=True).eval()
-    channels_last = 'NHWC' in str(getattr(model, 'output_fmt', ''))
-    return lambda images: ([x.permute(0, 3, 1, 2) if channels_last else x for x in model(images)], [])
-
-
 def _observer(model: str, checkpoint: str | Path | None, settings: Mapping) -> tuple[Observer, int]:
     """Returns a function that gives the feature maps and gates of `model`, and its number of groups."""
     if model.startswith('timm:'):
         if checkpoint:
             raise InputError('A timm baseline brings its own weights: leave out --checkpoint')
-        return _timm_observer(model[len('timm:') :]), 1
+        import timm
+
+        baseline = timm.create_model(model[len('timm:') :], pretrained=True, features_only=True).eval()
+        channels_last = 'NHWC' in str(getattr(baseline, 'output_fmt', ''))
+        return lambda images: ([x.permute(0, 3, 1, 2) if channels_last else x for x in baseline(images)], []), 1
     if presets.is_preset(model):
         network = GVT(model, **settings).eval()
     else:

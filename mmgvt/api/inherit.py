@@ -22,7 +22,7 @@ from ..pretrain.top1 import top1 as score_top1
 from ..utils import files
 from ..utils.device import unusable_gpu_reason
 from ..weights.formats import require_safetensors
-from ..weights.publish import WEIGHTS, save_weights
+from ..weights.save import WEIGHTS, save_weights
 
 _MIN_IMAGES = 8
 _HELD_OUT_ONE_IN, _MAX_HELD_OUT = 10, 16

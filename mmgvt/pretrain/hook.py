@@ -32,8 +32,8 @@ from ..version import __version__
 from ..weights import read_checkpoint
 from ..weights.load import load_state
 from ..weights.locate import locate
-from ..weights.publish import cpu_state_dict, save_weights
 from ..weights.read import state_dict_of
+from ..weights.save import cpu_state_dict, save_weights
 from .datasets import dataset_crops, without_masks
 from .distiller import GVTDistiller
 from .donor import checksum, default_donor

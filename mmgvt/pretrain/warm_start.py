@@ -16,7 +16,7 @@ from ..mm.distributed import barrier
 from ..utils import files
 from ..utils.device import has_bfloat16
 from ..weights import read_checkpoint
-from ..weights.publish import cpu_state_dict
+from ..weights.save import cpu_state_dict
 from .crops import CropSource
 from .distiller import GVTDistiller
 from .recipe import warm_start_rate, warm_start_recipe

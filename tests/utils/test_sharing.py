@@ -13,10 +13,10 @@ from mmengine.visualization import LocalVisBackend
 from toolbox import mmgvt, small_config
 
 from mmgvt import GVT, load_weights
+from mmgvt.api.publish import publish
 from mmgvt.pretrain.donor import Donor
 from mmgvt.utils.sharing import public_metadata, public_name
 from mmgvt.weights import read_checkpoint
-from mmgvt.weights.publish import publish
 
 URL = 'https://alice:SECRET@models.invalid/alice/swin.pth?token=SECRET#SECRET'
 
