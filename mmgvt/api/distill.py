@@ -18,8 +18,7 @@ from ..mm.model import build_model
 from ..pretrain.recipe import DISTILL_CONFIG
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size, timm_settings
-from ..pretrain.top1 import Top1, labelled_images, require_classifier
-from ..pretrain.top1 import top1 as score_top1
+from ..pretrain.top1 import Top1, labelled_images, require_classifier, score_top1
 from .train import train
 
 _RATE, _RANDOM_START_RATE = 'optim_wrapper.optimizer.lr', 2e-3  # with no fit to keep, the rate can be higher

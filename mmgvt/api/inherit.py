@@ -17,8 +17,7 @@ from ..pretrain.inherit import crops_needed, fit_to_donor
 from ..pretrain.normalizer import Normalizer
 from ..pretrain.student import Student
 from ..pretrain.teacher import check_size
-from ..pretrain.top1 import Top1, labelled_images, require_classifier
-from ..pretrain.top1 import top1 as score_top1
+from ..pretrain.top1 import Top1, labelled_images, require_classifier, score_top1
 from ..utils import files
 from ..utils.device import unusable_gpu_reason
 from ..weights.formats import require_safetensors

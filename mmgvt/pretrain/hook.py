@@ -20,7 +20,7 @@ from ..mm.backbone import GVTBackbone, Inheritance
 from ..mm.config.precision import inheriting_dtype, is_float32_throughout, training_dtype
 from ..mm.config_nodes import backbones_in, dicts_in, type_name
 from ..mm.data_digest import dataset_digest
-from ..mm.distributed import local_main_first
+from ..mm.distributed import from_main_process, local_main_first
 from ..mm.engine.hooks.self_test import backbones_without_weights, report_self_test
 from ..mm.model import unwrap
 from ..network import GVT
@@ -41,7 +41,7 @@ from .probes import donor_probes
 from .recipe import warm_start_recipe
 from .student import Student
 from .teacher import STRIDES
-from .warm_start import BATCH_SIZE, from_rank_0, run_warm_start
+from .warm_start import BATCH_SIZE, run_warm_start
 
 FOLDER = 'inherited'
 _MIN_CROP_SIZE, _MAX_CROP_SIZE = 64, 224
@@ -105,17 +105,17 @@ def _inherit_into_distiller(runner: Runner, model: GVTDistiller) -> None:
     if is_main_process():
         set_random_seed(runner.seed)
         model.inherit(dataset_crops(runner.train_dataloader, model.size, reverse_channels=False))
-    model.load_state_dict(from_rank_0(lambda: cpu_state_dict(model)))
+    model.load_state_dict(from_main_process(lambda: cpu_state_dict(model)))
 
 
 def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
     inheritance = cast(Inheritance, backbone.inheritance)
     donor = inheritance.donor or default_donor(backbone.architecture)
-    plan = from_rank_0(lambda: _plan_warm_start(runner, student, donor, inheritance))
+    plan = from_main_process(lambda: _plan_warm_start(runner, student, donor, inheritance))
     path = Path(runner.work_dir, FOLDER, f'backbone-{plan.key}.pth')
-    if not from_rank_0(lambda: files.is_output(path)):
+    if not from_main_process(lambda: files.is_output(path)):
         _make_weights(runner, student, donor, plan, path)
-    state = from_rank_0(lambda: state_dict_of(read_checkpoint(path)))
+    state = from_main_process(lambda: state_dict_of(read_checkpoint(path)))
     runner.logger.info(load_state(backbone, state, str(path)))
 
 

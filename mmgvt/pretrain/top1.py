@@ -72,7 +72,7 @@ def require_classifier(classes: int, teacher: str) -> None:
 
 
 @torch.no_grad()
-def top1(classify: Callable[[Tensor], tuple[Tensor, Tensor]], labels: dict[Path, int], size: int) -> Top1:
+def score_top1(classify: Callable[[Tensor], tuple[Tensor, Tensor]], labels: dict[Path, int], size: int) -> Top1:
     """Counts the correct predictions. `classify` maps a batch of pixels to the student's logits and the teacher's."""
     paths, correct = list(labels), torch.zeros(2, dtype=torch.long)
     for start in track(range(0, len(paths), _BATCH_SIZE), f'Classifying {len(paths)} images'):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Callable, TypeVar, cast
+from typing import Callable
 
 import torch
-from mmengine.dist import broadcast_object_list, get_world_size, is_main_process
+from mmengine.dist import get_world_size, is_main_process
 from mmengine.optim import build_optim_wrapper
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..mm.distributed import barrier
+from ..mm.distributed import from_main_process
 from ..utils import files
 from ..utils.device import has_bfloat16
 from ..weights import read_checkpoint
@@ -21,19 +21,9 @@ from .crops import CropSource
 from .distiller import GVTDistiller
 from .recipe import warm_start_rate, warm_start_recipe
 
-Result = TypeVar('Result')
-
 BATCH_SIZE = 8  # crops for each rank
 SECONDS_BETWEEN_SAVES = 120
 _LOG_LINES = 10
-
-
-def from_rank_0(compute: Callable[[], Result]) -> Result:
-    """Calls `compute` on rank 0, however long it takes, and returns its result on every rank."""
-    shared = [compute() if is_main_process() else None]
-    barrier()
-    broadcast_object_list(shared)
-    return cast(Result, shared[0])
 
 
 def _to_device(pixels: Tensor, device: torch.device) -> Tensor:
@@ -58,7 +48,7 @@ def run_warm_start(
     if is_main_process() and not files.is_output(progress):
         model.inherit(crops)
         save(0)
-    saved = from_rank_0(lambda: read_checkpoint(progress))
+    saved = from_main_process(lambda: read_checkpoint(progress))
     model.load_state_dict(saved.pop('model'))
     optimizer.load_state_dict(saved.pop('optimizer'))
     total_batch = BATCH_SIZE * get_world_size()

@@ -79,9 +79,8 @@ def donor_attention(block: GroupedBlock, state: Tensor) -> DonorLayer:
         mixed = in_batches(mixer, sample)
     values = mixer.qkv(sample).chunk(3, 4)[2]
     after, before = (rows(x).var(0).view(len(table), -1).sum(1) for x in (mixed, values))
-    return DonorLayer(
-        normed, _affine(mixer.qkv), _scaled(mixer.proj.weight, block.gamma1), table, after / (before + EPS)
-    )
+    variance_kept = after / (before + EPS)
+    return DonorLayer(normed, _affine(mixer.qkv), _scaled(mixer.proj.weight, block.gamma1), table, variance_kept)
 
 
 def donor_ffn(block: GroupedBlock, state: Tensor) -> DonorLayer:

@@ -93,9 +93,8 @@ def fit_readouts(student: GVT, normalize: Normalizer, donor: Donor, crops: CropS
     for start in range(0, count, _READOUT_BATCH_SIZE):
         pixels = crops(min(_READOUT_BATCH_SIZE, count - start))
         for pairs, student_map, donor_map in zip(kept, student(normalize(pixels)), donor(pixels)):
-            if (
-                len(pairs) * _READOUT_BATCH_SIZE * student_map.shape[2:].numel() < TOKENS_PER_STAGE[-1]
-            ):  # to save memory
+            tokens = len(pairs) * _READOUT_BATCH_SIZE * student_map.shape[2:].numel()
+            if tokens < TOKENS_PER_STAGE[-1]:  # to save memory
                 pairs.append((student_map.permute(0, 2, 3, 1), donor_map.permute(0, 2, 3, 1)))
     return [Readout.fit(*map(torch.cat, zip(*pairs))) for pairs in kept]
 
