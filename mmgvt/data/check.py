@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any
 
 from ..errors import InputError
 from . import unlabelled
@@ -24,18 +24,6 @@ _EXPECTED = {
     CLASSIFICATION: 'two class folders or more, such as train/cat and train/dog',
     DISTILLATION: 'images',
 }
-
-
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pauses the garbage collector, which would walk millions of new records again and again for nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _formats_by_task(folder: Folder) -> dict[str, Format]:
@@ -67,7 +55,10 @@ def check_dataset(
     """Reads every file once, and returns the records and the problems. `api.check` describes the arguments."""
     if task not in (None, *TASKS) or crowds not in CROWDS:
         raise InputError(f'task must be one of {TASKS} and crowds one of {CROWDS}; got {task!r} and {crowds!r}')
-    with _gc_paused():
+    with ExitStack() as restore:
+        if gc.isenabled():  # the garbage collector would walk millions of new records again and again for nothing
+            gc.disable()
+            restore.callback(gc.enable)
         files = Folder(folder)
         formats = _formats_by_task(files)
         is_unsupported = task is None and set(formats) <= {CLASSIFICATION} and bool(find_unsupported_labels(files))

@@ -75,13 +75,6 @@ def _entries(index: DatasetIndex, image_infos: ImageInfoCache) -> dict[str, list
     return entries
 
 
-def _choose_by_group(training: Sequence[_Entry]) -> set[int]:
-    """Returns the indices of the images to hold out. Similar images are parted only if there is no other way."""
-    records, split_hashes = [entry.record for entry in training], [entry.split_hash for entry in training]
-    groupings = [entry.similar_group for entry in training], [entry.duplicate_group for entry in training]
-    return next(filter(None, (_choose(records, groups, split_hashes) for groups in groupings)), set())
-
-
 def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) -> None:
     """Leaves out training images that duplicate a held-out one, and makes a validation split if there is none."""
     entries, given = _entries(index, image_infos), list(index.splits.get(VAL, []))
@@ -105,7 +98,10 @@ def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) ->
 
 
 def _hold_out(index: DatasetIndex, training: Sequence[_Entry], given: list[Record]) -> None:
-    records, chosen = index.splits[TRAIN], _choose_by_group(training)
+    """Moves some training images to the validation split. Similar images are parted only if there is no other way."""
+    records, split_hashes = index.splits[TRAIN], [entry.split_hash for entry in training]
+    chosen = _choose(records, [entry.similar_group for entry in training], split_hashes)
+    chosen = chosen or _choose(records, [entry.duplicate_group for entry in training], split_hashes)
     if not chosen:  # each class has one photo, in however many copies
         chosen = set() if given else _choose(records, range(len(records)), [_name_hash(x.image) for x in training])
         if not (given or chosen):
