@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.io.folder import list_files
-from ..data.io.names import is_image
+from ..data.io.names import is_image, printable
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
 from ..mm.predictor import Predictor
@@ -82,7 +82,8 @@ def _list_inputs(given: Sequence[str | Path]) -> list[Path]:
 
 def _write_image(predictor: Predictor, path: Path, stem: Path) -> None:
     result = predictor(path)
-    files.write_text(Path(f'{stem}{SUMMARY}'), json.dumps(dict(image=public_name(path), **result.to_dict()), indent=1))
+    summary = dict(image=printable(public_name(path)), **result.to_dict())
+    files.write_text(Path(f'{stem}{SUMMARY}'), json.dumps(summary, indent=1))
     if predictor.task.has_label_maps:
         with files.output(Path(f'{stem}{LABELS}')) as partial:
             Image.fromarray(result.labels).save(partial)

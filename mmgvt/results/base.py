@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 from PIL import Image
 
+from ..data.io.text import to_strict_json
 from ..viz.drawing import encode_jpeg
 
 _NOTEBOOK_WIDTHS = (384, 1280)  # the minimum and the maximum
@@ -29,8 +30,8 @@ class Result(ABC):
         """Draws the result over its image, and returns a PIL image of that image's size or of `width`."""
 
     @abstractmethod
-    def to_dict(self) -> dict[str, Any]:
-        """Returns what `mmgvt predict` writes as JSON."""
+    def _summary(self) -> dict[str, Any]:
+        """Returns the entries of `to_dict` that belong to this kind of result."""
 
     @abstractmethod
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
@@ -39,6 +40,10 @@ class Result(ABC):
     @abstractmethod
     def to_supervision(self) -> Any:
         """Returns the result as a type of Roboflow's supervision, which must be installed."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `mmgvt predict` writes as JSON. A score or a coordinate that is not finite becomes None."""
+        return to_strict_json(dict(width=self.width, height=self.height, **self._summary()))
 
     def jpeg(self, width: int | None = None) -> bytes:
         """Returns the drawing as the content of a JPEG file."""

@@ -30,9 +30,8 @@ class ClassificationResult(Result):
         colour = palette(len(self.classes))[self.class_ids[0]]
         return draw_title(to_rgb_image(self.image), caption(self.names[0], self.scores[0]), colour, width)
 
-    def to_dict(self) -> dict[str, Any]:
-        classes = [dict(name=name, score=score) for name, score in zip(self.names, self.scores.tolist())]
-        return dict(width=self.width, height=self.height, classes=classes)
+    def _summary(self) -> dict[str, Any]:
+        return dict(classes=[dict(name=name, score=score) for name, score in zip(self.names, self.scores.tolist())])
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
         """Returns one entry for each of the likeliest classes, with its index in `classes` as its category id."""

@@ -59,12 +59,12 @@ class DetectionResult(Result):
         marks = [Mark(box, caption(self.classes[label], score), mask) for label, score, box, mask in self._objects()]
         return draw_objects(to_rgb_image(self.image), marks, width)
 
-    def to_dict(self) -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
         objects = [
             dict(name=self.classes[label], score=score, box_xyxy=box, **(dict(mask=mask) if mask else {}))
             for label, score, box, mask in self._objects()
         ]
-        return dict(width=self.width, height=self.height, objects=objects)
+        return dict(objects=objects)
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
         """Returns one entry for each object, with the category ids of the training data."""

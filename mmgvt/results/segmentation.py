@@ -43,10 +43,9 @@ class SegmentationResult(Result):
     def draw(self, width: int | None = None) -> Image.Image:
         return draw_regions(to_rgb_image(self.image), self.class_ids, self.classes, self.colours, width)
 
-    def to_dict(self) -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
         counts = np.bincount(self.class_ids.ravel()).tolist()
-        pixels = {name: count for name, count in zip(self.classes, counts) if count}
-        return dict(width=self.width, height=self.height, pixels=pixels)
+        return dict(pixels={name: count for name, count in zip(self.classes, counts) if count})
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
         """Returns one mask for each class, as for COCO's stuff. Its id is its mask value, or for colours its index."""

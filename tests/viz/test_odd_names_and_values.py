@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+from dataclasses import replace
 from io import BytesIO
 
 import exports
@@ -72,6 +73,17 @@ def test_any_number_reaches_the_page_and_the_history(tmp_path, number):
         page = render('run', '', {}, [Score('AP', 'box AP', 100)], each)
         assert 'Training loss' in page and 'Validation' in page and 'a.png: F1' in page
         assert not any(word in page.partition('<h1>')[2].partition('<img')[0] for word in ('nan', 'inf,'))
+
+
+@pytest.mark.parametrize('number', NUMBERS)
+def test_a_result_is_strict_json_whatever_its_numbers_and_names(tmp_path, number):
+    path, written = tmp_path / 'results.json', number if math.isfinite(number) else None
+    results = classified(LATIN_1, number), replace(detected([[0, 1, number, 3]]), scores=np.array([number]))
+    path.write_text(json.dumps([result.to_dict() for result in results]))
+    assert strict_json(path) == [
+        dict(width=48, height=32, classes=[dict(name=r'caf\xe9', score=written)]),
+        dict(width=48, height=32, objects=[dict(name='cat', score=written, box_xyxy=[0, 1, written, 3])]),
+    ]
 
 
 def test_an_image_with_no_score_is_the_worst():
@@ -155,3 +167,5 @@ def test_a_run_on_undecodable_names_has_a_whole_report(tmp_path):
     assert mmgvt('train', small_config('classifier', tmp_path), '--data', root, '--iters', 1, '--work-dir', run) == 0
     assert r'xe9.png: score of the true class' in (run / 'report.html').read_text(encoding='utf-8')
     assert strict_json(run / 'history.json')['details']['rows'][0][0] == r'caf\xe9'
+    assert mmgvt('predict', run, folder / f'{LATIN_1}.png', '--out', tmp_path / 'out') == 0
+    assert strict_json(tmp_path / f'out/{LATIN_1}.png.json')['image'] == r'caf\xe9.png'

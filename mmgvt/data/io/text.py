@@ -1,12 +1,14 @@
-"""Reading the small text files of a data set."""
+"""Reading the small text files of a data set, and preparing values for JSON."""
 
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Callable
 
 from ..findings import Defect
+from .names import printable
 
 MAX_TEXT_BYTES = 1 << 28  # bytes, of any label file or list but COCO's
 
@@ -40,3 +42,14 @@ def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES, object_hook: Callable
     except (ValueError, RecursionError) as error:
         raise Defect('Files are not valid JSON in UTF-8', error, 'Export them again.') from error
     return document if isinstance(document, dict) else {}
+
+
+def to_strict_json(value: Any) -> Any:
+    """Returns a copy that any JSON parser reads: NaN and infinity become null, and undecodable names escapes."""
+    if isinstance(value, dict):
+        return {printable(key): to_strict_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(to_strict_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return printable(value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data.io.names import printable
+from ...data.io.text import to_strict_json
 from ...utils import files
 
 
@@ -54,18 +54,7 @@ class History:
         return History(steps, validations, details, data_changes)
 
     def write(self, path: Path) -> None:
-        files.write_text(path, json.dumps(_to_strict_json(asdict(self))))
-
-
-def _to_strict_json(value: Any) -> Any:
-    """Returns a copy that any JSON parser reads: NaN and infinity become null, and undecodable names escapes."""
-    if isinstance(value, dict):
-        return {printable(key): _to_strict_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_to_strict_json, value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return printable(value) if isinstance(value, str) else value
+        files.write_text(path, json.dumps(to_strict_json(asdict(self))))
 
 
 def _or_nan(value: float | None) -> float:
