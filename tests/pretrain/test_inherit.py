@@ -91,6 +91,7 @@ def test_inherited_weights_agree_better_than_a_readout_of_random_ones(files, don
         assert all(x.isfinite().all() for x in student(Normalizer()(crops(2))))
 
 
+@pytest.mark.slow
 def test_a_wider_ungrouped_student_all_but_copies_its_donor(files):
     """Here nothing but the ridge is lost, so a wrong head, table or scale would show."""
     arch = dict(embed_dims=32, depths=DONOR['depths'], num_heads=(1, 2, 4, 8), mlp_ratio=2)
@@ -131,6 +132,7 @@ def test_the_default_donor_suits_the_student():
 
 
 @pytest.mark.parametrize('suffix', ['pth', 'safetensors'])
+@pytest.mark.slow
 def test_the_command_records_its_donor_and_opens_no_validation_image(files, photos, tmp_path, capsys, suffix):
     for image in photos.glob('val/*/*'):
         image.write_bytes(b'reading this would fail')

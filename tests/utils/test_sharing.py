@@ -101,6 +101,7 @@ def test_publishing_cleans_what_a_checkpoint_recorded(tmp_path, source):
 
 
 @pytest.mark.integration
+@pytest.mark.slow
 def test_nothing_that_a_run_shares_holds_a_secret_or_a_path(tmp_path, data, downloads, capsys):
     onnx = pytest.importorskip('onnx')
     root, run = shutil.copytree(data['classifier'][1], tmp_path / 'alice/photos'), tmp_path / 'alice/run'
