@@ -53,7 +53,7 @@ if __name__ == '__main__':
         '--self-test',
         choices=['run', 'passed', 'failed'],
         default='run',
-        help="run the kernels' self-test, or assume its result; with 'failed', GVT runs in plain torch, which is quick",
+        help="run the kernels' self-test, or assume its result; with 'failed', GVT runs in eager torch, which is quick",
     )
     parser.add_argument(
         '--record', type=Path, metavar='FILE', help='append a line of JSON for each CUDA context and Triton launch'

@@ -21,13 +21,11 @@ from ..pretrain.teacher import check_size, timm_settings
 from ..pretrain.top1 import Top1, labelled_images, require_classifier, score_top1
 from .train import train
 
-_RATE, _RANDOM_START_RATE = 'optim_wrapper.optimizer.lr', 2e-3  # with no fit to keep, the rate can be higher
-_DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that our own original can be
+_LR_KEY, _RANDOM_START_LR = 'optim_wrapper.optimizer.lr', 2e-3  # higher, with no inherited weights to harm
+_DONOR_NAME = re.compile(r'swin_(tiny|small|base|large)_patch4_')  # timm's Swins that can be donors
 
 
 class Distilled(NamedTuple):
-    """What distillation leaves behind."""
-
     work_dir: Path
     checkpoint: Path | None  # the last one
     top1: Top1 | None  # if asked for
@@ -49,22 +47,22 @@ def distill(
 
     `settings` is `--set`, `training` goes to `train`, and each other argument is the flag of its name.
     """
-    cfg, plan = load_config(DISTILL_CONFIG, cfg_options), Student.from_name(str(student), settings)
+    cfg, spec = load_config(DISTILL_CONFIG, cfg_options), Student.from_name(str(student), settings)
     given = dict(name=teacher, weights=teacher_weights and str(teacher_weights), size=size)
     cfg.model.teacher.update({key: value for key, value in given.items() if value})
-    cfg.model.update(plan._asdict())
+    cfg.model.update(spec._asdict())
     cfg.merge_from_dict(dict(cfg_options or {}))  # again, so that they have the last word
     # Mistakes fail here, and not after every image has been read.
     check_size(cfg.model.teacher.size)
-    plan.architecture()
+    spec.architecture()
     labels = labelled_images(top1) if top1 else None
     if cfg.model.teacher.name:
-        _prefer_a_donor(cfg)
+        _use_donor_if_swin(cfg)
     if labels:
         built = build_model(cfg).teacher
         require_classifier(built.classes, built.source)
     if (cfg.model.teacher.name and not training.get('pretrained')) or training.get('pretrained') == RANDOM:
-        cfg.merge_from_dict({_RATE: (cfg_options or {}).get(_RATE, _RANDOM_START_RATE)})
+        cfg.merge_from_dict({_LR_KEY: (cfg_options or {}).get(_LR_KEY, _RANDOM_START_LR)})
     for step in dicts_in(cfg):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size
@@ -76,8 +74,8 @@ def distill(
     return Distilled(*run, score_top1(model.classify, labels, model.size))
 
 
-def _prefer_a_donor(cfg: Config) -> None:
-    """Makes a timm Swin run as our own original Swin, from which a student can inherit."""
+def _use_donor_if_swin(cfg: Config) -> None:
+    """Replaces a timm Swin teacher by a donor with the same weights, so that the student can inherit from it."""
     teacher = cfg.model.teacher
     settings = timm_settings(teacher.name)
     if _DONOR_NAME.match(teacher.name) and (teacher.weights or settings.hf_hub_id):

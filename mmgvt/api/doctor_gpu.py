@@ -35,7 +35,7 @@ def _report_gpu() -> list[str]:
     """Runs the self-test afresh, and returns the faults. An unsupported GPU or torch is only printed."""
     faults = list(filter(None, [mmcv_operators_fault('cuda')])) if find_spec('mmcv') else []
     if reason := self_test.unsupported_reason(0, TRAINING_DTYPE):
-        print(f"'auto' takes plain torch, and not the fused kernels: {reason}")
+        print(f"'auto' uses eager torch, and not the fused kernels: {reason}")
         return faults
     probes = shipped_probes()
     self_test.forget(probes, 0)

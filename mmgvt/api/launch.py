@@ -17,9 +17,9 @@ from ..utils import files
 
 
 def join_ranks(cfg: Config, testing: bool = False) -> None:
-    """Joins the other ranks. `cfg` must state the run's precision and its starting weights.
+    """Starts the process group. `cfg` must state the run's precision and its starting weights.
 
-    Joining takes this rank's GPU, so the kernels' self-test comes first. A single process checks its data before that.
+    That creates a CUDA context, so the self-test comes first. A single process runs it later, after checking its data.
     """
     if cfg.launcher != 'none':
         self_test_before_cuda(cfg, testing)
@@ -40,7 +40,7 @@ def runner_for(cfg: Config, annotations: Mapping[Path, str], testing: bool = Fal
                 undo.callback(files.remove_output, path)
 
     with ExitStack() as restore, ExitStack() as undo:
-        cudnn = torch.backends.cudnn  # `randomness.deterministic` sets all three for good
+        cudnn = torch.backends.cudnn  # `randomness.deterministic` sets all three for the whole process
         restore.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         restore.callback(setattr, cudnn, 'deterministic', cudnn.deterministic)
         restore.callback(setattr, cudnn, 'benchmark', cudnn.benchmark)

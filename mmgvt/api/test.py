@@ -59,7 +59,7 @@ def test(
     cfg.load_from, cfg.resume = str(checkpoint_for(config, checkpoint)), False
     cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
     join_ranks(cfg, testing=True)
-    if not work_dir and not from_main_process(lambda: is_writable(cfg.work_dir)):  # as a colleague's run may not be
+    if not work_dir and not from_main_process(lambda: is_writable(cfg.work_dir)):  # such as a colleague's run
         cfg.work_dir = from_main_process(lambda: mkdtemp(prefix='mmgvt-test-'))
     require_writable(cfg.work_dir)
     reading = {key: value for key, value in dict(ignore_label=ignore_label, crowds=crowds).items() if value is not None}
@@ -94,7 +94,7 @@ def _with_data(cfg: Config, options: Overrides, data: str | Path | None, split: 
     dataset = inner_dataset(cfg.test_dataloader.dataset)
     is_fitted = Path(dataset.get('ann_file') or '').parent.name == INDEX_FOLDER
     if is_fitted and (root := dataset.get('data_root')) and not Path(root).is_dir():
-        raise InputError(f"The run's data was at {root}, which is not here. Give its place with --data.")
+        raise InputError(f"The run's data was at {root}, which is not here. Give its new path with --data.")
     return Resolved(cfg, {})
 
 
@@ -117,7 +117,7 @@ def _label_map_hook(task: ToolboxTask, folder: Path) -> SavePerImageHook:
 
 
 def _save_coco_results(cfg: Config, out: Path, writing: ExitStack) -> None:
-    """Makes the metric write its results, and copies them to `out`. With masks, the file that has both is kept."""
+    """Makes the metric write its results, and copies them to `out`. With masks, it copies the file that has them."""
     metrics = [node for node in dicts_in(cfg.test_evaluator) if type_name(node).endswith('CocoMetric')]
     if not metrics:
         raise InputError("--out with a .json file needs a detector that is scored by COCO's metric")

@@ -17,8 +17,6 @@ from .launch import join_ranks, runner_for
 
 
 class Run(NamedTuple):
-    """What training leaves behind."""
-
     work_dir: Path
     checkpoint: Path | None  # the last one
 
@@ -46,7 +44,7 @@ def train(
 ) -> Run:
     """Trains a config, on its own data or on the folder `data`. Each argument is the `mmgvt train` flag of its name.
 
-    `resume` is True to continue from the last whole checkpoint, or the one to continue from. If `config` is a work
+    `resume` is True to continue from the last whole checkpoint, or a checkpoint's path. If `config` is a work
     folder and the run is not resumed, the new run starts from that folder's weights. `amp=False` is --no-amp.
     With `print_config`, it prints the config that would run, and writes nothing.
     """

@@ -1,4 +1,4 @@
-"""What needs OpenMMLab. Importing this package registers our classes with mmengine, and imports no toolbox."""
+"""The OpenMMLab integration. Importing it registers our classes with mmengine, and imports no toolbox."""
 
 from . import backbone, coco_metric, compat, datasets, migrate, tiles
 from .engine import runner

@@ -19,7 +19,7 @@ RANDOM_START = 'The GVT backbone starts from RANDOM weights. Accuracy will be fa
 
 
 class Inheritance(NamedTuple):
-    """The settings of `init_cfg=dict(type='Inherit')`. Those that are None follow the backbone and the run."""
+    """The settings of `init_cfg=dict(type='Inherit')`. None means a default that suits the run."""
 
     donor: str | None = None
     steps: int | None = None  # of distillation
@@ -55,7 +55,7 @@ def _parse_pretrained(init_cfg: object) -> Mapping[str, str] | None:
 class GVTBackbone(GVT, BaseModule):
     """Registers `GVT` with OpenMMLab, and adds `init_cfg=dict(type='Pretrained', checkpoint=...)`.
 
-    Weights that do not fit are an error, there and in `load_from`. With `init_cfg=dict(type='Inherit')`, `GVTRunner`
+    Mismatched weights are an error, in `init_cfg` and in `load_from`. With `init_cfg=dict(type='Inherit')`, `GVTRunner`
     makes the weights from the run's own images before step 1.
     """
 
@@ -104,7 +104,7 @@ class GVTBackbone(GVT, BaseModule):
         self.is_init = True
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: stamp.Metadata, *rest: Any) -> None:
-        """Adapts a whole model's checkpoint as `load_weights` would. If it cannot, `_raise_mismatch` decides."""
+        """Adapts a whole model's checkpoint as `load_weights` would. A mismatch is left for `_raise_mismatch`."""
         state = {key[len(prefix) :]: tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
         if not state:
             self._mismatch = (
@@ -128,7 +128,7 @@ class GVTBackbone(GVT, BaseModule):
 
 
 def _raise_mismatch(backbone: GVTBackbone, incompatible_keys: object) -> None:
-    """Refuses weights that do not fit under mmengine's loader, which would only warn of them.
+    """Raises for mismatched weights if mmengine is loading them, since mmengine would only warn.
 
     torch's `load_state_dict` keeps its usual contract: it raises or returns the keys, as `strict` says.
     """

@@ -12,7 +12,7 @@ SHIPPED = (_PACKAGE / '.mim/configs' if (_PACKAGE / '.mim/configs').is_dir() els
 
 
 def shipped_configs() -> list[Path]:
-    """Returns every config that comes with the package, but for the bases."""
+    """Returns every config that comes with the package, except those in `_base_`."""
     return sorted(path for path in SHIPPED.glob('*/*.py') if path.parent.name != '_base_')
 
 

@@ -25,7 +25,7 @@ def coco_metric(max_dets: int | None = None, **settings: Any) -> BaseMetric:
     """Builds a CocoMetric in which finding nothing scores 0, and a class's mask AP does not replace its box AP.
 
     Args:
-        max_dets: Every AP counts up to so many detections. pycocotools fixes its mAP at 100.
+        max_dets: The detections for each image that every AP counts. pycocotools always counts 100 for its mAP.
         settings: Those of mmdet's CocoMetric.
     """
     from mmdet.evaluation import CocoMetric
@@ -48,7 +48,7 @@ def coco_metric(max_dets: int | None = None, **settings: Any) -> BaseMetric:
             return scores
 
         def _sort_categories(self, results: list) -> None:
-            """pycocotools scores classes in the order of their ids, and mmdet would name them in the model's."""
+            """Renumbers the labels by category id. pycocotools uses that order, and mmdet would misname the classes."""
             if (coco := compat.ground_truth_of(self)) is not None:
                 model_ids = coco.get_cat_ids(cat_names=self.dataset_meta['classes'])
                 self.cat_ids = sorted(model_ids)

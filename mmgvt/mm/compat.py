@@ -21,7 +21,7 @@ from .catalogue import SHIPPED, find_config
 _PREFIX = 'mmgvt::'
 
 
-# Patches. Importing mmgvt applies the first two, which documented uses need. Building a GVTBackbone applies the third.
+# Patches. Importing mmgvt applies the first two, and building a GVTBackbone applies the third.
 
 
 def allow_shipped_bases() -> None:
@@ -59,7 +59,7 @@ def disable_omp_dynamic() -> None:
 def forget_instances(is_stale: Callable[[str], bool], base: Any = ManagerMixin) -> list[Any]:
     """Removes and returns the global loggers, visualizers, message hubs and scopes whose names are stale.
 
-    mmengine keeps them by name for good, so a later run would write into an earlier run's folder.
+    mmengine never forgets them, so a later run would write into an earlier run's folder.
     """
     removed = []
     for manager in base.__subclasses__():
@@ -127,7 +127,7 @@ def undo_ema_swap(runner: Runner) -> None:
 
 
 def is_from_mmengines_loader(incompatible_keys: object) -> bool:
-    """Whether a load hook was called by mmengine's `load_state_dict`, which has a class of its own, or by torch's."""
+    """Whether mmengine's `load_state_dict`, and not torch's, called a load hook. The argument's class tells."""
     return not type(incompatible_keys).__module__.startswith('torch.')
 
 

@@ -28,7 +28,7 @@ def type_name(node: object) -> str:
 
 
 def is_standard(node: object, name: str, scopes: Sequence[str] = ('mmengine', *TOOLBOXES)) -> bool:
-    """Whether a config entry names the class `name` of one of `scopes`, and not another package's namesake."""
+    """Whether a config entry names the class `name` of one of `scopes`, and not another package's class."""
     if not isinstance(node, dict) or type_name(node) != name:
         return False
     kind = node['type']

@@ -1,4 +1,4 @@
-"""A digest of a dataset's content, to key whatever was derived from that data."""
+"""A digest of a dataset's content, which shows when results that depend on that data are out of date."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def dataset_digest(dataset: Any, max_samples: int | None = None) -> str:
     """Returns a digest of a dataset's images and labels, which does not depend on where the files are.
 
     Args:
-        dataset: One of mmengine's datasets, or a wrapper around one. Any other is known only by its length.
-        max_samples: Reads at most so many evenly spaced samples. By default, it reads all.
+        dataset: One of mmengine's datasets, or a wrapper around one. For any other, only the length counts.
+        max_samples: The most samples to read, evenly spaced. By default, it reads all.
     """
     length = len(dataset)
     stride = -(-length // max_samples) if max_samples else 1

@@ -15,9 +15,7 @@ from ..data.validate.semantic import read_class_ids
 
 Results = Dict[str, Any]  # what one step of a pipeline hands to the next
 
-DECODING_BACKEND_ARGS = dict(
-    backend='mmgvt'
-)  # the `backend_args` with which LoadImageFromFile reads through `DecodingBackend`
+DECODING_BACKEND_ARGS = dict(backend='mmgvt')  # makes LoadImageFromFile read through `DecodingBackend`
 
 
 @register_backend(DECODING_BACKEND_ARGS['backend'], force=True)
@@ -30,7 +28,7 @@ class DecodingBackend(LocalBackend):
     def get(self, filepath: str | Path) -> bytes:
         pixels = read_pixels(Path(filepath), 3)
         if pixels.dtype != np.uint8:
-            raise ValueError(f'The model takes 8-bit images, and {filepath} is a deep or array image')
+            raise ValueError(f'The model takes 8-bit images, and {filepath} has more bits or is an array file')
         return f'P6 {pixels.shape[1]} {pixels.shape[0]} 255\n'.encode() + pixels.tobytes()
 
 

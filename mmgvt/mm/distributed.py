@@ -28,7 +28,7 @@ _barriers = count()
 
 
 def gpu_of_this_rank(launcher: str) -> int:
-    """The index of the GPU that `start_distributed` selects, which is known before any CUDA context exists."""
+    """Returns the index of the GPU that `start_distributed` will select, without creating a CUDA context."""
     if launcher == 'none' or is_distributed():
         return torch.cuda.current_device()
     index, gpus = int(os.environ.get(_LOCAL_RANK_VARIABLES.get(launcher, 'LOCAL_RANK'), 0)), torch.cuda.device_count()
@@ -38,20 +38,20 @@ def gpu_of_this_rank(launcher: str) -> int:
 
 
 def start_distributed(launcher: str, env_cfg: dict) -> None:
-    """Joins the other ranks, with gloo if there is no GPU. It refuses to leave a machine's GPUs unused."""
-    if fault := unusable_gpu_reason():
-        raise InputError(fault)
+    """Starts the process group, with gloo if there is no GPU. It raises if there are GPUs that torch cannot use."""
+    if reason := unusable_gpu_reason():
+        raise InputError(reason)
     if launcher == 'none' or is_distributed():
         return
     if launcher == 'pytorch' and get_device() == 'cpu':  # mmengine would first select a GPU
         torch.distributed.init_process_group('gloo')
     else:
         init_dist(launcher, **env_cfg.get('dist_cfg', {}))
-    atexit.register(_leave)
+    atexit.register(_destroy_gloo_group)
     barrier()  # some may still be in the kernels' self-test
 
 
-def _leave() -> None:
+def _destroy_gloo_group() -> None:
     """Destroys a gloo group at exit, after a pause in which its threads release their last tensors.
 
     They abort if the interpreter has begun to shut down, and destroying the group does not wait for them.
@@ -88,7 +88,7 @@ def spans_nodes() -> bool:
 
 
 def local_main_first(work: Callable[[], Result]) -> Result:
-    """Calls `work` on rank 0, then on one rank of each other node, then on the rest, who find its files in place."""
+    """Calls `work` on rank 0, then on one rank of each other node, then on the rest, which reuse its files."""
     rank_turn = 0 if get_rank() == 0 else 1 if _is_local_main() else 2
     for turn in range(3):
         if turn == rank_turn:

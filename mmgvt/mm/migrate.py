@@ -57,11 +57,11 @@ def migrate(cfg: Config) -> None:
             if type_name(node) == 'UnlabelledImages' and cfg.work_dir_format == 1:
                 node.setdefault('format_1', True)
         for backbone in backbones_in(cfg.get('model')):
-            if 'dilations' in backbone:  # it has run, so they are NAT's and no ResNet's
+            if 'dilations' in backbone:  # the config has run, so these are NAT's, not a ResNet's leftovers
                 backbone.setdefault('output_stride', 32)
         scaling, accumulated = cfg.get('auto_scale_lr') or {}, _accumulated(cfg)
         if scaling.get('enable') and accumulated > 1:
-            if isinstance(scaling['base_batch_size'], float):  # a flag of format 2 divided it
+            if isinstance(scaling['base_batch_size'], float):  # format 2 divided it by the accumulation
                 scaling['base_batch_size'] = round(scaling['base_batch_size'] * accumulated)
             else:
                 scaling['count_accumulation'] = False
@@ -73,7 +73,7 @@ def _accumulated(cfg: Config) -> int:
 
 
 def start_new_run(cfg: Config) -> None:
-    """Takes out of a config what `migrate` put in only so that its old run could go on."""
+    """Removes the settings that `migrate` added only for resuming the old run."""
     if cfg.get('work_dir_format', FORMAT) < FORMAT:
         (cfg.get('auto_scale_lr') or {}).pop('count_accumulation', None)
         for node in dicts_in(cfg):
@@ -137,9 +137,9 @@ def undo_fitting(cfg: Config) -> None:
     is_normalised = type_name(pipeline_of(cfg.test_dataloader)[0]) == 'LoadNormalizedImage'
     if is_tiled:
         cfg.train_dataloader.dataset = inner_dataset(cfg.train_dataloader.dataset)
-    namesakes = [path for path in shipped_configs() if path.name == Path(cfg.filename or '').name]
-    if namesakes and (is_tiled or is_normalised or roi_head.get('mask_head', True) is None):
-        shipped = Config.fromfile(namesakes[0])
+    same_name = [path for path in shipped_configs() if path.name == Path(cfg.filename or '').name]
+    if same_name and (is_tiled or is_normalised or roi_head.get('mask_head', True) is None):
+        shipped = Config.fromfile(same_name[0])
         for loader in LOADERS:
             cfg[loader].dataset.pipeline = pipeline_of(shipped[loader])
         cfg.update({'tta_pipeline': shipped.tta_pipeline} if 'tta_pipeline' in shipped else {})

@@ -20,8 +20,6 @@ from ..weights.read import Checkpoint, read_checkpoint
 
 
 class LoadedCheckpoint(NamedTuple):
-    """A checkpoint, and where it was read."""
-
     path: str
     checkpoint: Checkpoint
 
@@ -44,7 +42,7 @@ def require_writable(folder: str | Path) -> None:
 
 
 class RunFolder:
-    """The work folder of a config, or another folder as that config would use it.
+    """A work folder, by default `cfg.work_dir`, whose checkpoints are named as `cfg` says.
 
     Attributes:
         path: Where the periodic checkpoints are on this disk. A checkpoint hook's `out_dir` moves them.
@@ -105,11 +103,11 @@ class RunFolder:
             if latest and (entries[Path(latest.path)].iter or 0) > (read_entry(Path(source)).iter or 0):
                 raise InputError(
                     f'Resuming from {source} would replace later checkpoints, such as {latest.path}. '
-                    'Give this run another --work-dir, or leave out the file to continue from the last one.'
+                    'Give this run another --work-dir, or give --resume no file, to continue from the last one.'
                 )
         pointer = self.work_dir / POINTER
         if pointer.is_file() and not re.fullmatch(self._pattern, Path(pointer.read_text('latin-1').strip()).name):
-            raise InputError(f'Training would replace {pointer}, which is not ours. Give this run another --work-dir.')
+            raise InputError(f'Training would replace {pointer}, which mmgvt did not write. Give another --work-dir.')
 
     @contextmanager
     def lock(self) -> Iterator[None]:

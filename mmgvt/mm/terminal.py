@@ -17,7 +17,7 @@ def _terminal_handlers(logger: logging.Logger) -> list[logging.Handler]:
 
 
 def hide_noise(logger: logging.Logger) -> None:
-    """Keeps two routine messages of mmengine off the terminal for good."""
+    """Keeps two routine messages of mmengine off the terminal."""
     for handler in _terminal_handlers(logger):
         handler.addFilter(lambda record: not str(record.msg).startswith(_NOISE))
 

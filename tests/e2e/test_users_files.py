@@ -146,7 +146,7 @@ def test_a_refused_resume_changes_nothing(tmp_path, data, shapes, capsys):
 def test_another_trainers_pointer_file_is_kept(tmp_path, trained, capsys):
     (tmp_path / 'last_checkpoint').write_text('model_final.pth')
     assert mmgvt('train', trained('segmentor')[0], '--work-dir', tmp_path) == 2
-    assert 'last_checkpoint, which is not ours' in capsys.readouterr().err
+    assert 'last_checkpoint, which mmgvt did not write' in capsys.readouterr().err
 
 
 def test_a_folder_in_use_is_refused(tmp_path, trained, capsys):

@@ -148,7 +148,7 @@ def test_a_moved_folder_serves_without_its_data(tmp_path, shapes, capsys):
     shutil.rmtree(data)
     assert mmgvt('predict', moved, shapes[1] / 'images/validation', '--out', tmp_path / 'out') == 0
     assert mmgvt('publish', moved, tmp_path / 'm.safetensors') == 0
-    assert mmgvt('test', moved) == 2 and 'Give its place with --data' in capsys.readouterr().err
+    assert mmgvt('test', moved) == 2 and 'Give its new path with --data' in capsys.readouterr().err
     assert mmgvt('test', moved, '--data', shapes[1], '--split', 'test') == 2
     assert 'has no test split' in capsys.readouterr().err
     assert mmgvt('test', moved, '--data', shapes[1]) == 0

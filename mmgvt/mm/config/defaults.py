@@ -69,8 +69,8 @@ def with_defaults(cfg: Config) -> Config:
         if type_name(loop) in TRAIN_LOOPS and is_standard(loop, type_name(loop)):
             loop['type'] = TRAIN_LOOPS[type_name(loop)]
     for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
-        is_mmdets = is_standard(dict({'_scope_': cfg.get('default_scope')}, **metric), 'CocoMetric', ['mmdet'])
-        if cfg.substitutions.coco_metric and is_mmdets:
+        is_mmdet_metric = is_standard(dict({'_scope_': cfg.get('default_scope')}, **metric), 'CocoMetric', ['mmdet'])
+        if cfg.substitutions.coco_metric and is_mmdet_metric:
             metric['type'] = coco_metric.NAME
     if cfg.substitutions.layer_decay:
         _substitute_layer_decay(cfg)
@@ -97,7 +97,7 @@ def _substitute_layer_decay(cfg: Config) -> None:
     """Replaces mmdet's and mmseg's constructors, which refuse any backbone that they do not know."""
     wrapper = cfg.get('optim_wrapper') or {}
     constructor = dict(type=wrapper.get('constructor') or '')
-    is_toolboxes = any(is_standard(constructor, name, TOOLBOXES) for name in _LAYER_DECAY_CONSTRUCTORS)
-    if is_toolboxes and backbones_in((cfg.get('model') or {}).get('backbone')):
+    is_toolbox_constructor = any(is_standard(constructor, name, TOOLBOXES) for name in _LAYER_DECAY_CONSTRUCTORS)
+    if is_toolbox_constructor and backbones_in((cfg.get('model') or {}).get('backbone')):
         wrapper['constructor'] = 'GVTLayerDecayConstructor'
-        wrapper['paramwise_cfg'].setdefault('flat_decay_mult', 0.0)  # the toolboxes' constructors decay no vector
+        wrapper['paramwise_cfg'].setdefault('flat_decay_mult', 0.0)  # as those do, exempt 1-D parameters

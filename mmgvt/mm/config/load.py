@@ -32,12 +32,12 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     """Returns a config that the caller may change, with the overrides merged and its toolbox imported."""
     cfg = copy.deepcopy(source) if isinstance(source, Config) else Config.fromfile(find_config(source))
     if not isinstance(source, Config) and 'launcher' in cfg and 'work_dir' in cfg:  # a run saved it
-        _adopt(cfg, Path(cfg.filename).parent)
+        _update_saved_config(cfg, Path(cfg.filename).parent)
         cfg.work_dir = str(Path(cfg.filename).parent) if is_run(source) else cfg.work_dir
     cfg.merge_from_dict(copy.deepcopy(dict(overrides or {})))
     rename_keys(cfg)
     if backbones_in(cfg.get('model')) and str(cfg.model.get('pretrained')).startswith(_ZOOS):
-        cfg.model.pretrained = None  # an mmseg base names its ResNet's weights outside the backbone
+        cfg.model.pretrained = None  # left over from an mmseg base config's ResNet
     scope = cfg.get('default_scope')
     if scope in TOOLBOXES:
         if not find_spec(scope):
@@ -48,7 +48,7 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     return cfg
 
 
-def _adopt(cfg: Config, folder: Path) -> None:
+def _update_saved_config(cfg: Config, folder: Path) -> None:
     """Migrates a saved config, and points it at the annotation files in `folder`, to which its run may have moved."""
     migrate(cfg)
     for node in dicts_in(cfg):
@@ -59,7 +59,7 @@ def _adopt(cfg: Config, folder: Path) -> None:
 
 
 def config_being_resumed(cfg: Config) -> Config | None:
-    """Returns the settings of the run that `cfg` resumes, from this disk and without running any code.
+    """Returns the config of the run that `cfg` resumes. It reads this node's disk, and runs no code from it.
 
     The result is None if there is nothing to resume. It is also None if the checkpoint cannot be read, which is
     reported when the run loads it.
@@ -75,7 +75,7 @@ def config_being_resumed(cfg: Config) -> Config | None:
             with suppress(InputError):  # the folder's saved config has the user's later edits, such as moved files
                 recorded = config_in(work_dir).read_text('utf-8') if work_dir == folder.work_dir else recorded
             if 'model' in (earlier := settings_in(recorded)):
-                _adopt(earlier, work_dir)
+                _update_saved_config(earlier, work_dir)
                 return earlier
     return None
 

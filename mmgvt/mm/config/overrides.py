@@ -18,7 +18,7 @@ _MISSING = object()
 class Override(NamedTuple):
     """One value that the user set."""
 
-    key: str  # of the option that held it
+    key: str  # the dotted key that the user gave
     path: tuple[str, ...]  # where it is in the config now
     inner_path: tuple[str, ...]  # where it was within the option's value, if that was a dict
     value: Any
@@ -49,9 +49,9 @@ def _follow(override: Override, before: Any, after: Any) -> tuple[tuple[str, ...
     for name, next_name in zip(override.path, override.path[1:]):
         old = _child(before, name)
         if isinstance(after, list) and isinstance(before, list) and type_name(old):
-            namesakes = [str(index) for index, entry in enumerate(after) if type_name(entry) == type_name(old)]
+            same_type = [str(index) for index, entry in enumerate(after) if type_name(entry) == type_name(old)]
             position = [type_name(entry) for entry in before[: int(name)]].count(type_name(old))
-            name = namesakes[position] if position < len(namesakes) else name if len(before) == len(after) else ''
+            name = same_type[position] if position < len(same_type) else name if len(before) == len(after) else ''
         before, after = old, _child(after, name)
         path.append(name)
         if is_wrapper(after) and not is_wrapper(before) and next_name not in after:
@@ -67,7 +67,7 @@ def run_step(step: Callable[[Config], Config], cfg: Config, overrides: list[Over
         path, parent = _follow(override, cfg, result)
         overrides[index] = override._replace(path=path)
         if not isinstance(parent, (dict, list, Config)):
-            raise InputError(f'--cfg-options sets {override.key}, but the other flags leave no such part in the config')
+            raise InputError(f'--cfg-options sets {override.key}, but other flags remove that part of the config')
         key: Any = int(path[-1]) if isinstance(parent, list) else path[-1]
         parent[key] = copy.deepcopy(override.value)
     return result

@@ -32,7 +32,7 @@ def set_precision(
 ) -> Config:
     """Returns a copy of `cfg` in which the optimiser's wrapper and the loops state their precision.
 
-    The flags come first, then what the config chooses for itself, then `earlier`, and last the config's `amp` key.
+    The order of precedence is: the flags, the config's wrapper and loops, `earlier`, and the config's `amp` key.
 
     Args:
         cfg: The config, which is left as it is.
@@ -56,8 +56,8 @@ def set_precision(
     elif amp is False or is_float32_throughout(cfg):
         _turn_off(cfg, testing)
     elif get_device() != 'cpu':
-        _fill_in_for_a_gpu(cfg, is_resumed=earlier is not None)
-    elif cfg.get('amp') and wrapper_type(cfg) == GPU_WRAPPER:  # a GPU's run wrote the loops' settings
+        _apply_gpu_defaults(cfg, is_resumed=earlier is not None)
+    elif cfg.get('amp') and wrapper_type(cfg) == GPU_WRAPPER:  # saved by a GPU run, and now on a CPU
         for loop in _plain_loops(cfg):
             if loop.get('fp16'):
                 del loop['fp16']
@@ -67,7 +67,7 @@ def set_precision(
 def amp_flag(amp: bool | None, amp_dtype: str | None, cfg_options: Overrides) -> bool | None:
     """Returns `amp` as it was given, or False if --cfg-options asks for float32.
 
-    Once merged, such an option could not be told from a base config's setting, which the default replaces.
+    After merging, `optim_wrapper.type=OptimWrapper` would look like a base config's, which `amp='auto'` replaces.
     """
     options = cfg_options or {}
     asks_for_float32 = options.get('amp') is False or options.get('optim_wrapper.type') == PLAIN_WRAPPER
@@ -75,7 +75,7 @@ def amp_flag(amp: bool | None, amp_dtype: str | None, cfg_options: Overrides) ->
 
 
 def is_float32_throughout(cfg: Config) -> bool:
-    """Whether the config forbids half precision, even where inheriting or a teacher would take it unasked."""
+    """Whether the config forbids half precision, even for inheriting and teachers, which default to it."""
     return cfg.get('amp') is not None and not cfg.amp
 
 
@@ -84,29 +84,29 @@ def wrapper_type(cfg: Config) -> str:
 
 
 def training_dtype(cfg: Config) -> torch.dtype:
-    """Returns the type that the training steps of a config from `set_precision` ask for."""
+    """Returns the dtype of training. `cfg` must come from `set_precision`."""
     if wrapper_type(cfg) == CPU_WRAPPER:
         return torch.bfloat16
     return _dtype(cfg.optim_wrapper.get('dtype')) if wrapper_type(cfg) == GPU_WRAPPER else torch.float32
 
 
 def evaluation_dtype(cfg: Config) -> torch.dtype:
-    """Returns the type that a loop with `fp16=True` computes in. On a GPU, it is by default the type of training."""
+    """Returns the dtype of a loop with `fp16=True`. On a GPU, it defaults to the dtype of training."""
     return torch.bfloat16 if get_device() == 'cpu' else _gpu_dtype(cfg)
 
 
 def loop_dtype(cfg: Config, loop: str) -> torch.dtype:
-    """Returns the type that the loop 'val_cfg' or 'test_cfg' of a config from `set_precision` asks for."""
+    """Returns the dtype of the loop 'val_cfg' or 'test_cfg'. `cfg` must come from `set_precision`."""
     return evaluation_dtype(cfg) if (cfg.get(loop) or {}).get('fp16') else torch.float32
 
 
 def inheriting_dtype(cfg: Config) -> torch.dtype | None:
-    """Returns the type that the distillation before a run's first step asks for, or None if the run will have none.
+    """Returns the dtype of the warm start's distillation, or None if the run will have none.
 
     A GPU that has no bfloat16 distils in float32, and a very short run skips the distillation.
     """
-    starts = [backbone.get('init_cfg') for backbone in backbones_in(cfg.get('model'))]
-    distils = any(type_name(start) == 'Inherit' and dict(start or {}).get('steps') != 0 for start in starts)
+    init_cfgs = [backbone.get('init_cfg') for backbone in backbones_in(cfg.get('model'))]
+    distils = any(type_name(start) == 'Inherit' and dict(start or {}).get('steps') != 0 for start in init_cfgs)
     loads = cfg.get('load_from') or (cfg.get('resume') and RunFolder(cfg).checkpoints())
     if not distils or loads or type_name(cfg.model) == 'GVTDistiller':
         return None
@@ -114,9 +114,9 @@ def inheriting_dtype(cfg: Config) -> torch.dtype | None:
 
 
 def prediction_dtype(cfg: Config, amp: bool | None, device: torch.device) -> torch.dtype:
-    """Returns the type that a `Predictor` on `device` asks for. With `amp=None`, the config's `amp` key decides."""
+    """Returns the dtype of a `Predictor` on `device`. With `amp=None`, the config's `amp` key decides."""
     if amp is None:
-        amp = device.type == 'cuda' and _takes_the_default(cfg) and _tests_in_half(cfg)
+        amp = device.type == 'cuda' and _obeys_amp_key(cfg) and _tests_in_half(cfg)
     if not amp:
         return torch.float32
     return _gpu_dtype(cfg) if device.type == 'cuda' else torch.bfloat16
@@ -130,14 +130,14 @@ def _gpu_dtype(cfg: Config) -> torch.dtype:
     return _dtype(cfg.get('amp_dtype') or (cfg.get('optim_wrapper') or {}).get('dtype'))
 
 
-def _has_a_known_wrapper(cfg: Config) -> bool:
+def _has_known_wrapper(cfg: Config) -> bool:
     return wrapper_type(cfg) in (PLAIN_WRAPPER, GPU_WRAPPER, CPU_WRAPPER)
 
 
-def _takes_the_default(cfg: Config) -> bool:
+def _obeys_amp_key(cfg: Config) -> bool:
     """Whether the `amp` key applies. A custom wrapper, or one for each of several optimisers, sets its own type."""
     has_several = cfg.get('optim_wrapper') and 'optimizer' not in cfg.optim_wrapper
-    return bool(cfg.get('amp')) and _has_a_known_wrapper(cfg) and not has_several
+    return bool(cfg.get('amp')) and _has_known_wrapper(cfg) and not has_several
 
 
 def _plain_loops(cfg: Config, *keys: str) -> list[dict]:
@@ -151,37 +151,37 @@ def _tests_in_half(cfg: Config) -> bool:
     return (cfg.get('test_cfg') or {}).get('fp16', (cfg.get('val_cfg') or {}).get('fp16', True))
 
 
-def _wrap_for_a_gpu(cfg: Config) -> None:
+def _use_gpu_wrapper(cfg: Config) -> None:
     cfg.optim_wrapper.type = GPU_WRAPPER
     cfg.optim_wrapper.dtype = cfg.optim_wrapper.get('dtype') or cfg.get('amp_dtype') or 'float16'
     for loop in _plain_loops(cfg, 'val_cfg'):
         loop.setdefault('fp16', True)
 
 
-def _wrap_without_a_scaler(wrapper: dict, kind: str) -> None:
+def _use_unscaled_wrapper(wrapper: dict, kind: str) -> None:
     wrapper['type'] = kind
     for key in GPU_WRAPPER_KEYS:
         wrapper.pop(key, None)
 
 
-def _fill_in_for_a_gpu(cfg: Config, is_resumed: bool) -> None:
-    is_default = get_device() == 'cuda' and _takes_the_default(cfg)
+def _apply_gpu_defaults(cfg: Config, is_resumed: bool) -> None:
+    is_default = get_device() == 'cuda' and _obeys_amp_key(cfg)
     keeps_float32 = is_resumed and wrapper_type(cfg) == PLAIN_WRAPPER
     if wrapper_type(cfg) == CPU_WRAPPER or (is_default and cfg.get('optim_wrapper') and not keeps_float32):
-        _wrap_for_a_gpu(cfg)
+        _use_gpu_wrapper(cfg)
     for loop in _plain_loops(cfg, 'test_cfg') if is_default else ():
         loop['fp16'] = _tests_in_half(cfg)
 
 
 def _turn_on_for_training(cfg: Config, dtype: str | None) -> None:
-    if not _has_a_known_wrapper(cfg):
+    if not _has_known_wrapper(cfg):
         raise InputError(f'--amp cannot replace the optim_wrapper {wrapper_type(cfg)}')
     if get_device() == 'cpu':
-        _wrap_without_a_scaler(cfg.optim_wrapper, CPU_WRAPPER)
+        _use_unscaled_wrapper(cfg.optim_wrapper, CPU_WRAPPER)
         return
     if dtype:
         cfg.amp_dtype = cfg.optim_wrapper.dtype = dtype
-    _wrap_for_a_gpu(cfg)
+    _use_gpu_wrapper(cfg)
 
 
 def _turn_on_for_testing(cfg: Config, dtype: str | None) -> None:
@@ -190,8 +190,8 @@ def _turn_on_for_testing(cfg: Config, dtype: str | None) -> None:
     cfg.test_cfg['fp16'] = True
     if dtype:
         cfg.amp_dtype = dtype
-    if get_device() == 'cpu' and wrapper_type(cfg) == GPU_WRAPPER:  # or `fp16` would pass for a GPU's setting
-        _wrap_without_a_scaler(cfg.optim_wrapper, CPU_WRAPPER)
+    if get_device() == 'cpu' and wrapper_type(cfg) == GPU_WRAPPER:  # or `fp16` would be dropped as a GPU's
+        _use_unscaled_wrapper(cfg.optim_wrapper, CPU_WRAPPER)
 
 
 def _turn_off(cfg: Config, testing: bool) -> None:
@@ -199,7 +199,7 @@ def _turn_off(cfg: Config, testing: bool) -> None:
     cfg.pop('amp_dtype', None)
     for node in dicts_in(cfg.get('optim_wrapper')):
         if type_name(node) in (GPU_WRAPPER, CPU_WRAPPER):
-            _wrap_without_a_scaler(node, PLAIN_WRAPPER)
+            _use_unscaled_wrapper(node, PLAIN_WRAPPER)
     if testing and 'Amp' in wrapper_type(cfg):
         cfg.optim_wrapper.type = PLAIN_WRAPPER  # testing never builds it
     if 'Amp' in wrapper_type(cfg):
@@ -211,14 +211,14 @@ def _turn_off(cfg: Config, testing: bool) -> None:
 
 def _continue_from(cfg: Config, earlier: Config) -> None:
     """Gives `cfg` the settings that the earlier run took from its flags and from its `amp` key."""
-    if is_float32_throughout(cfg) and earlier.get('amp') is not True:  # True: --amp overruled this very config
+    if is_float32_throughout(cfg) and earlier.get('amp') is not True:  # True: that run's --amp overrode amp=False
         return
     cfg.pop('amp', None)
     cfg.update({'amp': earlier.amp} if 'amp' in earlier else {})
-    if wrapper_type(earlier) not in (GPU_WRAPPER, CPU_WRAPPER) or not _has_a_known_wrapper(cfg):
+    if wrapper_type(earlier) not in (GPU_WRAPPER, CPU_WRAPPER) or not _has_known_wrapper(cfg):
         return
     if wrapper_type(earlier) == CPU_WRAPPER:
-        _wrap_without_a_scaler(cfg.optim_wrapper, CPU_WRAPPER)
+        _use_unscaled_wrapper(cfg.optim_wrapper, CPU_WRAPPER)
         return
     given = {key: cfg.optim_wrapper[key] for key in GPU_WRAPPER_KEYS if key in cfg.optim_wrapper}
     before = {key: earlier.optim_wrapper[key] for key in GPU_WRAPPER_KEYS if key in earlier.optim_wrapper}

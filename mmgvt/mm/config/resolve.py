@@ -54,7 +54,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(request: RunRequest) -> Resolved:
-    """Returns the config that `mmgvt train` runs. If the ranks have joined, each of them must call it."""
+    """Returns the config that `mmgvt train` runs. In a distributed run, every rank must call it."""
     _refuse_contradictions(request)
     options, data = dict(request.cfg_options or {}), request.data
     overrides = [each for each in flatten(options) if each.path[0] not in _LAUNCH_KEYS]
@@ -65,12 +65,12 @@ def resolve(request: RunRequest) -> Resolved:
     cfg = load_config(request.config if data is None else fitting.unfit(request.config), options)
     cfg = set_launch(cfg, request.work_dir, request.launcher)
     if request.source_run and request.pretrained and 'load_from' not in options:
-        cfg.load_from = None  # where that run itself began
+        cfg.load_from = None  # drop the source run's own starting checkpoint
     cfg = set_start(cfg, request.resume, request.source_run, bool(request.pretrained) or 'load_from' in options)
     earlier = config_resumed_by_rank_0(cfg)
     cfg = apply(set_pretrained, request.pretrained)
     cfg = apply(set_teacher, earlier)
-    cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, has_own_data=data is not None)
+    cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, has_data_flag=data is not None)
     dataset = None
     if data is not None:
         overrides[:] = [each for each in overrides if not fitting.is_set_by_data(each)]
@@ -90,7 +90,7 @@ def resolve(request: RunRequest) -> Resolved:
 
 
 def resolve_start(request: RunRequest) -> Config:
-    """Resolves all that needs no data: the work folder, the starting weights and the precision."""
+    """Resolves only the settings that need no data: the work folder, the starting weights and the precision."""
     return resolve(request._replace(data=None, data_reading={}, tiles=True, epochs=None, iters=None)).config
 
 
@@ -102,7 +102,7 @@ def set_launch(cfg: Config, work_dir: str | Path | None, launcher: str) -> Confi
     return cfg
 
 
-def set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_own_data: bool) -> Config:
+def set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_data_flag: bool) -> Config:
     """Returns a copy of `cfg` with --batch-size. That flag and --data scale the rate, unless the config forbids it."""
     cfg = copy.deepcopy(cfg)
     if batch_size:
@@ -110,7 +110,7 @@ def set_batch(cfg: Config, batch_size: int | None, auto_scale_lr: bool, has_own_
     scaling = cfg.get('auto_scale_lr') or {}
     if auto_scale_lr and 'base_batch_size' not in scaling:
         raise InputError('--auto-scale-lr needs auto_scale_lr.base_batch_size in the config')
-    is_implied = (batch_size or has_own_data) and scaling.get('enable') is None
+    is_implied = (batch_size or has_data_flag) and scaling.get('enable') is None
     if 'base_batch_size' in scaling and (auto_scale_lr or is_implied):
         scaling['enable'] = True
     return cfg
@@ -126,7 +126,7 @@ def _set_format(cfg: Config, earlier: Config | None) -> Config:
 
 
 def keep_named_types(cfg: Config, options: Overrides) -> Config:
-    """Returns a copy of `cfg` without the substitutions that would replace a type which --cfg-options names."""
+    """Returns a copy of `cfg` that turns off each substitution of a type that the user set with --cfg-options."""
     cfg, before = copy.deepcopy(cfg), options or {}
     after = {'.'.join(map(str, each.path)): each.value for each in flatten(with_defaults(cfg).to_dict())}
     for name, keys in SUBSTITUTIONS.items():
@@ -142,26 +142,26 @@ def _refuse_contradictions(request: RunRequest) -> None:
     if request.data is None and (request.data_reading or not request.tiles):
         raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
     for override in flatten(request.cfg_options):
-        if flag := _flag_against(override, request):
+        if flag := _contradicting_flag(override, request):
             raise InputError(f'{flag} contradicts --cfg-options {".".join(override.path)}={override.value}: give one')
 
 
-def _flag_against(override: Override, request: RunRequest) -> str | None:
+def _contradicting_flag(override: Override, request: RunRequest) -> str | None:
     key, value = '.'.join(map(str, override.path)), override.value
-    equals = {
+    flags_by_key = {
         'train_dataloader.batch_size': ('--batch-size', request.batch_size),
         'auto_scale_lr.enable': ('--auto-scale-lr', request.auto_scale_lr),
         'optim_wrapper.dtype': ('--amp-dtype', request.amp_dtype),
         'amp_dtype': ('--amp-dtype', request.amp_dtype),
     }
-    if key in equals and equals[key][1] and equals[key][1] != value:
-        return equals[key][0]
+    if key in flags_by_key and flags_by_key[key][1] and flags_by_key[key][1] != value:
+        return flags_by_key[key][0]
     if key in ('train_cfg.max_iters', 'train_cfg.max_epochs') and (request.iters or request.epochs):
         is_same = value == (request.iters if key.endswith('iters') else request.epochs)
         return None if is_same else '--iters' if request.iters else '--epochs'
     if key.startswith('model.backbone.init_cfg') and request.pretrained:
-        is_inherits = key.rpartition('.')[2] in ('donor', 'steps', 'size') or value == 'Inherit'
-        fits = {INHERIT: is_inherits, RANDOM: value is None}.get(request.pretrained, key.endswith('.prefix'))
+        is_inherit_setting = key.rpartition('.')[2] in ('donor', 'steps', 'size') or value == 'Inherit'
+        fits = {INHERIT: is_inherit_setting, RANDOM: value is None}.get(request.pretrained, key.endswith('.prefix'))
         return None if fits else '--pretrained'
     asks_for_amp = value and (key in ('amp', 'val_cfg.fp16', 'test_cfg.fp16', 'amp_dtype', 'optim_wrapper.dtype'))
     if request.amp is False and (asks_for_amp or (key == 'optim_wrapper.type' and value in (GPU_WRAPPER, CPU_WRAPPER))):

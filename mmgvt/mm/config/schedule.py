@@ -11,7 +11,7 @@ from ..config_nodes import type_name
 
 _SPANS = ('begin', 'end', 'T_max', 'step_size', 'total_steps')
 _LISTS = ('milestones', 'periods')
-_LONGEST_WARM_UP, _SHORTEST_WARM_UP = 10, 20  # one in so many of the run's steps
+_LONGEST_WARM_UP, _SHORTEST_WARM_UP = 10, 20  # divisors of the run's length
 _FEWEST_LOG_LINES = 10
 _VAL_EPOCHS, _VAL_ITERS, _LOG_ITERS = 1, 1000, 10  # mmengine's default intervals
 _START_FACTOR = 1 / 3  # LinearLR's default
@@ -21,8 +21,8 @@ _LOOPS = {True: 'EpochBasedTrainLoop', False: 'IterBasedTrainLoop'}
 def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters: int | None = None) -> Config:
     """Returns a copy of `cfg` of another length, in which warm-up, decay, validation and saving keep their shares.
 
-    A warm-up is not cut below a twentieth of the run. One that counts iterations in a run of epochs is cut to a tenth,
-    even with neither length given.
+    A warm-up is not shortened below a twentieth of the run. In a run of epochs, a warm-up that counts iterations is
+    limited to a tenth of the run, even if neither `epochs` nor `iters` is given.
     """
     cfg = copy.deepcopy(cfg)
     old_by_epoch = 'max_epochs' in cfg.train_cfg
@@ -34,7 +34,7 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
 
     given = cfg.get('param_scheduler') or []
     schedulers = [given] if isinstance(given, dict) else list(given)
-    warm_up = next(filter(_is_a_warm_up, schedulers), {})
+    warm_up = next(filter(_is_warm_up, schedulers), {})
     is_in_epochs = warm_up.get('by_epoch', True)
     warm_steps = warm_up.get('end', 0) * (steps_per_epoch if is_in_epochs else 1)
     for scheduler in schedulers:
@@ -44,7 +44,7 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
             raise InputError(f'Cannot rescale a {type_name(scheduler)} that counts epochs in a run of iterations')
         elif by_epoch and (_stays_whole(scheduler, share) or type_name(scheduler).startswith('ReduceOnPlateau')):
             _stretch(scheduler, share)
-        elif old_by_epoch:  # whole epochs would lose its shape
+        elif old_by_epoch:  # count iterations, since rounding to epochs would distort it
             _stretch(scheduler, share * steps_per_epoch)
             scheduler['by_epoch'] = False
             scheduler.pop('convert_to_iter_based', None)
@@ -58,18 +58,18 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
 
 
 def without_empty_schedulers(cfg: Config, steps_per_epoch: int) -> Config:
-    """Returns a copy of `cfg` without the schedulers that a very short run leaves no step, which mmengine refuses."""
+    """Returns a copy of `cfg` without the schedulers that get no step in a very short run. mmengine refuses them."""
     cfg, given = copy.deepcopy(cfg), cfg.get('param_scheduler') or []
     length = cfg.train_cfg.get('max_epochs') or cfg.train_cfg.max_iters
     total = length * steps_per_epoch if 'max_epochs' in cfg.train_cfg else length
     schedulers = [given] if isinstance(given, dict) else list(given)
-    kept = [each for each in schedulers if _takes_a_step(each, length, total, steps_per_epoch)]
+    kept = [each for each in schedulers if _has_steps(each, length, total, steps_per_epoch)]
     if len(kept) < len(schedulers):
         cfg.param_scheduler = kept or None
     return cfg
 
 
-def _is_a_warm_up(scheduler: dict) -> bool:
+def _is_warm_up(scheduler: dict) -> bool:
     rises = scheduler.get('start_factor', _START_FACTOR) < scheduler.get('end_factor', 1)
     return type_name(scheduler) == 'LinearLR' and not scheduler.get('begin') and rises
 
@@ -101,7 +101,7 @@ def _end_warm_up(schedulers: list[dict], warm_up: dict, end: int) -> None:
     warm_up['end'] = end
 
 
-def _takes_a_step(scheduler: dict, length: int, total: int, steps_per_epoch: int) -> bool:
+def _has_steps(scheduler: dict, length: int, total: int, steps_per_epoch: int) -> bool:
     unit = steps_per_epoch if scheduler.get('convert_to_iter_based') else 1
     end = scheduler.get('end', length if scheduler.get('by_epoch', True) else total)
     span = int(end * unit) - int(scheduler.get('begin', 0) * unit)
@@ -136,5 +136,5 @@ def _set_hooks(cfg: Config, old_by_epoch: bool, by_epoch: bool, factor: float, s
         for key in {'interval', 'save_begin'} & saving.keys():
             saving[key] = _scaled(saving[key], share if counts_iterations else factor)
     if hooks.setdefault('logger', dict(type='LoggerHook')):
-        often = min(hooks['logger'].get('interval', _LOG_ITERS), max(1, total // _FEWEST_LOG_LINES))
-        hooks['logger'].update(interval=often, log_metric_by_epoch=by_epoch)
+        interval = min(hooks['logger'].get('interval', _LOG_ITERS), max(1, total // _FEWEST_LOG_LINES))
+        hooks['logger'].update(interval=interval, log_metric_by_epoch=by_epoch)

@@ -28,7 +28,7 @@ def set_start(cfg: Config, resume: bool | str | Path, source_run: Path | None, k
         cfg: The config, with its `work_dir` set.
         resume: True, or the checkpoint or the work folder to continue from.
         source_run: The work folder that was given as the config. A new run starts from its weights.
-        keeps_load_from: Whether a flag names other weights than those of `source_run`.
+        keeps_load_from: Whether the user named other starting weights, which replace those of `source_run`.
     """
     cfg, folder = copy.deepcopy(cfg), RunFolder(cfg)
     if source_run and source_run.resolve() == folder.work_dir.resolve() and resume:
@@ -89,7 +89,7 @@ def set_teacher(cfg: Config, earlier: Config | None) -> Config:
     if type_name(cfg.model) != 'GVTDistiller':
         return cfg
     if earlier and type_name(earlier.model) == 'GVTDistiller':
-        if not cfg.model.teacher.get('name'):  # new weights are kept, and refused if they are another model's
+        if not cfg.model.teacher.get('name'):  # a new weights path wins; loading checks that it is the same model
             given = {key: value for key, value in cfg.model.teacher.items() if value}
             cfg.model.teacher = {**earlier.model.teacher, **given}
         for key in 'optimizer', 'paramwise_cfg':

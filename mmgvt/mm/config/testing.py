@@ -52,7 +52,7 @@ def set_tta(cfg: Config) -> Config:
         if 'pipeline' in node:
             node['pipeline'] = pipeline
     cfg.test_dataloader.pop('collate_fn', None)
-    # They would not find their keys in the wrapper. A checkpoint's `state_dict` holds the averaged weights already.
+    # An EMA hook would not find its keys in the TTA wrapper, and `state_dict` holds the averaged weights already.
     cfg.custom_hooks = [hook for hook in cfg.get('custom_hooks') or () if not type_name(hook).endswith('EMAHook')]
     return cfg
 

@@ -1,1 +1,1 @@
-"""Our runner, with its loop and its hooks. They serve every toolbox."""
+"""`GVTRunner`, with its loops and its hooks. They work with every toolbox."""

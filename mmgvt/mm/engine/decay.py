@@ -18,7 +18,7 @@ from ..model import unwrap
 
 
 def exempt_from_decay(optimizer: Optimizer, model: nn.Module, may_add_groups: bool) -> None:
-    """Takes each GVT's `no_weight_decay` out of the decay. Those that share a group get one of their own."""
+    """Turns weight decay off for each GVT's `no_weight_decay()` parameters, in a new parameter group if need be."""
     networks = [module for module in model.modules() if isinstance(module, GVT)]
     exempt = {id(network.get_parameter(name)) for network in networks for name in network.no_weight_decay()}
     changed = 0
@@ -43,7 +43,7 @@ class GVTLayerDecayConstructor(DefaultOptimWrapperConstructor):
     """Multiplies the learning rate by `decay_rate` for each level below the heads, on top of mmengine's own options.
 
     `paramwise_cfg` has `decay_rate`, and may have `decay_type`: with 'layer_wise' each block is a level, and with
-    'stage_wise' each stage. `num_layers` spreads the blocks over that many levels instead. The stem is one more.
+    'stage_wise' each stage. `num_layers` spreads the blocks over that many levels instead. The stem is one level.
     """
 
     def __call__(self, model: nn.Module) -> OptimWrapper:

@@ -16,7 +16,7 @@ from .state import state_of
 
 @DATA_SAMPLERS.register_module()
 class EndlessBatches:
-    """A batch sampler that gives the batches of an unbroken run, from batch `start` on."""
+    """A batch sampler that gives the batches of an uninterrupted run, from batch `start` on."""
 
     def __init__(self, sampler: Sampler, batch_size: int, start: int, inner: dict | None, drop_last: bool) -> None:
         self.sampler, self.batch_size, self.start = sampler, batch_size, start

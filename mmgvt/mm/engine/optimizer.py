@@ -19,9 +19,9 @@ from ..model import unwrap
 from ..terminal import log_file_only
 from .decay import exempt_from_decay
 
-_TREAT_TENSORS_APART = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
-_HAVE_A_FUSED_FORM = ('AdamW', 'Adam')
-_FUSES_ON_A_CPU = torch.__version__ >= '2.4'
+_PER_TENSOR_OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD)
+_FUSABLE_OPTIMIZERS = ('AdamW', 'Adam')
+_FUSES_ON_CPU = torch.__version__ >= '2.4'
 _IMPLEMENTATION = ('fused', 'foreach')  # settings that choose the code, and not the result
 
 
@@ -48,13 +48,13 @@ def build_optim_wrapper(
 
 
 def _can_be_fused(x: torch.Tensor) -> bool:
-    return x.is_floating_point() and (x.is_cuda or (_FUSES_ON_A_CPU and x.is_cpu and x.is_contiguous()))
+    return x.is_floating_point() and (x.is_cuda or (_FUSES_ON_CPU and x.is_cpu and x.is_contiguous()))
 
 
 def with_fused_optimizer(optim_wrapper: dict, model: nn.Module) -> dict:
     """Returns the settings with torch's fused optimiser where it has one, unless they choose an implementation."""
     optimizer = optim_wrapper.get('optimizer')
-    if not isinstance(optimizer, dict) or type_name(optimizer) not in _HAVE_A_FUSED_FORM:
+    if not isinstance(optimizer, dict) or type_name(optimizer) not in _FUSABLE_OPTIMIZERS:
         return optim_wrapper
     if optimizer.keys() & _IMPLEMENTATION or not all(map(_can_be_fused, model.parameters())):
         return optim_wrapper
@@ -62,7 +62,7 @@ def with_fused_optimizer(optim_wrapper: dict, model: nn.Module) -> dict:
 
 
 def with_this_implementation(state: dict, optimizer: Optimizer) -> dict:
-    """Returns a saved state as `optimizer` must load it. torch would take the implementation that saved it."""
+    """Returns a saved state with the `fused` and `foreach` of `optimizer`. torch would restore the saved ones."""
     implementation = {key: optimizer.defaults[key] for key in _IMPLEMENTATION if key in optimizer.defaults}
     return {**state, 'param_groups': [{**group, **implementation} for group in state['param_groups']]}
 
@@ -81,16 +81,16 @@ def _merged(optimizer: Optimizer) -> list[dict]:
 
 def merge_groups_in_each_step(optimizer: Optimizer) -> None:
     """Makes each step see equal groups as one, if that cannot change the optimiser's result."""
-    if type(optimizer) not in _TREAT_TENSORS_APART:
+    if type(optimizer) not in _PER_TENSOR_OPTIMIZERS:
         return
-    set_aside: list[list[dict]] = []
+    original_groups: list[list[dict]] = []
 
     def merge(optimizer: Optimizer, *_: object) -> None:
-        set_aside.append(optimizer.param_groups)
+        original_groups.append(optimizer.param_groups)
         optimizer.param_groups = _merged(optimizer)
 
     def restore(optimizer: Optimizer, *_: object) -> None:
-        optimizer.param_groups = set_aside.pop()
+        optimizer.param_groups = original_groups.pop()
 
     optimizer.register_step_pre_hook(merge)
     optimizer.register_step_post_hook(restore)

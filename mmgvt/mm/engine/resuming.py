@@ -74,13 +74,13 @@ def _timing(state: dict) -> tuple:
     return state['begin'], state['end'], sorted(state.get('milestones', ()))
 
 
-def _require_the_same_optimizer(runner: Runner, saved: LoadedCheckpoint) -> None:
+def _require_same_optimizer(runner: Runner, saved: LoadedCheckpoint) -> None:
     recipe, saved_groups = saved.checkpoint['meta'].get('recipe'), saved.checkpoint['optimizer'].get('param_groups', [])
     if recipe and Recipe(**recipe) != state_of(runner).recipe:
         raise InputError(
             f'{saved.path} was trained with {Recipe(**recipe)}. This run has {state_of(runner).recipe}. Resume with '
-            'the same, by --batch-size on another number of GPUs, or start a new run from its weights with '
-            '--cfg-options load_from=...'
+            'the same settings (on another number of GPUs, --batch-size restores the total), or start a new run from '
+            'its weights with --cfg-options load_from=...'
         )
     groups = runner.optim_wrapper.optimizer.param_groups if saved_groups else []
     if [len(group['params']) for group in saved_groups] != [len(group['params']) for group in groups]:
@@ -95,7 +95,7 @@ def require_resumable(runner: Runner, saved: LoadedCheckpoint, optimizer: bool, 
     if optimizer and 'optimizer' not in saved.checkpoint:
         raise CheckpointError(NO_TRAINING_STATE.format(saved.path))
     if optimizer:
-        _require_the_same_optimizer(runner, saved)
+        _require_same_optimizer(runner, saved)
     planned = [_timing(vars(scheduler)) for scheduler in _flattened(runner.param_schedulers)]
     if schedule and planned != [_timing(state) for state in _flattened(saved.checkpoint.get('param_schedulers'))]:
         raise InputError(

@@ -84,12 +84,12 @@ class GVTRunner(Runner):
 
         Args:
             cfg: The config, which is left as it is.
-            testing: Whether the kernels' self-test, which runs first on a GPU, may leave out those of training.
+            testing: Whether the runner will only test, so that the GPU self-test can skip the training kernels.
             has_precision: Whether `set_precision` has been applied already, with a command's flags.
         """
         given = cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
         rename_keys(given)
-        if not has_precision:  # by what this disk holds, since joining the other ranks takes the GPU
+        if not has_precision:  # a guess from this node's disk: the self-test must precede the process group
             cfg = set_precision(given, earlier=config_being_resumed(given))
         self_test_before_cuda(with_defaults(cfg), testing)
         start_distributed(given.get('launcher', 'none'), given.get('env_cfg', {}))
@@ -138,11 +138,11 @@ class GVTRunner(Runner):
         from_scratch = any(not backbone.get('init_cfg') for backbone in backbones_in(cfg.get('model')))
         loads = cfg.get('load_from') or (cfg.get('resume') and RunFolder(cfg, self.work_dir).checkpoints())
         if from_scratch and not loads and task_of(cfg).expects_pretrained:
-            logger.warning(f'{RANDOM_START} --pretrained inherit makes some in minutes.')
+            logger.warning(f'{RANDOM_START} --pretrained inherit makes weights in minutes.')
         return logger
 
     def dump_config(self) -> None:
-        """Does nothing. RunRecordHook saves the config once the folder is known to be this run's."""
+        """Does nothing. RunRecordHook saves the config, once the run has checked and locked its folder."""
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.distributed and get_device() == 'cpu':
@@ -174,7 +174,7 @@ class GVTRunner(Runner):
         return build_optim_wrapper(super().build_optim_wrapper, optim_wrapper, self.model, substitutions, saved_groups)
 
     def scale_lr(self, optim_wrapper: BaseOptimWrapper, auto_scale_lr: dict | None = None) -> None:
-        """Scales the rate to the batch of a whole step, and only once, though `resume` and `train` both ask."""
+        """Scales the learning rate to the total batch, only once, though both `resume` and `train` call this."""
         if self.state.recipe is None:
             scaling = dict(auto_scale_lr or {})
             if scaling.get('count_accumulation') and 'base_batch_size' in scaling:
@@ -203,7 +203,7 @@ class GVTRunner(Runner):
                 compat.set_start(self, False, None)
             elif source:
                 self._skip_pretrained_weights()
-            weights = unwrap(self.model).state_dict()  # mmengine initialises again what was loaded before
+            weights = unwrap(self.model).state_dict()  # `init_weights` would overwrite any loaded before `train`
             self._weights_to_keep = {key: weights[key].clone() for key in self._loaded_keys}
             self.state.is_training = True
             try:
@@ -217,7 +217,7 @@ class GVTRunner(Runner):
     # Checkpoints
 
     def _prepare_to_resume(self, saved: LoadedCheckpoint) -> None:
-        """Takes the saved run's seed and step, on which the order of the loaders that are yet to be built depends."""
+        """Takes the saved run's seed and step before the dataloaders are built, since their order depends on both."""
         if not {'meta', 'message_hub'} <= set(saved.checkpoint):
             raise CheckpointError(resuming.NO_TRAINING_STATE.format(saved.path))
         self.state.resume_point = saved
@@ -253,9 +253,9 @@ class GVTRunner(Runner):
         resume_param_scheduler: bool = True,
         map_location: MapLocation = 'default',
     ) -> None:
-        """Restores the weights, the step and the seed, and if asked the optimiser and the schedule, at once.
+        """Restores the weights, the step and the seed, and if asked the optimiser and the schedule.
 
-        `map_location` makes no difference, since each tensor is copied to where its owner is.
+        `map_location` makes no difference, since each tensor is copied to its parameter's device.
         """
         if self.state.resume_point is None or self.state.resume_point.path != filename:
             self._prepare_to_resume(LoadedCheckpoint(filename, read_checkpoint(filename)))
@@ -266,9 +266,7 @@ class GVTRunner(Runner):
         self.scale_lr(self.optim_wrapper, self.auto_scale_lr)
         if self.param_schedulers is not None:
             self.param_schedulers = self.build_param_scheduler(self.param_schedulers)
-        require_complete(
-            unwrap(self.model), model_state(saved.checkpoint), saved.path
-        )  # the plainer message comes first
+        require_complete(unwrap(self.model), model_state(saved.checkpoint), saved.path)  # its error is the clearest
         resuming.require_resumable(self, saved, resume_optimizer, resume_param_scheduler)
         self._load_weights(saved, strict=True, revise_keys=WRAPPER_PREFIX)
         resuming.restore(self, saved, resume_optimizer, resume_param_scheduler)

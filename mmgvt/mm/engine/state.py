@@ -15,7 +15,7 @@ from ..run_folder import LoadedCheckpoint
 
 
 class Recipe(NamedTuple):
-    """What a run cannot change midway, since its optimiser's saved state would silently win."""
+    """The settings that a resumed run cannot change, since the optimiser's saved state would override them."""
 
     batch: int  # of all ranks, in one iteration
     accumulated: int  # iterations in a step
@@ -44,7 +44,7 @@ class RunState:
     reported_probes: set[object] = field(default_factory=set)
 
     def is_other_val_data(self, digest: str | None) -> bool:
-        """Whether a score that was measured on the data with this digest cannot be compared with today's."""
+        """Whether `digest` is of other validation data than this run's, so that their scores cannot be compared."""
         return None not in (digest, self.val_data) and digest != self.val_data
 
 

@@ -46,7 +46,7 @@ def cpu_amp_unsupported_reason(model: nn.Module, training: bool) -> str | None:
     if not has_fast_bfloat16():
         return 'this processor has no fast bfloat16'
     if not uses_cpu_kernels(model):
-        return "on a CPU, bfloat16 pays only with GVT's own kernels"
+        return "on a CPU, bfloat16 is faster only with GVT's own kernels"
     if sum(parameter.numel() for parameter in model.parameters()) < MIN_PARAMETERS:
         return 'on a CPU, a model this small is no faster in bfloat16'
     block = model.get_submodule('backbone').architecture.block  # type: ignore[union-attr]
@@ -83,12 +83,12 @@ def wrapper_for_this_device(settings: dict, model: nn.Module) -> dict:
 
 
 def dtype_of_wrapper(wrapper: object) -> torch.dtype:
-    """Returns the type that a built optimiser wrapper trains in."""
+    """Returns the dtype that a built optimiser wrapper trains in."""
     if isinstance(wrapper, AmpOptimWrapper):
         return wrapper.cast_dtype or torch.float16
     return torch.bfloat16 if isinstance(wrapper, CPUAmpOptimWrapper) else torch.float32
 
 
 def dtype_of_loop(loop: BaseLoop, cfg: Config) -> torch.dtype:
-    """Returns the type that a built validation or test loop computes in."""
+    """Returns the dtype that a built validation or test loop computes in."""
     return evaluation_dtype(cfg) if getattr(loop, 'fp16', False) else torch.float32

@@ -74,7 +74,7 @@ def _suits_winograd(conv: nn.Conv2d, x: Tensor) -> bool:
     form = tuple(conv.weight.shape[2:]), conv.stride, conv.padding, conv.dilation, conv.groups
     if form != ((3, 3), (1, 1), (1, 1), (1, 1), 1) or min(conv.weight.shape[:2]) < _MIN_CHANNELS:
         return False
-    # Where the CPU kernels gain nothing from bfloat16, torch has matrix units that outrun them.
+    # On Intel's processors the kernels gain nothing from bfloat16, and torch's matrix units outrun them.
     has_matrix_units = library.bfloat16_level() == library.SLOW_BFLOAT16
     torch_is_faster = has_matrix_units and Mode.of('auto', x).compute_dtype == torch.bfloat16
     return x.numel() >= _MIN_PIXELS * x.shape[1] and not torch_is_faster

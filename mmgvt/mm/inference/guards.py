@@ -62,6 +62,6 @@ def allow_batch_of_one(module: nn.Module) -> None:
         guard = _SingleValueGuard()
         module.register_forward_pre_hook(guard.before)
         module.register_forward_hook(guard.after)
-    elif not isinstance(module, GVT):  # its own norms see to this, and a hook would keep them from being fused
+    elif not isinstance(module, GVT):  # its norms handle a batch of one, and a hook would prevent fusion
         for child in module.children():
             allow_batch_of_one(child)

@@ -11,7 +11,7 @@ _FLIPPED_AXES = {'horizontal': (2,), 'vertical': (1,), 'diagonal': (1, 2)}
 
 
 def _unflipped(sample: BaseDataElement) -> InstanceData:
-    """mmdet scales a view's predictions back to the original image, but leaves them flipped."""
+    """Returns a view's detections with its flip undone. mmdet undoes only the scaling."""
     from mmdet.structures.bbox import bbox_flip
 
     found = sample.pred_instances
@@ -36,14 +36,12 @@ class MaskTTAModel(BaseTTAModel):
         self.iou_threshold, self.max_per_img = iou_threshold, max_per_img
 
     def test_step(self, data: dict) -> list:
-        """Runs every view, and merges them."""
         for view in data['data_samples']:
-            for sample in view:  # told of a flip, Cascade's mask head would try to undo it, and fail
+            for sample in view:  # hide the flip, which Cascade's mask head would fail to undo
                 sample.set_metainfo(dict(flipped_view=bool(sample.get('flip')), flip=False))
         return super().test_step(data)
 
     def merge_preds(self, data_samples_list: list) -> list:
-        """From each image's samples, one for each view, to one sample."""
         for samples in data_samples_list:
             views = [_unflipped(sample) for sample in samples]
             if len(views) > 1 and any(len(view) for view in views):
@@ -51,25 +49,25 @@ class MaskTTAModel(BaseTTAModel):
         return [samples[0] for samples in data_samples_list]
 
     def merge(self, views: list[InstanceData]) -> InstanceData:
-        """One image's detections, from those of its views."""
+        """Merges the detections of one image's views."""
         from mmcv.ops import batched_nms, bbox_overlaps
 
         boxes, scores, labels = (torch.cat([view[key] for view in views]) for key in ('bboxes', 'scores', 'labels'))
-        source = torch.cat([torch.full_like(view.labels, index) for index, view in enumerate(views)])
-        _, leaders = batched_nms(boxes, scores, labels, dict(type='nms', iou_threshold=self.iou_threshold))
-        overlap = bbox_overlaps(boxes, boxes[leaders]).nan_to_num(0).masked_fill(labels[:, None] != labels[leaders], -1)
-        owner = overlap.argmax(1)
-        owner[leaders] = torch.arange(len(leaders), device=owner.device)
-        weights = scores.new_zeros(len(leaders), len(scores))
+        view_index = torch.cat([torch.full_like(view.labels, index) for index, view in enumerate(views)])
+        _, kept = batched_nms(boxes, scores, labels, dict(type='nms', iou_threshold=self.iou_threshold))
+        overlap = bbox_overlaps(boxes, boxes[kept]).nan_to_num(0).masked_fill(labels[:, None] != labels[kept], -1)
+        cluster = overlap.argmax(1)
+        cluster[kept] = torch.arange(len(kept), device=cluster.device)
+        weights = scores.new_zeros(len(kept), len(scores))
         for index in range(len(views)):
-            candidates = torch.nn.functional.one_hot(owner, len(leaders)).T * (scores * (source == index))
+            candidates = torch.nn.functional.one_hot(cluster, len(kept)).T * (scores * (view_index == index))
             best = candidates.max(1, keepdim=True)
             weights.scatter_add_(1, best.indices, best.values)
         total, order = weights.sum(1).sort(descending=True, stable=True)
         total, order = total[: self.max_per_img], order[: self.max_per_img]
         shares = weights[order] / total[:, None]
         voted = (shares[..., None] * boxes).sum(1)  # autocast would round a matrix product to half precision
-        merged = InstanceData(bboxes=voted, scores=total / len(views), labels=labels[leaders[order]])
+        merged = InstanceData(bboxes=voted, scores=total / len(views), labels=labels[kept[order]])
         if 'masks' in views[0]:
             masks = [mask for view in views for mask in view.masks]
             votes = ([row[voter] * masks[voter] for voter in row.nonzero()[:, 0].tolist()] for row in shares)

@@ -1,4 +1,4 @@
-"""One object for each task, with its scores and its kind of prediction. config/fitting has how each takes data."""
+"""One object for each task, with its scores and its kind of prediction. config/fitting fits each to data."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class ToolboxTask(Task, ABC):
     scope: str
     cost_size: tuple[int, int]  # the (height, width) at which its papers count MACs
     tta_model: str
-    tta_meta_keys: tuple[str, ...] | None = None  # what packing must keep of a flipped view, if not its default
+    tta_meta_keys: tuple[str, ...] | None = None  # the packing step's `meta_keys` for TTA; None keeps its default
     results_dump: str | None  # the metric that saves `test --out`; None if that is a folder of label maps
 
     @property
@@ -70,7 +70,7 @@ class ToolboxTask(Task, ABC):
 
     @abstractmethod
     def update(self, accumulator: Any, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:
-        """Adds a validated image to the accumulator. Returns how well it went, or None if that cannot be said."""
+        """Adds a validated image to the accumulator. Returns its quality for the gallery, or None if it has none."""
 
     def blank_samples(self, size: tuple[int, int]) -> list[BaseDataElement] | None:
         """Returns the data samples that the model needs beside an image of this size, with mode='tensor'."""

@@ -16,8 +16,6 @@ from .base import DatasetMeta, ToolboxTask
 
 
 class Classification(ToolboxTask):
-    """One class for each image."""
-
     name, scope = CLASSIFICATION, 'mmpretrain'
     scores = (Score('accuracy/top1', 'top-1'), Score('accuracy/top5', 'top-5'))
     cost_size = (224, 224)

@@ -17,23 +17,22 @@ from ...viz.report.accumulators import DetectionMatches
 from ...viz.report.page import Score
 from .base import DatasetMeta, ToolboxTask
 
-_COCOS_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
+_COCO_CATEGORY_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
 
 def _result(image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, *objects: Any) -> DetectionResult:
     from mmdet.datasets import CocoDataset
 
     classes = meta['classes']
-    usual = _COCOS_IDS if tuple(classes) == CocoDataset.METAINFO['classes'] else range(1, len(classes) + 1)
+    usual = _COCO_CATEGORY_IDS if tuple(classes) == CocoDataset.METAINFO['classes'] else range(1, len(classes) + 1)
     height, width = sample.ori_shape[:2]
     boxes, scores, class_ids, masks = objects
-    return DetectionResult(
-        image, width, height, classes, boxes, scores, class_ids, masks, meta.get('category_ids', usual)
-    )
+    category_ids = meta.get('category_ids', usual)
+    return DetectionResult(image, width, height, classes, boxes, scores, class_ids, masks, category_ids)
 
 
 def _encoded(mask: Tensor | dict) -> RLE:
-    """Returns the mask in COCO's RLE, in which a detector with tiles gives it already."""
+    """Returns the mask in COCO's RLE. A tiled detector's masks are in RLE already."""
     from pycocotools import mask as rle
 
     encoded = mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask.cpu().numpy(), np.uint8))
@@ -49,8 +48,6 @@ def _as_xywh(rows: Sequence[Sequence[float]]) -> np.ndarray:
 
 
 class Detection(ToolboxTask):
-    """A box, and perhaps a mask, for each object."""
-
     name, scope = DETECTION, 'mmdet'
     scores = (
         Score('coco/bbox_mAP', 'box AP', 100),

@@ -21,8 +21,6 @@ from .chunked_argmax import chunked_argmax
 
 
 class Segmentation(ToolboxTask):
-    """One class for each pixel."""
-
     name, scope = SEGMENTATION, 'mmseg'
     scores = (Score('mIoU', 'mIoU'), Score('mDice', 'mDice'), Score('aAcc', 'pixel accuracy'))
     cost_size = (512, 2048)
@@ -30,7 +28,7 @@ class Segmentation(ToolboxTask):
     results_dump = None
 
     def low_memory(self, model: BaseModel) -> ContextManager[None]:
-        """Keeps mmseg from resizing every class's logits to the image, which takes 7 GB for 150 at 4000 x 3000."""
+        """Keeps mmseg from resizing every class's logits to the image: 7 GB for 150 classes at 4000 x 3000."""
         return chunked_argmax(model)
 
     def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:

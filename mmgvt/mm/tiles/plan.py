@@ -1,4 +1,4 @@
-"""Decides whether a data set needs tiles, and how large they are."""
+"""Decides whether a dataset needs tiles, and how large they are."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from ...data.records import AnnotatedImage, Size
 
 _MIN_OBJECT_SIDE = 8  # pixels across, which is two cells of the finest feature map
-_TARGET_OBJECT_SIDE = 24  # pixels across that the median object is given, if the image has them
+_TARGET_OBJECT_SIDE = 24  # tiles shrink the median object to this many pixels, but never enlarge it
 _MIN_GAIN = 2  # in magnification, for tiles to be worth their time
 _LARGE_PERCENTILE = 95  # objects up to this size are whole in some tile
 _MARGIN, _MIN_OVERLAP, _MAX_OVERLAP = 1.25, 1 / 8, 1 / 2
@@ -26,7 +26,7 @@ class TilePlan(NamedTuple):
     object_side: float  # the median object's, in the image
     shrunk_side: float  # and after the config's own resizing
     per_image: int  # windows that hold an object, on average
-    max_objects: int  # in one window, about
+    max_objects: int  # in one window, roughly
 
 
 def _resize_factor(size: Size, scale: Sequence[int]) -> float:

@@ -144,7 +144,7 @@ def test_labels_by_bands_are_those_of_the_resized_logits(monkeypatch, sides, ali
 def test_scoring_by_bands_gives_mmsegs_scores(trained, tmp_path, monkeypatch):
     assert mmgvt('test', *trained('segmentor'), '--work-dir', tmp_path / 'whole') == 0
     calls = []
-    monkeypatch.setattr('mmgvt.mm.tasks.chunked_argmax.MOST_LOGITS', 0)
+    monkeypatch.setattr('mmgvt.mm.tasks.chunked_argmax.MAX_LOGITS', 0)
     monkeypatch.setattr(
         'mmgvt.mm.tasks.chunked_argmax.resized_argmax', lambda *x: calls.append(x) or resized_argmax(*x)
     )

@@ -34,7 +34,7 @@ class Fitter(ABC):
         """Rewrites `cfg` in place to train on the data. `ann_files` has the path of each split's annotation file."""
 
     def fit_for_testing(self, cfg: Config, index: DatasetIndex, ann_file: Path) -> None:
-        """Rewrites a trained model's config in place. The index has its classes, and `ann_file` the images to score."""
+        """Rewrites a trained model's config in place. `index` has the model's classes, and `ann_file` the images."""
         self.fit(cfg, index, dict.fromkeys(SPLITS, ann_file), tiles=False)
 
 
@@ -47,7 +47,7 @@ class ToolboxFitter(Fitter):
 
     @abstractmethod
     def metric(self, index: DatasetIndex, steps: Sequence[dict], ann_file: Path, given: dict) -> dict[str, object]:
-        """Returns the metric's settings. `given` has those that the config had."""
+        """Returns the metric's settings. `given` is the config's evaluator, and `steps` its transforms."""
 
     def fit_labels(self, cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
         """Makes the model and the pipelines' `steps` take this data's kind of labels."""
@@ -69,7 +69,7 @@ class ToolboxFitter(Fitter):
         if not index.is_rgb:
             normalize_by_statistics(cfg, index, steps)
         for step in steps:
-            if type_name(step) == 'LoadImageFromFile':  # it is to read each image as `mmgvt check` did
+            if type_name(step) == 'LoadImageFromFile':  # so that it decodes each image as `mmgvt check` did
                 step.pop('file_client_args', None)
                 step['backend_args'] = dict(DECODING_BACKEND_ARGS)
         set_test_pipeline(cfg)
@@ -92,7 +92,7 @@ def set_test_pipeline(cfg: Config) -> None:
 def _set_classes(node: dict, index: DatasetIndex) -> None:
     """Sets the number of classes in one head's settings, and in the class weights of its losses."""
     count = len(index.classes)
-    if 'num_things_classes' in node:  # the mask transformers
+    if 'num_things_classes' in node:  # MaskFormer and Mask2Former
         before = node['num_things_classes'] + node.get('num_stuff_classes', 0)
         node.update(num_things_classes=count, num_stuff_classes=0)
     elif 'num_classes' in node:

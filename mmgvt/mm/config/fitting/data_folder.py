@@ -42,7 +42,7 @@ _DATA_KEYS = {'type', 'data_root', 'ann_file', 'data_prefix', 'metainfo', 'datas
 
 
 def is_set_by_data(override: Override) -> bool:
-    """Whether the override is part of a whole dataset or pipeline, which is fitted as if the config's file held it."""
+    """Whether the override gives a whole dataset or pipeline. --data refits those, so they are not reapplied."""
     is_pipeline = str(override.path[-1]).endswith('pipeline')
     return is_pipeline or (override.path[0] in LOADERS and not _DATA_KEYS.isdisjoint(override.inner_path))
 
@@ -74,7 +74,7 @@ class DataFolder:
         if earlier is None:
             migrate.undo_fitting(unfitted)
         if not self.keeps_filter:
-            _drop_the_filter_of_coco(unfitted)
+            _drop_coco_filter(unfitted)
         cfg = copy.deepcopy(unfitted)
         if earlier and migrate.keep_earlier_data(cfg, earlier, self.path):
             return cfg
@@ -91,7 +91,7 @@ class DataFolder:
         cfg, fitter = copy.deepcopy(cfg), FITTERS[toolbox_task_of(cfg).name]
         _print_report(index := self._check(cfg))
         chosen = split_for_model(index, split, classes)
-        inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they were of the run's own split
+        inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they index the run's split, not this one
         fitter.fit_for_testing(cfg, chosen, self._add_annotations(cfg, split, fitter.annotations(chosen, VAL)))
         return cfg
 
@@ -108,7 +108,7 @@ class DataFolder:
         return index
 
     def _add_annotations(self, cfg: Config, split: str, content: dict) -> Path:
-        """Chooses a path that replaces no file, not even an earlier index."""
+        """Records an annotation file to write later, and returns its path, which replaces no existing file."""
         text = json.dumps(content)
         path = files.free_path_for(Path(cfg.work_dir, INDEX_FOLDER, f'{split}.json').absolute(), text)
         self.annotations[path] = text
@@ -116,7 +116,7 @@ class DataFolder:
 
 
 def _fitter_of(cfg: Config) -> Fitter:
-    return FITTERS[task_of(cfg).name or toolbox_task_of(cfg).name]  # the second refuses a task that we do not know
+    return FITTERS[task_of(cfg).name or toolbox_task_of(cfg).name]  # `toolbox_task_of` raises for an unknown task
 
 
 def _print_report(index: DatasetIndex) -> None:
@@ -124,16 +124,16 @@ def _print_report(index: DatasetIndex) -> None:
         print(index.report(), file=sys.stderr)
 
 
-def _drop_the_filter_of_coco(cfg: Config) -> None:
+def _drop_coco_filter(cfg: Config) -> None:
     """Removes the filter that comes from COCO's recipe. In other data, an empty image teaches background."""
     dataset, path = inner_dataset(cfg.train_dataloader.dataset), Path(cfg.filename or '')
-    is_written_out = path.is_file() and SHIPPED not in path.resolve().parents and b'filter_cfg' in path.read_bytes()
-    if dataset.get('filter_cfg') == _COCO_FILTER and not is_written_out:
+    is_set_by_user = path.is_file() and SHIPPED not in path.resolve().parents and b'filter_cfg' in path.read_bytes()
+    if dataset.get('filter_cfg') == _COCO_FILTER and not is_set_by_user:
         del dataset['filter_cfg']
 
 
 def steps_per_epoch(cfg: Config, folder: DataFolder | None) -> int:
-    """Returns the iterations of one epoch. It builds the dataset to count, unless it is the folder's whole split."""
+    """Returns the iterations of one epoch. It builds the dataset, unless the folder's index gives its length."""
     dataset = copy.deepcopy(cfg.train_dataloader.dataset)
     inner, times = inner_dataset(dataset), dataset.get('times', 1)
     is_plain = inner is dataset or (type_name(dataset) == 'RepeatDataset' and inner is dataset.dataset)

@@ -41,7 +41,7 @@ class DetectionFitter(ToolboxFitter):
     task = DETECTION
 
     def annotations(self, index: DatasetIndex[AnnotatedImage], split: str) -> dict:
-        """Returns a COCO file that mmdet and pycocotools read without surprises, with the user's ids if any."""
+        """Returns a COCO file's content, with the user's image and category ids if they are usable."""
         images: list[dict] = []
         annotations: list[dict] = []
         records, category_ids = index.splits[split], _category_ids(index, split)
@@ -68,7 +68,7 @@ class DetectionFitter(ToolboxFitter):
     def fit_labels(self, cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
         """Removes the mask head if the data has only boxes."""
         if any('Panoptic' in type_name(step) for step in steps):
-            raise InputError('--data reads objects, and this config is for panoptic labels. Take an instance config.')
+            raise InputError('--data reads objects, and this config is for panoptic labels. Use an instance config.')
         roi_head = cfg.model.get('roi_head') or {}
         if not index.has_masks and roi_head.get('mask_head'):
             roi_head.update(dict.fromkeys(_MASK_PARTS))
@@ -81,16 +81,16 @@ class DetectionFitter(ToolboxFitter):
                 step['with_mask'] = with_mask
 
     def fit(self, cfg: Config, index: DatasetIndex[AnnotatedImage], ann_files: Mapping[str, Path], tiles: bool) -> None:
-        """Also turns on tiles for objects that resizing would lose, and allows for the most crowded image."""
+        """Also turns on tiles for small objects, and raises the limits on detections for crowded images."""
         super().fit(cfg, index, ann_files, tiles)
         empty = sum(not record.instances for record in index.splits[TRAIN])
         if empty and (inner_dataset(cfg.train_dataloader.dataset).get('filter_cfg') or {}).get('filter_empty_gt'):
             index.note(f"The config's filter_cfg leaves out {empty} training images that have no objects.")
         max_objects = max(len(record.instances) for split in SPLITS for record in index.splits[split])
-        seen = fit_tiles(cfg, index, tiles, max_objects)
-        if raised := raise_max_dets(cfg.model, seen):
+        objects_at_once = fit_tiles(cfg, index, tiles, max_objects)
+        if raised := raise_max_dets(cfg.model, objects_at_once):
             limits = ' and '.join(f'{number} {what}' for what, number in raised.items())
-            index.note(f'The model sees up to {seen} objects at once, so it may now make {limits}.')
+            index.note(f'The model sees up to {objects_at_once} objects at once, so it may now make {limits}.')
         if max_objects > coco_metric.COCO_MAX_DETS:
             max_dets = cfg.val_evaluator.max_dets = cfg.test_evaluator.max_dets = max_dets_for_image(max_objects)
             index.note(f'An image has {max_objects} objects, so mAP counts {max_dets} detections, not 100.')

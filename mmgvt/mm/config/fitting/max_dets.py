@@ -8,7 +8,7 @@ from ...coco_metric import COCO_MAX_DETS
 from ...config_nodes import dicts_in
 
 _HEADROOM = 1.5  # detections for each object
-_PROPOSALS, _CANDIDATES = 2, 4  # for each detection: after the RPN's NMS, and before any
+_PROPOSALS, _CANDIDATES = 2, 4  # for each detection: RPN proposals, and boxes before NMS (`nms_pre`)
 
 
 def max_dets_for_image(objects: int) -> int:

@@ -31,7 +31,7 @@ def normalize_by_statistics(cfg: Config, index: DatasetIndex, steps: Sequence[di
     """Makes the pipelines' `steps` normalise the images by their own statistics, and the model take their channels."""
     replace_steps(steps, 'LoadImageFromFile', dict(type='LoadNormalizedImage', **_statistics(index)))
     for step in steps:
-        if step.get('backend') == 'pillow':  # which takes only bytes
+        if step.get('backend') == 'pillow':  # which resizes only uint8 images
             step['backend'] = 'cv2'
     for dataset in (node for node in dicts_in(cfg.train_dataloader.dataset) if 'pipeline' in node):
         dataset['pipeline'][:] = [step for step in dataset['pipeline'] if type_name(step) not in _COLOUR_STEPS]

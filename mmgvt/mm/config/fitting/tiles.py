@@ -49,7 +49,7 @@ def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], is_allowed: bool
 
 
 def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
-    """Training resizes a tile as it would have resized the image, times `growth`. Testing resizes nothing."""
+    """Makes training crop tiles, and multiplies its resize scales by `growth`. Testing then resizes nothing."""
     training = pipeline_of(cfg.train_dataloader)
     replace_steps(training, 'LoadImageFromFile', dict(type='LoadColourWindow'))
     for step in dicts_in(cfg.train_dataloader.dataset):
@@ -57,8 +57,8 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
     training.insert(0, dict(type='RandomTile', window=plan.window))
     for loader in cfg.val_dataloader, cfg.test_dataloader:
         load, *_, pack = pipeline = pipeline_of(loader)
-        as_it_is = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # which records that factor
-        pipeline[:] = [load, as_it_is, dict(type='LoadAnnotations', with_bbox=True), pack]
+        identity_resize = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # only to set `scale_factor`
+        pipeline[:] = [load, identity_resize, dict(type='LoadAnnotations', with_bbox=True), pack]
     cfg.pop('tta_pipeline', None)
     tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'max_objects')}
     cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)
@@ -78,4 +78,4 @@ def for_one_tile(cfg: Config) -> dict[str, int] | None:
 def _scaled(sizes: Any, factor: float) -> Any:
     if isinstance(sizes, (list, tuple)):
         return type(sizes)(_scaled(each, factor) for each in sizes)
-    return round(factor * sizes) if isinstance(sizes, int) else sizes  # a float is a share
+    return round(factor * sizes) if isinstance(sizes, int) else sizes  # a float is a ratio

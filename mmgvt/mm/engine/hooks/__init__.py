@@ -1,7 +1,7 @@
 """The hooks of a run. config/defaults.py writes each into the config's `default_hooks`, where None turns it off.
 
-They talk through `state_of(runner)`, and work in any mmengine runner. Numbers as priorities fix their order, since a
-saved config lists them alphabetically.
+They share `state_of(runner)`, and work in any mmengine runner. Their priorities are numbers that fix their order,
+since a saved config lists them alphabetically.
 """
 
 from . import checkpoint, graceful_stop, model, preflight, report, run_record, run_summary, self_test, training_step

@@ -32,13 +32,13 @@ def update_manifest(runner: Runner) -> None:
         manifest.write()
 
 
-def _headline_key(runner: Runner, metrics: dict[str, Any]) -> str | None:
+def _main_score_key(runner: Runner, metrics: dict[str, Any]) -> str | None:
     """Returns the key of the task's main score, if the validation measured it."""
     return next((score.key for score in task_of(runner.cfg).scores if score.key in metrics), None)
 
 
 class _DeferredRemoval:
-    """A file backend that holds removals back, and makes none outside the run's own folder."""
+    """A file backend that postpones deleting files, and never deletes one outside the run's own folder."""
 
     def __init__(self, backend: BaseStorageBackend, folder: str) -> None:
         self.backend, self._folder = backend, folder
@@ -91,7 +91,7 @@ class SafeCheckpointHook(CheckpointHook):
                 'correct the name, and continue with --resume.'
             )
         finite = (key for key, value in metrics.items() if isinstance(value, Real) and math.isfinite(value))
-        first = _headline_key(runner, metrics) or next(finite, None)  # 'auto' takes the first key
+        first = _main_score_key(runner, metrics) or next(finite, None)  # 'auto' takes the first key
         super().after_val_epoch(runner, {first: metrics[first], **metrics} if first else metrics)
         self._finish_saving(runner, runner.iter)
 
@@ -106,7 +106,7 @@ class SafeCheckpointHook(CheckpointHook):
             self._finish_saving(runner, runner.iter)
 
     def _finish_saving(self, runner: Runner, iteration: int) -> None:
-        """Makes the removals that were held back, if a checkpoint has been written since the last call."""
+        """Deletes the files that `_DeferredRemoval` kept, if a checkpoint has been written since the last call."""
         backend, state = self.file_backend, state_of(runner)
         is_new = self.last_ckpt not in (None, state.last_checkpoint)
         if not is_new and not backend.pending:
@@ -134,23 +134,23 @@ class BestCheckpointHook(Hook):
     priority = 96  # after an EMA hook has put the trained weights back, and after the data's digest is known
 
     def __init__(self) -> None:
-        self._is_on = False
+        self._is_enabled = False
         self._score = -math.inf
 
     @master_only
     def before_train(self, runner: Runner) -> None:
         hooks = [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
-        self._is_on = bool(hooks) and not any(hook.save_best for hook in hooks)
+        self._is_enabled = bool(hooks) and not any(hook.save_best for hook in hooks)
         entry, state = read_entry(path := Path(runner.work_dir, BEST)), state_of(runner)
-        if self._is_on and entry.crc and entry.best_score is None:
-            raise InputError(f'Training would replace {path}, which is not ours. Give this run another --work-dir.')
-        if self._is_on and entry.best_score is not None and not state.is_other_val_data(entry.val_data):
+        if self._is_enabled and entry.crc and entry.best_score is None:
+            raise InputError(f'Training would replace {path}, which mmgvt did not write. Give another --work-dir.')
+        if self._is_enabled and entry.best_score is not None and not state.is_other_val_data(entry.val_data):
             self._score, state.best_iteration = entry.best_score, entry.iter
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         """Saves the weights if their score is the best so far. Of equal scores, the later wins."""
-        state, key, path = state_of(runner), _headline_key(runner, metrics or {}), Path(runner.work_dir, BEST)
-        if not (self._is_on and state.is_training and metrics and key and metrics[key] >= self._score):
+        state, key, path = state_of(runner), _main_score_key(runner, metrics or {}), Path(runner.work_dir, BEST)
+        if not (self._is_enabled and state.is_training and metrics and key and metrics[key] >= self._score):
             return
         if state.is_other_val_data((earlier := read_entry(path)).val_data):
             path.rename(path.with_name(f'best-earlier-{earlier.iter}-{earlier.val_data}.pth'))

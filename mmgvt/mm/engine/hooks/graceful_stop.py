@@ -21,12 +21,12 @@ from ...run_folder import RunFolder
 from ..state import state_of
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_KILLED_BY = 128  # plus the signal's number: a shell's exit status
+_SIGNAL_EXIT_BASE = 128  # plus the signal's number: a shell's exit status
 
 
 @HOOKS.register_module()
 class GracefulStopHook(Hook):
-    """Turns a signal into a flag. After the step, the ranks agree on it, save, and raise what the signal would have."""
+    """On SIGTERM or Ctrl-C to any rank, finishes the step on every rank, saves stopped.pth, and exits."""
 
     priority = 99
     _received = 0
@@ -43,7 +43,7 @@ class GracefulStopHook(Hook):
             raise KeyboardInterrupt
         self._received = number
 
-    def _agreed_signal(self) -> int:
+    def _signal_on_any_rank(self) -> int:
         received = torch.tensor([self._received])
         all_reduce(received, 'max')
         return int(received)
@@ -52,14 +52,14 @@ class GracefulStopHook(Hook):
         """Stops only once the optimiser has stepped, since a checkpoint holds no accumulated gradients."""
         iteration = runner.iter + 1  # the loop has not counted this one yet
         has_stepped = iteration % compat.accumulated_iterations(runner.optim_wrapper) == 0
-        if (has_stepped or iteration == runner.max_iters) and (number := self._agreed_signal()):
+        if (has_stepped or iteration == runner.max_iters) and (number := self._signal_on_any_rank()):
             _stop(runner, number, iteration)
 
     def after_val_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         """Stops within a validation, which may take longer than a job scheduler waits."""
         loader = runner.val_dataloader
         is_on_every_rank = batch_idx < len(loader.dataset) // (runner.world_size * (loader.batch_size or 1))
-        if state_of(runner).is_training and is_on_every_rank and (number := self._agreed_signal()):
+        if state_of(runner).is_training and is_on_every_rank and (number := self._signal_on_any_rank()):
             compat.undo_ema_swap(runner)
             _stop(runner, number, runner.iter)
 
@@ -73,22 +73,22 @@ def _stop(runner: Runner, number: int, iteration: int) -> None:
         f'{signal.Signals(number).name} stopped the run after iteration {iteration}, which is saved in '
         f'{Path(folder, STOPPED)}. The same command with --resume continues it.'
     )
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_KILLED_BY + number)
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_SIGNAL_EXIT_BASE + number)
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
-    """Starts a dataloader's worker, which from then on obeys only signals from its parent.
+    """Initialises a dataloader's worker so that it ignores SIGTERM and SIGINT, unless its parent sent them.
 
     Job schedulers and terminals signal every process, and a dead worker would end the run in the middle of a step.
     """
     if hasattr(signal, 'sigwaitinfo'):
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        threading.Thread(target=_obey, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_on_parent_signal, args=(os.getppid(),), daemon=True).start()
     if worker_init_fn is not None:
         worker_init_fn(worker)
 
 
-def _obey(parent: int) -> None:
+def _exit_on_parent_signal(parent: int) -> None:
     while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
         pass
     os._exit(0)

@@ -24,7 +24,7 @@ from ...tasks import Segmentation, task_of
 
 
 class _EvaluationHook(Hook):
-    """Holds changes to the model for the length of each validation and test."""
+    """Patches the model during each validation and test. `enter` adds the patches to `self.changes`."""
 
     def __init__(self) -> None:
         self.changes = ExitStack()
@@ -48,7 +48,7 @@ class _EvaluationHook(Hook):
 
 @HOOKS.register_module()
 class ModelGuardsHook(_EvaluationHook):
-    """Makes the model right in half precision, on a batch of one image or of mixed sizes, and on several nodes."""
+    """Lets the model run in half precision, on a batch of one image or of mixed sizes, and on several nodes."""
 
     priority = 'HIGHEST'
     _has_guards = False
@@ -63,7 +63,7 @@ class ModelGuardsHook(_EvaluationHook):
 
     def before_train(self, runner: Runner) -> None:
         if runner.val_loop is not None:
-            _settle_dtype(runner, runner.val_loop)
+            _disable_slow_fp16(runner, runner.val_loop)
 
     def before_val(self, runner: Runner) -> None:
         self.after_train(runner)
@@ -75,8 +75,8 @@ class ModelGuardsHook(_EvaluationHook):
             broadcast(buffer)
 
     def enter(self, runner: Runner, loop: BaseLoop) -> None:
-        if _settle_dtype(runner, loop) and get_device() == 'cuda':
-            # mmengine's loops take autocast's present type, which an autocast that is switched off still sets.
+        if _disable_slow_fp16(runner, loop) and get_device() == 'cuda':
+            # mmengine's loops use autocast's current dtype. A disabled autocast sets that dtype and nothing else.
             self.changes.enter_context(torch.autocast('cuda', evaluation_dtype(runner.cfg), enabled=False))
         self.changes.enter_context(float32_after_overflow(unwrap(runner.model)))
         self.changes.enter_context(one_size_at_a_time(runner))
@@ -85,7 +85,7 @@ class ModelGuardsHook(_EvaluationHook):
                 metric.collect_device = 'gpu'
 
 
-def _settle_dtype(runner: Runner, loop: BaseLoop) -> bool:
+def _disable_slow_fp16(runner: Runner, loop: BaseLoop) -> bool:
     """Turns a loop's `fp16` off where float32 is faster. Returns whether it stays on."""
     if getattr(loop, 'fp16', False):
         loop.fp16 = fastest_dtype(unwrap(runner.model), evaluation_dtype(runner.cfg), training=False) != torch.float32

@@ -38,7 +38,7 @@ class SavePerImageHook(Hook):
         self._remaining = 0
 
     def before_test(self, runner: Runner) -> None:
-        """Names every file, and refuses the test if one of them would replace somebody's."""
+        """Names every file, and refuses the test if one of them would replace a file of the user's."""
         dataset = runner.test_dataloader.dataset
         listed = (dataset.get_data_info(index)['img_path'] for index in range(len(dataset)))
         images = list(dict.fromkeys(Path(os.path.abspath(image)) for image in listed))

@@ -27,7 +27,7 @@ _FRAMES_SHOWN = 3
 
 @HOOKS.register_module()
 class PreflightHook(Hook):
-    """Refuses a model that does not fit itself or its data, and one that fails on a validation batch."""
+    """Refuses a model whose channels or classes do not match, and one that fails on a validation batch."""
 
     priority = 70  # before any inheriting
 
@@ -41,7 +41,7 @@ class PreflightHook(Hook):
         dataset = runner.train_dataloader.dataset
         if isinstance(task_of(runner.cfg), Segmentation) and hasattr(dataset, 'metainfo'):
             check_label_maps(dataset)
-        _warn_of_another_batch(runner)
+        _warn_of_unscaled_lr(runner)
         if runner.val_loop is not None:
             _check_classes(runner, runner.val_dataloader)
             if not isinstance(runner.val_dataloader.dataset, IterableDataset):
@@ -61,7 +61,7 @@ def _check_classes(runner: Runner, loader: DataLoader) -> None:
         check_class_count(runner.cfg.get('model'), classes)
 
 
-def _warn_of_another_batch(runner: Runner) -> None:
+def _warn_of_unscaled_lr(runner: Runner) -> None:
     scaling, recipe = runner.auto_scale_lr or {}, state_of(runner).recipe
     if recipe and not scaling.get('enable'):
         batch = recipe.batch * recipe.accumulated
@@ -81,7 +81,7 @@ def _try_validation(runner: Runner) -> None:
         changes.enter_context(one_size_at_a_time(runner))
         changes.callback(model.train, model.training)
         for network in model.modules():
-            if isinstance(network, GVT) and next(network.parameters()).is_cuda:  # its kernels are yet to be checked
+            if isinstance(network, GVT) and next(network.parameters()).is_cuda:  # the self-test comes later
                 changes.callback(network.set_backend, network.backend)
                 network.set_backend('torch')
         try:

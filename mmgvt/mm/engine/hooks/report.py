@@ -1,4 +1,4 @@
-"""Gathering a run's curves and its validations' details, writing report.html, and summing the run up."""
+"""Gathering a run's curves and validation details, writing report.html, and logging the final summary."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ from ..state import state_of
 from .outputs import unpadded_length
 
 REPORT, HISTORY = 'report.html', 'history.json'
-_POINTS, _MIN_WINDOW = 400, 5  # of the loss curve; and the steps that a point averages, unless the run is very short
-_MIN_POINTS = 20
+_POINTS, _MIN_WINDOW = 400, 5  # the loss curve's points, and the fewest steps that one averages
+_MIN_POINTS = 20  # a very short run averages fewer steps, to get this many
 
 
 def _captions(paths: Sequence[str]) -> list[str]:
@@ -69,7 +69,7 @@ class _ValidationDetails:
 
 @HOOKS.register_module()
 class ReportHook(Hook):
-    """Writes report.html and history.json. A fault in the report costs a warning, and never the run."""
+    """Writes report.html and history.json. An error in the report is only a warning, and the run goes on."""
 
     priority = 98
 
@@ -95,7 +95,7 @@ class ReportHook(Hook):
         state.cleanup.push(lambda failure, *_: self._finish(runner, failure is not None))
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        logged, self._iteration = runner.message_hub.log_scalars, runner.iter + 1  # copies, so the GPU need not stop
+        logged, self._iteration = runner.message_hub.log_scalars, runner.iter + 1  # already on the CPU
         self._losses += [logged['train/loss'].current()] if 'train/loss' in logged else []
         if self._losses and (self._iteration % self._window == 0 or self._iteration == runner.max_iters):
             rate = max((values.current() for key, values in logged.items() if key.endswith('lr')), default=0)
@@ -154,7 +154,7 @@ class ReportHook(Hook):
 
     def _best_scores(self, runner: Runner) -> dict[str, str]:
         best = [each for each in self.history.validations if each.iteration == state_of(runner).best_iteration]
-        return {'Best': _in_a_line(runner, best[-1])} if best else {}
+        return {'Best': _format_validation(runner, best[-1])} if best else {}
 
     def _finish(self, runner: Runner, was_stopped: bool) -> None:
         self._is_training, self._details = False, None
@@ -164,7 +164,7 @@ class ReportHook(Hook):
             f'{"Stopped" if was_stopped else "Finished"} after {self._iteration:,} of {runner.max_iters:,} iterations.'
         )
         self._write(runner, status)
-        rows = {'Last': _in_a_line(runner, self.history.validations[-1])} if self.history.validations else {}
+        rows = {'Last': _format_validation(runner, self.history.validations[-1])} if self.history.validations else {}
         rows.update(self._best_scores(runner), Report=str(self._path))
         if saved := RunFolder(runner.cfg, runner.work_dir).checkpoints():
             with suppress(CheckpointError):  # they are in another folder
@@ -181,7 +181,7 @@ def _next_commands(work_dir: str) -> str:
     return f'\n{"":11}'.join(f'mmgvt {command}' for command in commands)
 
 
-def _in_a_line(runner: Runner, validation: Validation) -> str:
+def _format_validation(runner: Runner, validation: Validation) -> str:
     scores = scores_in_a_line(headline_scores(task_of(runner.cfg).scores, validation.metrics))
     return f'{scores}, at iteration {validation.iteration:,}'
 

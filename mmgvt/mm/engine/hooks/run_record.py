@@ -27,7 +27,7 @@ from .checkpoint import update_manifest
 
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype, torch.device)
 _TRAINING_SAMPLES_READ = 256
-_NOT_OF_THE_SCORE = ('ann_file', 'data_root', 'data_prefix', 'outfile_prefix', 'output_dir', 'path')
+_PATH_KEYS = ('ann_file', 'data_root', 'data_prefix', 'outfile_prefix', 'output_dir', 'path')
 
 
 @HOOKS.register_module()
@@ -45,7 +45,7 @@ class RunRecordHook(Hook):
         self._meta = from_main_process(lambda: _identify(runner))
         state.val_data = self._meta['val_data']
         if resumed.get('train_data', self._meta['train_data']) != self._meta['train_data']:
-            runner.logger.warning('The training data has changed since the checkpoint. The run goes on with the new.')
+            runner.logger.warning('The training data has changed since the checkpoint. The run uses the new data.')
         if state.is_other_val_data(resumed.get('val_data')):
             runner.logger.warning('The validation has changed since the checkpoint, so the best score starts afresh.')
             for key in [key for key in runner.message_hub.runtime_info if key.startswith('best_score')]:
@@ -73,7 +73,7 @@ class RunRecordHook(Hook):
 
 
 def _identify(runner: Runner) -> dict[str, str | None]:
-    """Returns the run's id, and digests of its data. That of validation also covers the settings of its score."""
+    """Returns the run's id, and digests of its data. The validation digest also covers the pipeline and the metric."""
     resumed, cfg, val_data = state_of(runner).resumed_meta, runner.cfg, None
     if runner.val_loop is not None:
         parts = [(cfg.get('val_dataloader') or {}).get('dataset'), cfg.get('val_evaluator')]
@@ -81,7 +81,7 @@ def _identify(runner: Runner) -> dict[str, str | None]:
             f'{key}={value!r}'
             for node in dicts_in([*parts, (cfg.get('model') or {}).get('test_cfg')])
             for key, value in node.items()
-            if key not in _NOT_OF_THE_SCORE and not any(dicts_in(value))
+            if key not in _PATH_KEYS and not any(dicts_in(value))
         )
         content = ascii([dataset_digest(runner.val_dataloader.dataset), settings])
         val_data = hashlib.sha256(content.encode()).hexdigest()[:16]
@@ -93,7 +93,7 @@ def _identify(runner: Runner) -> dict[str, str | None]:
 
 
 def _save_config(runner: Runner) -> Path:
-    """Saves the config under its own name, or beside that if the user has a file there."""
+    """Saves the config under its own name, or under another if the user has a file of that name."""
     cfg = copy.deepcopy(runner.cfg)
     cfg.launcher, cfg.resume, cfg.work_dir = 'none', False, runner.cfg.get('work_dir') or runner.work_dir
     text = config_text(cfg)

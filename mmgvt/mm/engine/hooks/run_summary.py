@@ -68,13 +68,13 @@ def _model(runner: Runner) -> str:
 def _weights(runner: Runner, name: Callable[[str], str]) -> str:
     if source := state_of(runner).loaded_from:
         return f'{"resumed" if runner.iter else "loaded"} from {name(source)}'
-    starts = [backbone.get('init_cfg') for backbone in backbones_in(runner.cfg.get('model'))]
-    if not starts:
+    init_cfgs = [backbone.get('init_cfg') for backbone in backbones_in(runner.cfg.get('model'))]
+    if not init_cfgs:
         return 'as the config has them'
-    if type_name(starts[0]) == 'Inherit':
+    if type_name(init_cfgs[0]) == 'Inherit':
         donors = [module.donor for module in runner.model.modules() if isinstance(module, GVT)]
         return f'inherited from {public_credit(donors[0])}' if donors[0] else 'as they were loaded'
-    sources = [str(node['checkpoint']) for node in dicts_in(starts) if 'checkpoint' in node]
+    sources = [str(node['checkpoint']) for node in dicts_in(init_cfgs) if 'checkpoint' in node]
     return f'backbone from {name(sources[0])}' if sources else 'random'
 
 

@@ -1,4 +1,4 @@
-"""The self-test of the GPU kernels in a run: before the run takes its GPU, and in its log."""
+"""Running the GPU kernels' self-test before a run uses its GPU, and logging the result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ...distributed import barrier, gpu_of_this_rank
 from ...inference.amp import dtype_of_loop, dtype_of_wrapper
 from ..state import state_of
 
-_NOT_OF_THE_NETWORK = ('type', '_scope_', 'init_cfg', 'pretrained')
+_OPENMMLAB_KEYS = ('type', '_scope_', 'init_cfg', 'pretrained')
 
 
 def backbones_without_weights(cfg: Config) -> nn.ModuleList:
@@ -32,12 +32,12 @@ def backbones_without_weights(cfg: Config) -> nn.ModuleList:
     networks = nn.ModuleList()
     for settings in backbones_in(cfg.get('model')):
         with suppress(TypeError, ValueError, RuntimeError), torch.device('meta'):
-            networks.append(GVT(**{key: value for key, value in settings.items() if key not in _NOT_OF_THE_NETWORK}))
+            networks.append(GVT(**{key: value for key, value in settings.items() if key not in _OPENMMLAB_KEYS}))
     return networks
 
 
 def probes_of_run(cfg: Config, testing: bool) -> list[Probe]:
-    """Returns all probes that testing, or else training, will need. The config is one from `set_precision`."""
+    """Returns the probes that a test or a training run will need. `cfg` must come from `set_precision`."""
     networks = backbones_without_weights(cfg)
     if testing:
         return probes_of_model(networks, loop_dtype(cfg, 'test_cfg'), training=False)
@@ -76,7 +76,7 @@ def report_self_test(runner: Runner, probes: Sequence[Probe], dtype: torch.dtype
 
 @HOOKS.register_module()
 class SelfTestHook(Hook):
-    """Logs whether the run takes the fused GPU kernels. A fallback on any rank is a warning, with its whole cause."""
+    """Logs whether the run uses the fused GPU kernels. A fallback on any rank is a warning, with its whole cause."""
 
     priority = 71  # after the preflight checks
 

@@ -22,7 +22,7 @@ class DisabledHook(Hook):
 
 @HOOKS.register_module()
 class StepSeedHook(Hook):
-    """Seeds each step by its number, so a resumed run draws the drop path, dropout and mixup of an unbroken one."""
+    """Seeds each step by its number, so resuming does not change the drop path, dropout or mixup."""
 
     priority = 'VERY_HIGH'
 
@@ -62,7 +62,7 @@ class NaNGuardHook(Hook):
         self.patience, self._streak = patience, 0
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        logged = runner.message_hub.log_scalars.get('train/loss')  # a copy, so the GPU need not stop
+        logged = runner.message_hub.log_scalars.get('train/loss')  # already on the CPU, so reading it is free
         self._streak = 0 if logged is None or math.isfinite(logged.current()) else self._streak + 1
         if self._streak >= self.patience:
             raise DivergedError(runner, f'the loss was NaN or infinite for {self._streak} iterations in a row')
