@@ -133,4 +133,4 @@ def scalars(work, key):
 
 def metrics(work):
     found = json.loads(max(Path(work).glob('*/metrics.json')).read_text())
-    return {key: value for key, value in found.items() if not key.endswith('time') and value == value}
+    return {key: value for key, value in found.items() if not key.endswith('time') and value is not None}

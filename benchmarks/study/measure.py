@@ -24,7 +24,7 @@ from mmgvt.cli import main
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
 from mmgvt.pretrain.hook import FOLDER
-from mmgvt.weights.work_dir import BEST
+from mmgvt.weights.manifest import BEST
 
 _SCORES = ('accuracy/top1', 'mIoU', 'coco/bbox_mAP')
 _DIVERSITY_IMAGES = 100

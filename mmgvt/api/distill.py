@@ -66,7 +66,8 @@ def distill(
     for step in dicts_in(cfg):
         if type_name(step) == 'LoadSquareCrop':
             step['size'] = cfg.model.teacher.size
-    run = train(cfg, cfg_options=cfg_options, data=images, **training)
+    options = {**({'model.teacher.size': size} if size else {}), **(cfg_options or {})}
+    run = train(cfg, cfg_options=options, data=images, **training)
     if not (labels and run.checkpoint and is_main_process()):
         return Distilled(*run, None)
     model = build_model(cfg, run.checkpoint).to(get_device())

@@ -45,7 +45,7 @@ def runner_for(cfg: Config, annotations: Mapping[Path, str], testing: bool = Fal
         restore.callback(setattr, cudnn, 'deterministic', cudnn.deterministic)
         restore.callback(setattr, cudnn, 'benchmark', cudnn.benchmark)
         local_main_first(write_annotations)
-        runner = GVTRunner.from_cfg(cfg, testing, has_precision=True)
+        runner = GVTRunner.from_cfg(cfg, testing, is_resolved=True)
         restore.callback(compat.forget_instances, runner.owns_name)
         with runner.rollback_on_setup_error(undo.pop_all()):
             yield runner

@@ -9,18 +9,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Sequence, cast
 
+import numpy as np
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.structures import BaseDataElement
 from PIL import Image
 
 from ..data.io.names import VAL
+from ..data.io.text import to_strict_json
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides, load_config
 from ..mm.config.precision import amp_flag, set_precision
 from ..mm.config.resolve import Resolved, keep_named_types, set_launch
 from ..mm.config.testing import set_test_data, set_tta
-from ..mm.config_nodes import dicts_in, inner_dataset, type_name
+from ..mm.config_nodes import dicts_in, has_index, inner_dataset, type_name
 from ..mm.distributed import from_main_process
 from ..mm.engine.hooks.outputs import SavePerImageHook, label_map_names
 from ..mm.run_folder import is_writable, require_writable
@@ -30,7 +32,7 @@ from ..results import SegmentationResult
 from ..utils import files
 from ..utils.files import relative_to_common_folder
 from ..viz.drawing import SCORE_THRESHOLD
-from ..weights.work_dir import INDEX_FOLDER, checkpoint_for
+from ..weights.work_dir import checkpoint_for
 from .launch import join_ranks, runner_for
 from .predict import OVERLAY
 
@@ -56,7 +58,10 @@ def test(
 ) -> dict[str, float]:
     """Scores a checkpoint, and returns the metrics. Each argument is the `mmgvt test` flag of its name."""
     cfg = set_launch(load_config(config, cfg_options), work_dir, launcher)
-    cfg.load_from, cfg.resume = str(checkpoint_for(config, checkpoint)), False
+    if not cfg.get('test_dataloader'):
+        raise InputError('The config has no test_dataloader')
+    named = checkpoint or (cfg_options or {}).get('load_from')
+    cfg.load_from, cfg.resume = str(checkpoint_for(config, str(named) if named else None)), False
     cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
     join_ranks(cfg, testing=True)
     if not work_dir and not from_main_process(lambda: is_writable(cfg.work_dir)):  # such as a colleague's run
@@ -79,7 +84,8 @@ def test(
             metrics = runner.test()
     if is_main_process():
         path = Path(runner.log_dir, 'metrics.json')
-        files.write_text(path, json.dumps(metrics, indent=2, default=lambda array: array.tolist()))
+        plain = {key: np.asarray(value).tolist() for key, value in metrics.items()}
+        files.write_text(path, json.dumps(to_strict_json(plain), indent=2))
         scores = {title: factor * metrics[key] for key, title, factor in task_of(cfg).scores if key in metrics}
         rows = dict(Scores=scores_in_a_line(scores), Weights=cfg.load_from, Metrics=str(path))
         runner.logger.info(f'Tested {len(runner.test_dataloader.dataset):,} images{table(rows)}')
@@ -91,9 +97,8 @@ def _with_data(cfg: Config, options: Overrides, data: str | Path | None, split: 
         return set_test_data(cfg, options, data, split or VAL, reading)
     if reading:
         raise InputError('--ignore-label and --crowds describe the folder given with --data')
-    dataset = inner_dataset(cfg.test_dataloader.dataset)
-    is_fitted = Path(dataset.get('ann_file') or '').parent.name == INDEX_FOLDER
-    if is_fitted and (root := dataset.get('data_root')) and not Path(root).is_dir():
+    root = inner_dataset(cfg.test_dataloader.dataset).get('data_root')
+    if has_index(cfg) and root and not Path(root).is_dir():
         raise InputError(f"The run's data was at {root}, which is not here. Give its new path with --data.")
     return Resolved(cfg, {})
 

@@ -70,7 +70,7 @@ def train(
         )
         if launcher != 'none' or not print_config:
             join_ranks(resolve_start(request))
-        if not print_config:  # before the data is read, which can take minutes
+        if not print_config:  # before the data is read, which can take minutes, and now with all ranks
             start = resolve_start(request)
             RunFolder(start).require_free(start.get('resume', False), start.get('load_from'))
         cfg, annotations = resolve(request)

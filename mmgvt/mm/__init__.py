@@ -8,3 +8,4 @@ __all__ = ['backbone', 'coco_metric', 'datasets', 'migrate', 'runner', 'tiles', 
 
 compat.allow_shipped_bases()
 compat.list_in_mmpretrain()
+compat.disable_omp_dynamic()

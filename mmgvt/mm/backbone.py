@@ -73,7 +73,6 @@ class GVTBackbone(GVT, BaseModule):
         if not _parse_inherit(init_cfg):
             _parse_pretrained(init_cfg)
         super().__init__(*args, **kwargs)
-        compat.disable_omp_dynamic()  # here and not on import, which must leave the process as it is
         self.init_cfg = init_cfg
         self.register_load_state_dict_post_hook(_raise_mismatch)
 

@@ -21,7 +21,7 @@ from .catalogue import SHIPPED, find_config
 _PREFIX = 'mmgvt::'
 
 
-# Patches. Importing mmgvt applies the first two, and building a GVTBackbone applies the third.
+# Patches. Importing mmgvt applies these three, which documented uses need.
 
 
 def allow_shipped_bases() -> None:
@@ -47,7 +47,7 @@ def list_in_mmpretrain() -> None:
 
 
 def disable_omp_dynamic() -> None:
-    """Keeps OpenMP's number of threads fixed. conda's OpenCV lets it vary, and oneDNN then waits forever."""
+    """Undoes a setting of conda's OpenCV, which mmengine imports, under which training on a CPU can hang in oneDNN."""
     set_dynamic = getattr(ctypes.CDLL(torch._C.__file__), 'omp_set_dynamic', None)
     if set_dynamic is not None:
         set_dynamic(0)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Iterator, Sequence
 
 from mmengine.config import Config
+
+from ..weights.work_dir import INDEX_FOLDER
 
 TOOLBOXES = ('mmdet', 'mmseg', 'mmpretrain')
 LOADERS = {'train_dataloader': 'train', 'val_dataloader': 'val', 'test_dataloader': 'val'}  # with the split of each
@@ -34,6 +37,17 @@ def is_standard(node: object, name: str, scopes: Sequence[str] = ('mmengine', *T
     kind = node['type']
     path = kind if isinstance(kind, str) else f'{kind.__module__}.{name}'
     return (path.partition('.')[0] if '.' in path else node.get('_scope_', scopes[0])) in scopes
+
+
+def loaders_of(cfg: Config) -> dict[str, str]:
+    """Returns the names of the dataloaders that a config has, with the split that each reads."""
+    return {loader: split for loader, split in LOADERS.items() if cfg.get(loader)}
+
+
+def has_index(cfg: Config) -> bool:
+    """Whether --data has fitted the config, which then reads annotation files from a work folder."""
+    paths = [Path(inner_dataset(cfg[loader].dataset).get('ann_file') or '') for loader in loaders_of(cfg)]
+    return any(path.is_absolute() and path.parent.name == INDEX_FOLDER for path in paths)
 
 
 def is_wrapper(dataset: object) -> bool:

@@ -22,9 +22,16 @@ from mmengine.registry import FUNCTIONS
 
 from ..errors import InputError
 from ..weights.manifest import FORMAT
-from ..weights.work_dir import INDEX_FOLDER
 from .catalogue import shipped_configs
-from .config_nodes import LOADERS, backbones_in, dicts_in, inner_dataset, pipeline_of, replace_steps, type_name
+from .config_nodes import (
+    backbones_in,
+    dicts_in,
+    has_index,
+    inner_dataset,
+    loaders_of,
+    replace_steps,
+    type_name,
+)
 
 _FITTED_KEYS = ('model', 'data_preprocessor', 'val_evaluator', 'test_evaluator', 'tta_pipeline')
 _IMAGENET = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
@@ -46,6 +53,11 @@ def rename_keys(cfg: Config) -> None:
             node['tiles']['max_objects'] = node['tiles'].pop('most_objects')
         elif type_name(node) == 'UnlabelledImages' and node.pop('format_1', False):
             node['holdout'] = 'format_1_holdout'
+
+
+def has_earlier_markers(cfg: Config) -> bool:
+    """Whether the config is, or builds on, one that a run of format 2 saved."""
+    return 'recipe_rules' in cfg or 'data_rules' in cfg
 
 
 def migrate(cfg: Config) -> None:
@@ -89,7 +101,9 @@ def keep_earlier_recipe(cfg: Config, earlier: Config) -> None:
         cfg.auto_scale_lr.count_accumulation = False
     if earlier.work_dir_format > 1:
         return
-    if all(cfg.train_cfg.get(key) == earlier.train_cfg.get(key) for key in ('max_epochs', 'max_iters')):
+    if cfg.get('train_cfg') and all(
+        cfg.train_cfg.get(key) == earlier.train_cfg.get(key) for key in ('max_epochs', 'max_iters')
+    ):
         cfg.param_scheduler = earlier.get('param_scheduler')
     for backbone, before in zip(backbones_in(cfg.model), backbones_in(earlier.model)):
         for key in 'drop_path_rate', 'layer_scale':
@@ -100,15 +114,14 @@ def keep_earlier_recipe(cfg: Config, earlier: Config) -> None:
         cfg.find_unused_parameters = earlier.get('find_unused_parameters', False)
 
 
-def keep_earlier_data(cfg: Config, earlier: Config, data: str | Path) -> bool:
+def keep_earlier_data(cfg: Config, earlier: Config, data: str | Path, is_fitted: bool) -> bool:
     """Prepares the config of a resumed run for --data. Returns True if the folder is not to be read again."""
     dataset, root = inner_dataset(earlier.train_dataloader.dataset), Path(data).expanduser().absolute()
     has_labels = dataset.get('type') != 'UnlabelledImages'
-    began_with_data = not has_labels or Path(dataset.get('ann_file') or '').parent.name == INDEX_FOLDER
-    if earlier.work_dir_format == FORMAT or not began_with_data:
+    if earlier.work_dir_format == FORMAT or (has_labels and not has_index(earlier)):
         return False
     if earlier.work_dir_format == 2:
-        for loader in LOADERS if has_labels else ():
+        for loader in loaders_of(cfg) if has_labels and not is_fitted else ():
             inner = inner_dataset(cfg[loader].dataset)
             cfg[loader].dataset = dict(type=inner['type'], pipeline=inner['pipeline'])
         return False
@@ -117,7 +130,7 @@ def keep_earlier_data(cfg: Config, earlier: Config, data: str | Path) -> bool:
     if Path(dataset['data_root']).is_dir() and not root.samefile(dataset['data_root']):
         raise InputError(f'The run began on {dataset["data_root"]}, and cannot be resumed on {data}')
     cfg.update({key: earlier[key] for key in _FITTED_KEYS if key in earlier and has_labels})
-    for loader in LOADERS:
+    for loader in loaders_of(earlier):
         cfg[loader].dataset = earlier[loader].dataset
         inner_dataset(cfg[loader].dataset)['data_root'] = str(root)
     print_log('This run began with an earlier mmgvt, and keeps its splits and classes.', 'current', logging.WARNING)
@@ -125,28 +138,20 @@ def keep_earlier_data(cfg: Config, earlier: Config, data: str | Path) -> bool:
 
 
 def undo_fitting(cfg: Config) -> None:
-    """Takes back what --data wrote into a config that has no `unfitted`, as far as that can be known.
+    """Takes back what --data adapted in a config that has no `unfitted`, as far as that can be known.
 
-    The mask head and the sizes from before tiling are lost, unless the config has the name of a shipped one.
+    Tiles stay. A mask head is known only if the config has the name and the neck of a shipped one.
     """
-    if cfg.get('work_dir_format', FORMAT) == FORMAT or 'train_dataloader' not in cfg:
+    if not has_index(cfg):
         return
-    if Path(inner_dataset(cfg.train_dataloader.dataset).get('ann_file') or '').parent.name != INDEX_FOLDER:
-        return
-    is_tiled, roi_head = type_name(cfg.model) == 'TiledDetector', cfg.model.get('roi_head') or {}
-    is_normalised = type_name(pipeline_of(cfg.test_dataloader)[0]) == 'LoadNormalizedImage'
-    if is_tiled:
-        cfg.train_dataloader.dataset = inner_dataset(cfg.train_dataloader.dataset)
-    same_name = [path for path in shipped_configs() if path.name == Path(cfg.filename or '').name]
-    if same_name and (is_tiled or is_normalised or roi_head.get('mask_head', True) is None):
-        shipped = Config.fromfile(same_name[0])
-        for loader in LOADERS:
-            cfg[loader].dataset.pipeline = pipeline_of(shipped[loader])
-        cfg.update({'tta_pipeline': shipped.tta_pipeline} if 'tta_pipeline' in shipped else {})
-        roi_head.update({key: shipped.model.roi_head.get(key) for key, part in roi_head.items() if part is None})
-        if is_tiled:
-            cfg.model.type, _ = cfg.model.pop('detector'), cfg.model.pop('tiles')
-    if is_normalised:
+    lacks_masks = (cfg.model.get('roi_head') or {}).get('mask_head', True) is None
+    namesakes = [path for path in shipped_configs() if lacks_masks and path.name == Path(cfg.filename or '').name]
+    if namesakes and (shipped := Config.fromfile(namesakes[0])).model.neck == cfg.model.neck:
+        cfg.model.roi_head.update({key: shipped.model.roi_head[key] for key in ('mask_head', 'mask_roi_extractor')})
+        for node in dicts_in(cfg):
+            node.update({'with_mask': True} if 'with_mask' in node else {})
+            node.update({'metric': ['bbox', 'segm']} if type_name(node) == 'GVTCocoMetric' else {})
+    if any(type_name(node) == 'LoadNormalizedImage' for node in dicts_in(cfg)):
         replace_steps(list(dicts_in(cfg)), 'LoadNormalizedImage', dict(type='LoadImageFromFile'))
         for preprocessor in filter(None, (cfg.model.get('data_preprocessor'), cfg.get('data_preprocessor'))):
             preprocessor.update(_IMAGENET, **{'to_rgb' if cfg.default_scope == 'mmpretrain' else 'bgr_to_rgb': True})

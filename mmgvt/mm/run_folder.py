@@ -61,7 +61,10 @@ class RunFolder:
 
     def manifest(self) -> Manifest:
         names = (path for path in self.path.glob('*') if self._is_resumable(path) or path.match('best_*.pth'))
-        return Manifest.read(self.work_dir, names)
+        manifest = Manifest.read(self.work_dir, names)
+        for path in [path for path in manifest.checkpoints if path.parent not in (self.path, self.work_dir)]:
+            del manifest.checkpoints[path]  # a copied folder names the checkpoints of its original
+        return manifest
 
     def checkpoints(self) -> list[Path]:
         """Returns the checkpoints that this config can resume from, with the latest first."""
@@ -78,7 +81,6 @@ class RunFolder:
         """Refuses any run that would write over checkpoints, be they another run's or later ones of its own."""
         require_writable(self.work_dir)
         entries = self.manifest().checkpoints
-        entries = {path: entry for path, entry in entries.items() if path.parent in (self.path, self.work_dir)}
         resumable = list(filter(self._is_resumable, entries))
         if entries and not resumable:
             first = min(entries, key=is_best)

@@ -9,7 +9,7 @@ from typing import Iterator, Mapping
 from mmengine.logging import MMLogger
 
 # mmengine logs these among messages that matter, and has no setting to turn them off.
-_NOISE = ('Exp name:', 'The prefix is not set in metric class')
+_NOISE = ('Exp name:', 'The prefix is not set in metric class', '"FileClient" will be', '"HardDiskBackend" is')
 
 
 def _terminal_handlers(logger: logging.Logger) -> list[logging.Handler]:
@@ -17,18 +17,18 @@ def _terminal_handlers(logger: logging.Logger) -> list[logging.Handler]:
 
 
 def hide_noise(logger: logging.Logger) -> None:
-    """Keeps two routine messages of mmengine off the terminal."""
+    """Keeps a few routine messages of mmengine off the terminal."""
     for handler in _terminal_handlers(logger):
         handler.addFilter(lambda record: not str(record.msg).startswith(_NOISE))
 
 
 @contextmanager
-def log_file_only(logger: logging.Logger | None = None, below: int = logging.WARNING) -> Iterator[None]:
-    """Keeps the messages under a level off the terminal, for the length of a block."""
+def log_file_only(logger: logging.Logger | None = None) -> Iterator[None]:
+    """Keeps all but warnings and errors off the terminal, for the length of a block."""
     with ExitStack() as restore:
         for handler in _terminal_handlers(logger or MMLogger.get_current_instance()):
             restore.callback(handler.setLevel, handler.level)
-            handler.setLevel(max(below, handler.level))
+            handler.setLevel(max(logging.WARNING, handler.level))
         yield
 
 

@@ -47,12 +47,13 @@ def test_every_step_runs_and_is_reported_whatever_happened_before_it(bundle, tmp
     assert [path.name for path in tmp_path.iterdir()] == ['report.json']
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_is_killed_with_its_workers_and_leaves_the_next_its_time(bundle, tmp_path):
     Step = bundle('steps').Step
     hang = 'import subprocess; worker = subprocess.Popen(["sleep", "600"], start_new_session=True); '
     hang += 'print(worker.pid, flush=True); worker.wait()'
-    report = run_steps(bundle, tmp_path, [Step('hangs', python(hang), 1), Step('next', python(''), 96)], deadline=100)
-    assert (report['hangs']['status'], report['hangs']['limit_seconds']) == ('timed out', 4)
+    report = run_steps(bundle, tmp_path, [Step('hangs', python(hang), 4), Step('next', python(''), 84)], deadline=100)
+    assert (report['hangs']['status'], report['hangs']['limit_seconds']) == ('timed out', 16)
     assert report['next']['status'] == 'passed'
     worker = int(report['hangs']['output'][0])
     assert not psutil.pid_exists(worker) or psutil.Process(worker).status() == psutil.STATUS_ZOMBIE

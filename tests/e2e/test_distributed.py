@@ -5,7 +5,7 @@ import torch
 from helpers import SMALL, assert_close, small
 from toolbox import metrics, mmgvt, small_config, tool, weights
 
-pytestmark = pytest.mark.integration
+pytestmark = [pytest.mark.integration, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from helpers import ROOT, assert_close
 from mmengine.config import Config
 from mmengine.evaluator import Evaluator
 from mmengine.hooks import RuntimeInfoHook
+from mmengine.registry import RUNNERS
 from toolbox import metrics, mmgvt, scalars, weights
 
 from mmgvt import GVT, load_weights
@@ -150,3 +151,20 @@ def test_a_new_run_on_other_data_starts_from_its_best_weights(root, monkeypatch,
     (saved,) = (root / 'new').glob('*.py')
     assert str(data[kind][1]) in str(Config.fromfile(saved).train_dataloader.dataset)
     assert before == {path: path.read_bytes() for path in (root / kind).rglob('*') if path.is_file()}
+
+
+def test_a_toolboxs_script_resumes_it_with_the_rate_that_it_had(root):
+    """The segmentor accumulates gradients, and its release divided `base_batch_size` for that."""
+    cfg = Config.fromfile(next(root.glob('segmentor/*.py')))
+    cfg.resume = True
+    RUNNERS.build(cfg).train()
+    assert (root / 'segmentor' / RUNS['segmentor'].last_checkpoint).exists()
+
+
+def test_its_grey_input_is_taken_back_even_after_another_run(root, data):
+    assert mmgvt('train', root / 'segmentor', '--iters', 2, '--work-dir', root / 'again') == 0
+    assert mmgvt('train', root / 'again', *data['segmentor'], '--iters', 2, '--work-dir', root / 'colour') == 0
+    channels = [
+        weights(root / name / 'iter_2.pth')['backbone.stem.conv1.weight'].shape[1] for name in ('again', 'colour')
+    ]
+    assert channels == [1, 3]

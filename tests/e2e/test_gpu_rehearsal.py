@@ -15,6 +15,7 @@ from mmgvt.ops.triton import self_test, self_test_process
 from mmgvt.weights import read_checkpoint
 
 pytest.importorskip('triton')
+pytestmark = pytest.mark.slow
 psutil = pytest.importorskip('psutil')
 SHALLOW = dict(SMALL, depths=(1, 1, 1, 1))
 

@@ -20,6 +20,7 @@ wait ${tasks[0]} && wait ${tasks[1]}
 """
 
 
+@pytest.mark.slow
 def test_they_train_on_own_data_and_resume(tmp_path, data):
     for name, text in dict(srun=SRUN, scontrol='#!/bin/sh\necho 127.0.0.1; echo 127.0.0.1\n').items():
         (tmp_path / name).write_text(text)

@@ -10,7 +10,7 @@ from toolbox import metrics, mmgvt, script, small_config
 from mmgvt.weights import read_checkpoint
 
 pytest.importorskip('triton')
-pytestmark = [pytest.mark.integration, pytest.mark.one_stack]
+pytestmark = [pytest.mark.slow, pytest.mark.integration, pytest.mark.one_stack]
 PROBE = """
 from mmgvt.network import GVT
 from mmgvt.ops.torch_state import autocast_dtype

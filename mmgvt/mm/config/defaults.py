@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from difflib import get_close_matches
 
 from mmengine.config import Config
 
@@ -63,15 +64,16 @@ def with_defaults(cfg: Config) -> Config:
         'imports': imports + ['mmgvt'] * ('mmgvt' not in imports),
     }
     _write_hooks(cfg)
-    if cfg.substitutions.train_loop and (loop := cfg.get('train_cfg')):
-        if 'type' not in loop and 'by_epoch' in loop:
-            loop['type'] = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'
-        if type_name(loop) in TRAIN_LOOPS and is_standard(loop, type_name(loop)):
-            loop['type'] = TRAIN_LOOPS[type_name(loop)]
+    loop = cfg.get('train_cfg') or {}
+    if cfg.substitutions.train_loop and 'type' not in loop and 'by_epoch' in loop:
+        loop['type'] = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'
+    for standard, substitute in TRAIN_LOOPS.items():
+        _substitute(loop, standard, substitute, cfg.substitutions.train_loop)
+    _substitute(cfg.default_hooks.checkpoint, 'CheckpointHook', 'SafeCheckpointHook', cfg.substitutions.checkpoint_hook)
     for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
-        is_mmdet_metric = is_standard(dict({'_scope_': cfg.get('default_scope')}, **metric), 'CocoMetric', ['mmdet'])
-        if cfg.substitutions.coco_metric and is_mmdet_metric:
-            metric['type'] = coco_metric.NAME
+        scoped = {'_scope_': cfg.get('default_scope'), **metric}
+        if is_standard(scoped, 'CocoMetric', ['mmdet']) or type_name(metric) == coco_metric.NAME:
+            _substitute(metric, 'CocoMetric', coco_metric.NAME, cfg.substitutions.coco_metric or 'max_dets' in metric)
     if cfg.substitutions.layer_decay:
         _substitute_layer_decay(cfg)
     if (cfg.get('auto_scale_lr') or {}).get('enable'):
@@ -79,17 +81,22 @@ def with_defaults(cfg: Config) -> Config:
     return cfg
 
 
+def _substitute(node: dict | None, standard: str, substitute: str, is_on: bool) -> None:
+    """Replaces a standard type, or puts it back into a saved config whose substitution has been turned off."""
+    if node and (is_standard(node, standard) if is_on else type_name(node) == substitute):
+        node['type'] = substitute if is_on else standard
+
+
 def _write_hooks(cfg: Config) -> None:
     defaults: dict[str, dict] = {name: dict(type=kind) for name, kind in {**_MMENGINE_HOOKS, **HOOKS}.items()}
     defaults['checkpoint'] = dict(type='CheckpointHook', interval=1)
     hooks = {**defaults, **(cfg.get('default_hooks') or {})}
     for name, hook in hooks.items():
-        if hook is None and name not in defaults:
-            raise InputError(f'default_hooks has no hook {name!r} to turn off. It has: {", ".join(defaults)}')
-        if hook is not None and 'type' not in hook:  # as after --cfg-options default_hooks.NAME.SETTING=...
-            hooks[name] = {**defaults.get(name, {}), **hook}
-    if cfg.substitutions.checkpoint_hook and is_standard(hooks['checkpoint'], 'CheckpointHook'):
-        hooks['checkpoint'] = {**hooks['checkpoint'], 'type': 'SafeCheckpointHook'}
+        if hook is None and name not in defaults and (meant := get_close_matches(name, defaults, 1, 0.8)):
+            raise InputError(f'default_hooks has no hook {name!r} to turn off. Did you mean {meant[0]!r}?')
+        settings = {key: value for key, value in (hook or {}).items() if (key, value) != ('type', 'DisabledHook')}
+        if hook == {} or (settings and 'type' not in settings):  # as after --cfg-options default_hooks.NAME.SETTING=...
+            hooks[name] = {**defaults.get(name, {}), **settings}
     cfg.default_hooks = hooks
 
 

@@ -31,7 +31,7 @@ _ZOOS = ('open-mmlab://', 'torchvision://', 'modelzoo://', 'mmcls://')
 def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     """Returns a config that the caller may change, with the overrides merged and its toolbox imported."""
     cfg = copy.deepcopy(source) if isinstance(source, Config) else Config.fromfile(find_config(source))
-    if not isinstance(source, Config) and 'launcher' in cfg and 'work_dir' in cfg:  # a run saved it
+    if not isinstance(source, Config) and is_saved(cfg):
         _update_saved_config(cfg, Path(cfg.filename).parent)
         cfg.work_dir = str(Path(cfg.filename).parent) if is_run(source) else cfg.work_dir
     cfg.merge_from_dict(copy.deepcopy(dict(overrides or {})))
@@ -46,6 +46,17 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
             )
         import_module(scope)  # mmengine would hide its import error behind "not in the registry"
     return cfg
+
+
+def is_saved(cfg: Config) -> bool:
+    """Whether a config that was read from a file is one that a run saved."""
+    return 'launcher' in cfg and 'work_dir' in cfg
+
+
+def is_saved_config_of(cfg: Config) -> bool:
+    """Whether a config that resumes was read from the folder of the run that it resumes, and was saved by a run."""
+    folders = [Path(cfg.work_dir), *([Path(cfg.load_from).parent] if cfg.get('load_from') else [])]
+    return 'work_dir_format' in cfg and Path(cfg.filename or '/').parent.resolve() in map(Path.resolve, folders)
 
 
 def _update_saved_config(cfg: Config, folder: Path) -> None:

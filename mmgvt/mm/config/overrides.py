@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import logging
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Optional
 
 from mmengine.config import Config
+from mmengine.logging import print_log
 
-from ...errors import InputError
 from ..config_nodes import is_wrapper, type_name
 
 Overrides = Optional[Mapping[str, object]]  # by dotted key, as with --cfg-options
@@ -60,14 +61,22 @@ def _follow(override: Override, before: Any, after: Any) -> tuple[tuple[str, ...
     return (*path, override.path[-1]), after
 
 
-def run_step(step: Callable[[Config], Config], cfg: Config, overrides: list[Override]) -> Config:
-    """Returns `step(cfg)`, with each override put back that the step changed. It updates the overrides' paths."""
-    result = step(cfg)
-    for index, override in enumerate(overrides):
+def run_step(step: Callable[[Config], Config], cfg: Config, overrides: list[Override], removes: bool = False) -> Config:
+    """Returns `step(cfg)`, with each override put back that the step changed. It updates the list of overrides.
+
+    If the step `removes` settings that cannot apply, such as the mask head's for data without masks, an override of
+    such a setting is dropped with a warning.
+    """
+    result, kept = step(cfg), []
+    for override in overrides:
         path, parent = _follow(override, cfg, result)
-        overrides[index] = override._replace(path=path)
-        if not isinstance(parent, (dict, list, Config)):
-            raise InputError(f'--cfg-options sets {override.key}, but other flags remove that part of the config')
+        is_removed = removes and _child(parent, path[-1]) is _MISSING and not path[0].endswith('evaluator')
+        if is_removed or not isinstance(parent, (dict, list, Config)):
+            message = f'--cfg-options {override.key} has no effect, since this run has no such setting'
+            print_log(message, 'current', logging.WARNING)
+            continue
         key: Any = int(path[-1]) if isinstance(parent, list) else path[-1]
         parent[key] = copy.deepcopy(override.value)
+        kept.append(override._replace(path=path))
+    overrides[:] = kept
     return result

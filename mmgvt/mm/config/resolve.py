@@ -14,14 +14,16 @@ from mmengine.config import Config
 
 from ...errors import InputError
 from .. import migrate
-from ..config_nodes import type_name
+from ..config_nodes import LOADERS, has_index, type_name
 from . import fitting, schedule
 from .defaults import SUBSTITUTIONS, with_defaults
-from .load import config_resumed_by_rank_0, load_config
+from .load import config_resumed_by_rank_0, is_saved, is_saved_config_of, load_config
 from .overrides import Override, Overrides, flatten, run_step
 from .precision import CPU_WRAPPER, GPU_WRAPPER, amp_flag, set_precision
 from .start import INHERIT, RANDOM, set_pretrained, set_start, set_teacher
+from .text import settings_in
 
+_LENGTH_KEYS = ('train_cfg.max_epochs', 'train_cfg.max_iters')
 _LAUNCH_KEYS = ('work_dir', 'launcher', 'resume', 'load_from')  # for which a flag wins, as in the toolboxes
 
 
@@ -56,29 +58,37 @@ class Resolved(NamedTuple):
 def resolve(request: RunRequest) -> Resolved:
     """Returns the config that `mmgvt train` runs. In a distributed run, every rank must call it."""
     _refuse_contradictions(request)
-    options, data = dict(request.cfg_options or {}), request.data
+    options, has_length = dict(request.cfg_options or {}), bool(request.epochs or request.iters)
+    for key in _LENGTH_KEYS if has_length else ():  # it repeats the flag, which stretches from the config's length
+        options.pop(key, None)
     overrides = [each for each in flatten(options) if each.path[0] not in _LAUNCH_KEYS]
 
-    def apply(step: Callable[..., Config], *arguments: Any, **named: Any) -> Config:
-        return run_step(lambda config: step(config, *arguments, **named), cfg, overrides)
+    def apply(step: Callable[..., Config], *arguments: Any, removes: bool = False, **named: Any) -> Config:
+        return run_step(lambda config: step(config, *arguments, **named), cfg, overrides, removes)
 
-    cfg = load_config(request.config if data is None else fitting.unfit(request.config), options)
-    cfg = set_launch(cfg, request.work_dir, request.launcher)
-    if request.source_run and request.pretrained and 'load_from' not in options:
-        cfg.load_from = None  # drop the source run's own starting checkpoint
-    cfg = set_start(cfg, request.resume, request.source_run, bool(request.pretrained) or 'load_from' in options)
-    earlier = config_resumed_by_rank_0(cfg)
+    start = _set_start(request, load_config(request.config, options))
+    earlier = config_resumed_by_rank_0(start)
+    is_continued = earlier is not None and is_saved_config_of(start)  # so it has been through these steps already
+    is_refitted = request.data is not None and not is_continued
+    cfg = _set_start(request, load_config(fitting.unfit(request.config), options)) if is_refitted else start
     cfg = apply(set_pretrained, request.pretrained)
-    cfg = apply(set_teacher, earlier)
-    cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, has_data_flag=data is not None)
+    cfg = apply(set_teacher, earlier, keeps_size='model.teacher.size' not in options)
+    cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, is_refitted)
     dataset = None
-    if data is not None:
+    if request.data is not None:
         overrides[:] = [each for each in overrides if not fitting.is_set_by_data(each)]
-        reading = {**(request.config.get('data_reading', {}) if earlier else {}), **request.data_reading}
-        tiles = request.tiles and (earlier is None or type_name(earlier.model) == 'TiledDetector')
-        dataset = fitting.DataFolder(data, reading, tiles, keeps_filter=any('filter_cfg' in x.path for x in overrides))
-        cfg = apply(dataset.fit, earlier)
-    if data is not None or request.epochs or request.iters:
+        reading = {**(cfg.get('data_reading', {}) if is_continued else {}), **request.data_reading}
+        dataset, is_fitted = fitting.DataFolder(request.data, reading), is_continued and has_index(cfg)
+        if not any('filter_cfg' in each.path for each in overrides):
+            fitting.drop_coco_filter(cfg)
+        cfg = fitted = apply(dataset.fit, earlier, is_fitted, removes=True)
+        if dataset.index and not is_fitted:
+            tiles = request.tiles and (earlier is None or type_name(earlier.model) == 'TiledDetector')
+            cfg = apply(dataset.adapt, tiles, removes=True)
+            fitting.record_changes(fitted, cfg)
+        dataset.print_report()
+    lengths = cfg.train_cfg.get('max_epochs'), cfg.train_cfg.get('max_iters')
+    if is_refitted or (has_length and not (is_continued and (request.epochs, request.iters) == lengths)):
         steps_per_epoch = fitting.steps_per_epoch(cfg, dataset)
         cfg = apply(schedule.stretch, steps_per_epoch, request.epochs, request.iters)
         cfg = apply(schedule.without_empty_schedulers, steps_per_epoch)
@@ -90,8 +100,39 @@ def resolve(request: RunRequest) -> Resolved:
 
 
 def resolve_start(request: RunRequest) -> Config:
-    """Resolves only the settings that need no data: the work folder, the starting weights and the precision."""
-    return resolve(request._replace(data=None, data_reading={}, tiles=True, epochs=None, iters=None)).config
+    """Resolves all that needs no data: the work folder, the starting weights and the precision."""
+    _refuse_contradictions(request)
+    cfg = set_pretrained(_set_start(request, load_config(request.config, request.cfg_options)), request.pretrained)
+    amp = amp_flag(request.amp, request.amp_dtype, request.cfg_options)
+    return set_precision(cfg, amp, request.amp_dtype, earlier=config_resumed_by_rank_0(cfg))
+
+
+def resolve_for_script(cfg: Config) -> Config:
+    """Resolves a config that a toolbox's script has read, and has given its flags.
+
+    mmdet's --resume clears the `load_from` of the config's file, and mmseg's takes it for the checkpoint to resume.
+    Here it stays what the run starts from.
+    """
+    cfg, path = copy.deepcopy(cfg), Path(cfg.filename or '')
+    in_file = settings_in(path.read_text('utf-8') if path.is_file() else '')
+    if is_saved(in_file) or migrate.has_earlier_markers(cfg):
+        migrate.migrate(cfg)
+    migrate.rename_keys(cfg)
+    load_from = in_file.get('load_from')
+    if cfg.get('resume') and not in_file.get('resume') and load_from and cfg.get('load_from') in (None, load_from):
+        cfg.resume, cfg.load_from = False, load_from
+        cfg = set_start(cfg, True, None, None)
+    earlier = config_resumed_by_rank_0(cfg)
+    return with_defaults(set_precision(_set_format(cfg, earlier), earlier=earlier))
+
+
+def _set_start(request: RunRequest, cfg: Config) -> Config:
+    cfg, run = set_launch(cfg, request.work_dir, request.launcher), request.source_run
+    has_weights = 'load_from' in (request.cfg_options or {})
+    if run and request.pretrained and not has_weights:
+        cfg.load_from = None  # where that run itself began
+    is_new = request.data is not None or has_weights or request.pretrained
+    return set_start(cfg, request.resume, None if has_weights or request.pretrained else run, None if is_new else run)
 
 
 def set_launch(cfg: Config, work_dir: str | Path | None, launcher: str) -> Config:
@@ -156,9 +197,13 @@ def _contradicting_flag(override: Override, request: RunRequest) -> str | None:
     }
     if key in flags_by_key and flags_by_key[key][1] and flags_by_key[key][1] != value:
         return flags_by_key[key][0]
-    if key in ('train_cfg.max_iters', 'train_cfg.max_epochs') and (request.iters or request.epochs):
+    if key in _LENGTH_KEYS and (request.iters or request.epochs):
         is_same = value == (request.iters if key.endswith('iters') else request.epochs)
         return None if is_same else '--iters' if request.iters else '--epochs'
+    if key == 'train_cfg.type' and request.iters and 'Epoch' in str(value):
+        return '--iters'
+    if request.data and override.path[0] in LOADERS and override.key.endswith(('.data_root', '.ann_file')):
+        return '--data'
     if key.startswith('model.backbone.init_cfg') and request.pretrained:
         is_inherit_setting = key.rpartition('.')[2] in ('donor', 'steps', 'size') or value == 'Inherit'
         fits = {INHERIT: is_inherit_setting, RANDOM: value is None}.get(request.pretrained, key.endswith('.prefix'))

@@ -12,14 +12,14 @@ from ...errors import InputError
 from ...weights.manifest import read_entry
 from ...weights.work_dir import checkpoint_in, is_run
 from ..backbone import Inheritance
-from ..config_nodes import backbones_in, type_name
+from ..config_nodes import backbones_in, dicts_in, type_name
 from ..distributed import from_main_process
 from ..run_folder import RunFolder
 
 INHERIT, RANDOM = 'inherit', 'none'  # what --pretrained takes beside a source of weights
 
 
-def set_start(cfg: Config, resume: bool | str | Path, source_run: Path | None, keeps_load_from: bool) -> Config:
+def set_start(cfg: Config, resume: bool | str | Path, weights_run: Path | None, unfinished_run: Path | None) -> Config:
     """Returns a copy of `cfg` with `resume` and `load_from` set for this launch.
 
     With nothing to resume, --resume changes nothing, so one command both starts and continues a run.
@@ -27,21 +27,19 @@ def set_start(cfg: Config, resume: bool | str | Path, source_run: Path | None, k
     Args:
         cfg: The config, with its `work_dir` set.
         resume: True, or the checkpoint or the work folder to continue from.
-        source_run: The work folder that was given as the config. A new run starts from its weights.
-        keeps_load_from: Whether the user named other starting weights, which replace those of `source_run`.
+        weights_run: A work folder from whose best weights a new run starts.
+        unfinished_run: A work folder whose run --resume continues, if it is unfinished and `work_dir` has no run.
     """
     cfg, folder = copy.deepcopy(cfg), RunFolder(cfg)
-    if source_run and source_run.resolve() == folder.work_dir.resolve() and resume:
-        source_run = None
     has_checkpoints = any(all_gather_object(bool(folder.checkpoints())))  # nodes may share no disk
-    if resume is True and source_run and not has_checkpoints and _is_unfinished(cfg, source_run):
-        resume = source_run
+    if resume is True and unfinished_run and not has_checkpoints and _is_unfinished(cfg, unfinished_run):
+        resume = unfinished_run
     if resume is True and has_checkpoints:
         cfg.resume, cfg.load_from = True, None
     elif resume and resume is not True:
         cfg.resume, cfg.load_from = True, _checkpoint_to_resume(cfg, resume)
-    elif source_run and not keeps_load_from:
-        cfg.load_from = str(checkpoint_in(source_run))
+    elif weights_run and not (resume and weights_run.resolve() == folder.work_dir.resolve()):
+        cfg.load_from = str(checkpoint_in(weights_run))
     if cfg.get('resume') and cfg.get('load_from') and from_main_process(lambda: folder.continues(cfg.load_from)):
         cfg.load_from = None
     return cfg
@@ -83,8 +81,8 @@ def set_pretrained(cfg: Config, source: str | None) -> Config:
     return cfg
 
 
-def set_teacher(cfg: Config, earlier: Config | None) -> Config:
-    """Returns a copy of `cfg` in which a resumed distillation keeps its teacher and its optimiser."""
+def set_teacher(cfg: Config, earlier: Config | None, keeps_size: bool) -> Config:
+    """Returns a copy of `cfg` in which a resumed distillation keeps its teacher, its crop size and its optimiser."""
     cfg = copy.deepcopy(cfg)
     if type_name(cfg.model) != 'GVTDistiller':
         return cfg
@@ -92,6 +90,9 @@ def set_teacher(cfg: Config, earlier: Config | None) -> Config:
         if not cfg.model.teacher.get('name'):  # a new weights path wins; loading checks that it is the same model
             given = {key: value for key, value in cfg.model.teacher.items() if value}
             cfg.model.teacher = {**earlier.model.teacher, **given}
+        for node in dicts_in(cfg) if keeps_size else ():
+            if node is cfg.model.teacher or type_name(node) == 'LoadSquareCrop':
+                node['size'] = earlier.model.teacher.size
         for key in 'optimizer', 'paramwise_cfg':
             cfg.optim_wrapper.update({key: earlier.optim_wrapper[key]} if key in earlier.optim_wrapper else {})
     if cfg.model.teacher.get('name') and type_name(cfg.model.backbone.get('init_cfg')) == 'Inherit':

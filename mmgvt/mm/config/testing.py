@@ -32,7 +32,7 @@ def set_test_data(
     channels = next((backbone.get('in_channels', 3) for backbone in backbones_in(cfg.model)), 3)
     dataset = fitting.DataFolder(data, {**cfg.get('data_reading', {}), **reading, 'channels': channels})
     overrides = [each for each in flatten(options) if each.path[0] != 'work_dir' and not fitting.is_set_by_data(each)]
-    cfg = run_step(lambda config: dataset.fit_for_testing(config, split, classes), cfg, overrides)
+    cfg = run_step(lambda config: dataset.fit_for_testing(config, split, classes), cfg, overrides, removes=True)
     return Resolved(cfg, dataset.annotations)
 
 

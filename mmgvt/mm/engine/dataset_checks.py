@@ -22,11 +22,14 @@ _MASKS_SAMPLED = 100
 
 
 def check_dataset_config(dataset: dict) -> None:
-    """Refuses a CocoDataset whose file lists other classes than the config, or in another order.
+    """Refuses a missing annotation file, and a CocoDataset whose file lists other classes or another order.
 
     mmdet numbers classes in the order of the file, but names them in the order of the config.
     """
     for node in dicts_in(dataset):
+        is_listed = type_name(node) in ('ListedDataset', 'UnlabelledImages') and node.get('ann_file')
+        if is_listed and not Path(node.get('data_root') or '', node['ann_file']).is_file():
+            raise InputError(f'There is no annotation file at {node["ann_file"]}. --data DIR writes it.')
         if not is_standard(node, 'CocoDataset', ['mmdet']):
             continue
         from mmdet.datasets import CocoDataset

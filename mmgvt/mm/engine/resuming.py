@@ -100,7 +100,8 @@ def require_resumable(runner: Runner, saved: LoadedCheckpoint, optimizer: bool, 
     if schedule and planned != [_timing(state) for state in _flattened(saved.checkpoint.get('param_schedulers'))]:
         raise InputError(
             f'{saved.path} was trained on another schedule. Resume with the same length and total batch size, '
-            'or start a new run from its weights with --cfg-options load_from=...'
+            'or with `mmgvt train RUN --resume`, which takes the saved schedule. Or '
+            'start a new run from its weights with --cfg-options load_from=...'
         )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import shutil
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,7 +14,6 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import master_only
 from mmengine.logging import MMLogger
-from mmengine.model import BaseModule
 from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
@@ -30,12 +28,10 @@ from ...weights.read import Checkpoint, dataset_meta_of, read_checkpoint
 from .. import compat
 from ..backbone import RANDOM_START, GVTBackbone
 from ..config.defaults import with_defaults
-from ..config.load import config_being_resumed, config_resumed_by_rank_0
-from ..config.precision import set_precision
+from ..config.resolve import resolve_for_script
 from ..config_nodes import backbones_in
 from ..distributed import from_main_process, start_distributed, wrap_for_cpu_ranks
 from ..inference.amp import dtype_of_wrapper
-from ..migrate import rename_keys
 from ..model import WRAPPER_PREFIX, model_state, require_complete, unwrap
 from ..run_folder import LoadedCheckpoint, RunFolder
 from ..tasks import task_of
@@ -79,21 +75,19 @@ class GVTRunner(Runner):
             super().__init__(*args, **kwargs)
 
     @classmethod
-    def from_cfg(cls, cfg: Config | dict, testing: bool = False, has_precision: bool = False) -> GVTRunner:
+    def from_cfg(cls, cfg: Config | dict, testing: bool = False, is_resolved: bool = False) -> GVTRunner:
         """Builds a runner. A toolbox's own script thus gets the same precision and defaults as `mmgvt train`.
 
         Args:
             cfg: The config, which is left as it is.
-            testing: Whether the runner will only test, so that the GPU self-test can skip the training kernels.
-            has_precision: Whether `set_precision` has been applied already, with a command's flags.
+            testing: Whether the kernels' self-test, which runs first on a GPU, may leave out those of training.
+            is_resolved: Whether a command has already settled the config's start and precision, with its flags.
         """
-        given = cfg = copy.deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
-        rename_keys(given)
-        if not has_precision:  # a guess from this node's disk: the self-test must precede the process group
-            cfg = set_precision(given, earlier=config_being_resumed(given))
-        self_test_before_cuda(with_defaults(cfg), testing)
+        given = cfg if isinstance(cfg, Config) else Config(cfg)
+        resolve = with_defaults if is_resolved else resolve_for_script
+        self_test_before_cuda(resolve(given), testing)  # by what this disk holds, since joining the ranks takes the GPU
         start_distributed(given.get('launcher', 'none'), given.get('env_cfg', {}))
-        cfg = with_defaults(given if has_precision else set_precision(given, earlier=config_resumed_by_rank_0(given)))
+        cfg = resolve(given)
         # mmengine lets None turn off only its own hooks, and its plain runner must be able to take the saved config.
         cfg.default_hooks = {name: hook or dict(type='DisabledHook') for name, hook in cfg.default_hooks.items()}
         return super().from_cfg(cfg)
@@ -114,7 +108,6 @@ class GVTRunner(Runner):
 
     def setup_env(self, env_cfg: dict) -> None:
         """Sets the process up, and gives the run a log folder and global objects that no earlier run has."""
-        compat.disable_omp_dynamic()
         start_distributed(self.launcher, env_cfg)
         while Path(self.work_dir, time.strftime(_LOG_FOLDER)).exists():  # a run of this same second has logs there
             time.sleep(0.1)
@@ -223,12 +216,12 @@ class GVTRunner(Runner):
         self.state.resume_point = saved
         compat.set_start(self, True, saved.path)
         compat.reseed(self, saved.checkpoint['meta']['seed'])
-        self._skip_pretrained_weights(BaseModule)
+        self._skip_pretrained_weights(everywhere=True)
 
-    def _skip_pretrained_weights(self, kind: type[nn.Module] = GVTBackbone) -> None:
+    def _skip_pretrained_weights(self, everywhere: bool = False) -> None:
         """Keeps `init_weights` from reading files whose weights a checkpoint replaces. They may be long gone."""
         for module in self.model.modules():
-            if isinstance(module, kind):
+            if isinstance(module, GVTBackbone) or (everywhere and 'Pretrained' in str(getattr(module, 'init_cfg', ''))):
                 module.is_init = True  # type: ignore[assignment]
 
     def load_or_resume(self) -> None:

@@ -1,5 +1,6 @@
 """What a config and the flags resolve to, and that the user's own settings come through."""
 
+import json
 import math
 import os
 import shutil
@@ -12,12 +13,12 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from mmengine.config import Config
+from PIL import Image
 from toolbox import SHIPPED, mmgvt, scalars, small_config
 
 from mmgvt.errors import InputError
 from mmgvt.mm.config import config_text, load_config, settings_in
 from mmgvt.mm.config.defaults import HOOKS, with_defaults
-from mmgvt.mm.config.fitting import unfit
 from mmgvt.mm.config.resolve import RunRequest, resolve
 
 pytestmark = pytest.mark.integration
@@ -130,6 +131,7 @@ def test_a_saved_run_resolves_to_itself_and_prints_without_writing(tmp_path, tra
         (dict(amp=False), {'val_cfg.fp16': True}, '--no-amp'),
         (dict(amp=True), {'amp': False}, '--amp'),
         (dict(pretrained='none'), {'model.backbone.init_cfg.steps': 5}, '--pretrained'),
+        (dict(data='folder'), {'train_dataloader.dataset.data_root': 'other'}, '--data'),
     ],
 )
 def test_a_flag_against_an_option_is_refused(shipped, flags, options, flag):
@@ -199,18 +201,79 @@ def test_a_run_with_everything_turned_off_is_mmengines_own(tmp_path, trained):
     assert ' CheckpointHook' in order and not any(kind in order for kind in HOOKS.values())
 
 
-@pytest.mark.parametrize('kind', SHIPPED)
-def test_unfitting_gives_back_the_config(shipped, data, tmp_path, kind):
-    fitted = resolve(request_for(shipped[kind], data, kind, tmp_path)).config
-    restored, original = unfit(settings_in(config_text(fitted))).to_dict(), shipped[kind].to_dict()
-    original['train_dataloader']['dataset'].pop('filter_cfg', None)
-    for key in 'model', 'train_dataloader', 'val_dataloader', 'val_evaluator', 'tta_pipeline', 'data_preprocessor':
-        assert restored.get(key) == original.get(key)
+def saved_and_refitted(cfg, folder, data, edits=None):
+    (folder / 'saved.py').write_text(config_text(cfg))
+    return resolve(RunRequest(load_config(folder / 'saved.py', edits), work_dir=folder / 'new', data=data)).config
+
+
+@pytest.fixture
+def small_boxes(tmp_path):
+    """Large images with many tiny objects and no masks, to which a detector is adapted in every way."""
+    for split in 'train', 'val':
+        (folder := tmp_path / 'boxes' / split).mkdir(parents=True)
+        Image.effect_noise((40, 30), 90).resize((4000, 3000)).convert('RGB').save(folder / f'{split}.jpg')
+        objects = [dict(id=n, image_id=1, category_id=1, bbox=[20 * n, 9 * n, 12, 12]) for n in range(150)]
+        images, categories = [dict(id=1, file_name=f'{split}.jpg', width=4000, height=3000)], [dict(id=1, name='dot')]
+        (folder / 'labels.json').write_text(json.dumps(dict(images=images, annotations=objects, categories=categories)))
+    return tmp_path / 'boxes'
+
+
+@pytest.mark.parametrize('kind', ['detector', 'cascade'])
+def test_other_data_takes_back_tiles_limits_and_the_missing_mask_head(shipped, shapes, small_boxes, tmp_path, kind):
+    options = {'model.tiles.overlap': 16, 'model.roi_head.mask_head.num_classes': 1}
+    first = resolve(RunRequest(shipped[kind], options, work_dir=tmp_path / 'first', data=small_boxes)).config
+    assert first.model.tiles.overlap == 16 and first.model.roi_head.mask_head is None and first.val_evaluator.max_dets
+    second = saved_and_refitted(first, tmp_path, shapes[0])
+    direct = resolve(RunRequest(shipped[kind], work_dir=tmp_path / 'new', data=shapes[0])).config
+    for key in 'model', 'train_dataloader', 'val_dataloader', 'val_evaluator', 'tta_pipeline', 'test_pipeline':
+        assert second[key] == direct[key]
+    with pytest.raises(InputError, match='edited since'):
+        saved_and_refitted(first, tmp_path, shapes[0], {'train_dataloader.dataset.times': 99})
+
+
+def test_edits_of_a_saved_config_survive_other_data(shipped, data, tmp_path):
+    first = resolve(request_for(shipped['classifier'], data, 'classifier', tmp_path / 'first')).config
+    pipeline = first.train_dataloader.dataset.pipeline
+    pipeline.insert(1, dict(type='RandomGrayscale'))
+    first.val_evaluator = [first.val_evaluator, dict(type='SingleLabelMetric')]
+    second = saved_and_refitted(first, tmp_path, data['classifier'][1])
+    assert second.train_dataloader.dataset.pipeline == pipeline and second.val_evaluator == first.val_evaluator
+
+
+def test_resuming_on_moved_data_changes_only_its_paths(tmp_path, shapes):
+    config, moved = small_config('detector', tmp_path), shutil.copytree(shapes[0], tmp_path / 'moved')
+    options = '--cfg-options', 'val_evaluator.metric=bbox', 'param_scheduler.0.end=3'
+    assert mmgvt('train', config, '--data', shapes[0], '--epochs', 1, '--work-dir', tmp_path / 'run', *options) == 0
+    before = (tmp_path / 'run/detector.py').read_text()
+    assert mmgvt('train', tmp_path / 'run', '--resume', '--data', moved) == 0
+    after = (tmp_path / 'run/detector.py').read_text()
+    assert settings_in(after).to_dict() == settings_in(before.replace(str(shapes[0]), str(moved))).to_dict()
+
+
+def test_a_config_without_validation_takes_data(shipped, data, tmp_path):
+    parts = [f'{split}_{part}' for split in ('val', 'test') for part in ('dataloader', 'evaluator', 'cfg')]
+    cfg = resolve(request_for(shipped['detector'], data, 'detector', tmp_path, dict.fromkeys(parts))).config
+    assert cfg.val_dataloader is None and cfg.model.roi_head.bbox_head.num_classes == 3
+
+
+def test_a_saved_substitution_can_be_turned_off_and_a_saved_hook_on(trained):
+    options = {f'substitutions.{name}': False for name in ('train_loop', 'checkpoint_hook', 'coco_metric')}
+    saved = load_config(trained('detector')[0], {'default_hooks.nan_guard.type': 'DisabledHook'})
+    cfg = resolve(RunRequest(saved, {**options, 'default_hooks.nan_guard.patience': 5})).config
+    found = [node.type for node in (cfg.train_cfg, cfg.default_hooks.checkpoint, cfg.val_evaluator)]
+    assert found == ['IterBasedTrainLoop', 'CheckpointHook', 'CocoMetric']
+    assert cfg.default_hooks.nan_guard == dict(type='NaNGuardHook', patience=5)
+
+
+def test_an_option_that_repeats_the_length_still_stretches(shipped, data, tmp_path):
+    requests = [
+        request_for(shipped['segmentor'], data, 'segmentor', tmp_path, options, iters=20)
+        for options in (None, {'train_cfg.max_iters': 20})
+    ]
+    assert resolve(requests[0]).config.to_dict() == resolve(requests[1]).config.to_dict()
 
 
 def test_a_run_is_fitted_afresh_to_other_data_without_its_first_weights(tmp_path, shapes):
-    from PIL import Image
-
     grey = shutil.copytree(shapes[1], tmp_path / 'grey')
     for path in grey.rglob('*.jpg'):
         Image.open(path).convert('L').save(path)

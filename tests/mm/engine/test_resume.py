@@ -24,6 +24,7 @@ def saved(folder):
 
 
 @pytest.mark.one_stack
+@pytest.mark.slow
 def test_a_kill_during_a_save_resumes_from_the_one_before(tmp_path, configure):
     doomed = configure(custom_hooks=[dict(type='KillDuringSave', step=6)])
     killed = subprocess.run([sys.executable, '-m', 'mmgvt', 'train', doomed], capture_output=True)
@@ -48,6 +49,7 @@ def test_epoch_based_runs_resume_too(tmp_path, configure, interrupt):
     assert len((tmp_path / 'run.reads').read_text().splitlines()) == 8
 
 
+@pytest.mark.slow
 def test_resuming_late_reads_none_of_the_skipped_data(tmp_path, configure, interrupt):
     config = configure(workers=2, custom_hooks=NEVER, train_cfg__max_iters=100_002)
     interrupt(config, 3)

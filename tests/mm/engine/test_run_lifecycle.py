@@ -10,6 +10,7 @@ import probes
 import pytest
 import torch
 from mmengine.config import Config
+from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 from PIL import Image
 from toolbox import metrics, mmgvt, scalars, small_config, weights
@@ -17,6 +18,7 @@ from toolbox import metrics, mmgvt, scalars, small_config, weights
 from mmgvt import api
 from mmgvt.errors import InputError
 from mmgvt.weights.manifest import MANIFEST, Manifest, read_meta
+from mmgvt.weights.work_dir import checkpoint_in
 
 pytestmark = pytest.mark.integration
 NEVER = [dict(type='At', step=-1)]
@@ -119,6 +121,33 @@ def test_resuming_from_another_folder_can_be_repeated(tmp_path, configure, stop_
     command = config, '--work-dir', tmp_path / 'other', '--resume', tmp_path / 'run/stopped.pth'
     assert (stop_at(5, *command), stop_at(-1, *command)) == (143, 0)
     assert list(scalars(tmp_path / 'other', 'lr')) == [3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize('script_keeps_load_from', [False, True], ids=['mmdet', 'mmseg'])
+def test_the_resume_flag_of_a_toolboxs_script_starts_and_continues(
+    tmp_path, trained, configure, script_keeps_load_from
+):
+    start = trained('classifier')[1]
+    path = configure(kind='classifier', load_from=str(start), optim_wrapper__optimizer__lr=0.0, param_scheduler=None)
+    for _ in range(2):
+        cfg = Config.fromfile(path)
+        cfg.resume, cfg.load_from = True, cfg.load_from if script_keeps_load_from else None
+        RUNNERS.build(cfg).train()
+    assert torch.equal(*(weights(path)['head.fc.weight'] for path in (start, tmp_path / 'run/iter_8.pth')))
+    assert len((tmp_path / 'run.reads').read_text().splitlines()) == 2 * 8
+
+
+def test_a_pruned_copy_never_stands_for_its_original(tmp_path, trained):
+    copy = shutil.copytree(trained('classifier')[0].parent, tmp_path / 'copy', ignore=shutil.ignore_patterns('*.pth'))
+    options = '--cfg-options', 'default_hooks.best_checkpoint=None'
+    assert mmgvt('train', copy / 'classifier.py', '--work-dir', copy, '--iters', 2, *options) == 0
+    assert checkpoint_in(copy) == copy / 'iter_2.pth'
+
+
+def test_other_data_fine_tunes_an_unfinished_run_even_with_resume(tmp_path, configure, stop_at, data):
+    assert stop_at(7, configure(kind='classifier', custom_hooks=NEVER)) == 143
+    assert stop_at(-1, tmp_path / 'run', *data['classifier'], '--work-dir', tmp_path / 'new', '--resume') == 0
+    assert len(scalars(tmp_path / 'new', 'lr')) == 8
 
 
 def test_two_runs_with_one_seed_are_told_apart(tmp_path, trained, capsys):

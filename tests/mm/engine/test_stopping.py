@@ -44,6 +44,7 @@ def test_a_signal_saves_its_step(tmp_path, configure, monkeypatch, epochs, step,
 
 
 @pytest.mark.one_stack
+@pytest.mark.slow
 def test_sigterm_to_every_process_of_two_ranks(tmp_path, configure):
     config = configure(kind='classifier', workers=1, train_cfg=dict(max_iters=100_000, val_interval=3))
     environment = dict(os.environ, PYTHON=sys.executable, PORT=free_port())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from exports import Scene, Thing, coco, pixels_of, save
+from exports import Scene, Thing, coco, decode_mask, save
 from hypothesis import given
 from hypothesis import strategies as st
 from mmengine.registry import METRICS
@@ -126,7 +126,7 @@ def test_a_training_tile_keeps_its_labels_on_its_pixels(tmp_path, seed, as_polyg
     tile = LoadColourWindow()(RandomTile(40)(dict(img_path=path, width=120, height=90, instances=[instance])))
     tile['img'] = tile['img'][..., :1]
     for each in tile['instances']:
-        assert np.array_equal(pixels_of(each['mask'], (40, 40)), tile['img'][..., 0])
+        assert np.array_equal(decode_mask(each['mask'], (40, 40)), tile['img'][..., 0])
         left, top, right, bottom = map(int, each['bbox'])
         assert tile['img'][top:bottom, left:right].sum() == tile['img'].sum()
     assert tile['instances'] or tile['img'].sum() < 0.3 * 20 * 24

@@ -5,74 +5,105 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Mapping
 
 from mmengine.config import Config
 
 from ....data import DatasetIndex
-from ....data.index import SPLITS
+from ....data.formats.base import DISTILLATION
 from ....viz.drawing import palette
-from ...config_nodes import LOADERS, dicts_in, is_wrapper, loads_labels, pipeline_of, type_name
+from ...config_nodes import dicts_in, inner_dataset, is_wrapper, loaders_of, loads_labels, pipeline_of, type_name
 from ...datasets import DECODING_BACKEND_ARGS
 from .pixels import normalize_by_statistics
 
 _STALE_KEYS = ('data_root', 'dataset_type', 'train_pipeline')
 _KEPT_DATASET_KEYS = ('pipeline', 'filter_cfg', 'indices', 'serialize_data', 'max_refetch')  # not tied to the old data
+_KEPT_WRAPPER_KEYS = ('type', 'times', 'oversample_thr', 'lazy_init', '_scope_')
+_OUTPUT_KEYS = ('format_only', 'outfile_prefix', 'output_dir', 'backend_args')  # of a metric for a test server
 
 
-class Fitter(ABC):
-    """Rewrites a config of one task for a checked data folder."""
+class Fitter:
+    """Rewrites a config, in place, for a checked data folder. This base class serves distillation."""
 
-    task: str
+    task = DISTILLATION
 
-    @abstractmethod
     def annotations(self, index: DatasetIndex, split: str) -> dict:
         """Returns the content of one split's annotation file, with paths relative to the data folder."""
+        return dict(images=[index.relative(row.image) for row in index.splits[split]])
 
-    @abstractmethod
-    def fit(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path], tiles: bool) -> None:
-        """Rewrites `cfg` in place to train on the data. `ann_files` has the path of each split's annotation file."""
+    def set_datasets(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path]) -> None:
+        """Points the loaders at the data. `ann_files` has the path of each split's annotation file."""
+        for loader, split in loaders_of(cfg).items():
+            inner_dataset(cfg[loader].dataset).update(data_root=str(index.root), ann_file=str(ann_files[split]))
 
-    def fit_for_testing(self, cfg: Config, index: DatasetIndex, ann_file: Path) -> None:
-        """Rewrites a trained model's config in place. `index` has the model's classes, and `ann_file` the images."""
-        self.fit(cfg, index, dict.fromkeys(SPLITS, ann_file), tiles=False)
+    def fit(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path]) -> None:
+        """Makes the changes that any data needs, and that fitting to other data replaces."""
+        self.set_datasets(cfg, index, ann_files)
+
+    def adapt(self, cfg: Config, index: DatasetIndex, tiles: bool) -> None:
+        """Makes the changes that only some data needs, such as tiles. `unfit` takes them back."""
 
 
-class ToolboxFitter(Fitter):
+class ToolboxFitter(Fitter, ABC):
     """Sets the datasets, every head's classes, the metrics and the way that pixels are read."""
+
+    metric_types: tuple[str, ...]  # of the task's usual metric
 
     @abstractmethod
     def dataset_settings(self, index: DatasetIndex) -> dict[str, object]:
         """Returns the dataset's `type`, `metainfo` and `data_prefix`."""
 
     @abstractmethod
-    def metric(self, index: DatasetIndex, steps: Sequence[dict], ann_file: Path, given: dict) -> dict[str, object]:
-        """Returns the metric's settings. `given` is the config's evaluator, and `steps` its transforms."""
+    def metric(self, cfg: Config, index: DatasetIndex, ann_file: Path, given: dict) -> dict[str, object]:
+        """Returns the settings of the task's usual metric. `given` has those that the config had for it."""
 
-    def fit_labels(self, cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
-        """Makes the model and the pipelines' `steps` take this data's kind of labels."""
-
-    def fit(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path], tiles: bool) -> None:
-        for key in _STALE_KEYS:
-            cfg.pop(key, None)
-        for loader, split in LOADERS.items():
+    def set_datasets(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path]) -> None:
+        for loader, split in loaders_of(cfg).items():
             paths = dict(data_root=str(index.root), ann_file=str(ann_files[split]), test_mode=split == 'val')
             dataset = copy.deepcopy(cfg[loader].dataset)  # the loaders may share their settings
             cfg[loader] = {**cfg[loader], 'dataset': _refitted(dataset, {**self.dataset_settings(index), **paths})}
+        for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
+            if type_name(metric) in self.metric_types and 'ann_file' in metric:
+                metric['ann_file'] = str(ann_files['val'])
+        for step in steps_of(cfg):
+            if type_name(step) == 'LoadImageFromFile':  # it is to read each image as `mmgvt check` did
+                step.pop('file_client_args', None)
+                step['backend_args'] = dict(DECODING_BACKEND_ARGS)
+
+    def fit(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path]) -> None:
+        for key in _STALE_KEYS:
+            cfg.pop(key, None)
+        for key in filter(cfg.get, ('val_evaluator', 'test_evaluator')):
+            cfg[key] = self._evaluator(cfg, index, ann_files['val'], cfg[key])
+        self.set_datasets(cfg, index, ann_files)
         for node in dicts_in([cfg.model, cfg.get('data_preprocessor')]):
             if type_name(node) != 'RPNHead':
                 _set_classes(node, index)
-        steps = list(dicts_in([*(cfg[loader].dataset for loader in LOADERS), cfg.get('tta_pipeline')]))
-        self.fit_labels(cfg, index, steps)
-        for key in 'val_evaluator', 'test_evaluator':
-            cfg[key] = self.metric(index, steps, ann_files['val'], cfg[key] if isinstance(cfg[key], dict) else {})
-        if not index.is_rgb:
-            normalize_by_statistics(cfg, index, steps)
-        for step in steps:
-            if type_name(step) == 'LoadImageFromFile':  # so that it decodes each image as `mmgvt check` did
-                step.pop('file_client_args', None)
-                step['backend_args'] = dict(DECODING_BACKEND_ARGS)
         set_test_pipeline(cfg)
+
+    def _evaluator(self, cfg: Config, index: DatasetIndex, ann_file: Path, given: dict | list) -> dict | list:
+        """Returns the usual metric, and those others of a list that are not tied to the old data's annotations."""
+        metrics = []
+        for metric in given if isinstance(given, list) else [given]:
+            if type_name(metric) in self.metric_types:
+                settings = {key: value for key, value in metric.items() if key not in _OUTPUT_KEYS}
+                metrics.append(self.metric(cfg, index, ann_file, settings))
+            elif isinstance(given, list) and 'ann_file' not in metric:
+                metrics.append(metric)
+            else:
+                index.note(f"The config's {type_name(metric)} is replaced by {self.metric_types[0]}.")
+        if not any(type_name(metric) in self.metric_types for metric in metrics):
+            metrics.insert(0, self.metric(cfg, index, ann_file, {}))
+        return metrics if isinstance(given, list) else metrics[0]
+
+    def adapt(self, cfg: Config, index: DatasetIndex, tiles: bool) -> None:
+        if not index.is_rgb:
+            normalize_by_statistics(cfg, index, steps_of(cfg))
+        set_test_pipeline(cfg)
+
+    def adapt_for_testing(self, cfg: Config, index: DatasetIndex) -> None:
+        """Makes those changes of `adapt` that a trained model can take."""
+        ToolboxFitter.adapt(self, cfg, index, tiles=False)
 
 
 def _refitted(dataset: dict, settings: dict) -> dict:
@@ -81,12 +112,21 @@ def _refitted(dataset: dict, settings: dict) -> dict:
         return {**settings, **{key: dataset[key] for key in _KEPT_DATASET_KEYS if key in dataset}}
     if dataset.get('datasets'):
         return _refitted(dataset['datasets'][0], settings)
+    if 'data_root' in dataset:  # an option merged the wrapper into the dataset that it wraps
+        dataset = {key: dataset[key] for key in (*_KEPT_WRAPPER_KEYS, 'dataset') if key in dataset}
     return {**dataset, 'dataset': _refitted(dataset['dataset'], settings)}
+
+
+def steps_of(cfg: Config) -> list[dict]:
+    """Returns every dict within the config's datasets and its `tta_pipeline`, among which are all their transforms."""
+    return list(dicts_in([*(cfg[loader].dataset for loader in loaders_of(cfg)), cfg.get('tta_pipeline')]))
 
 
 def set_test_pipeline(cfg: Config) -> None:
     """Copies the test steps to `test_pipeline`, where mmseg's `inference_model` looks for them."""
-    cfg.test_pipeline = [copy.deepcopy(step) for step in pipeline_of(cfg.test_dataloader) if not loads_labels(step)]
+    if cfg.get('test_dataloader'):
+        steps = pipeline_of(cfg.test_dataloader)
+        cfg.test_pipeline = [copy.deepcopy(step) for step in steps if not loads_labels(step)]
 
 
 def _set_classes(node: dict, index: DatasetIndex) -> None:

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, cast
 
 from mmengine.config import Config
 from mmengine.dist import get_rank, get_world_size, is_main_process
@@ -26,25 +26,22 @@ from ...config_nodes import LOADERS, inner_dataset, type_name
 from ...distributed import from_main_process
 from ...tasks import task_of, toolbox_task_of
 from ..overrides import Override
-from .base import Fitter
+from .base import Fitter, ToolboxFitter
 from .classification import ClassificationFitter
 from .detection import DetectionFitter
-from .distillation import DistillationFitter
 from .segmentation import SegmentationFitter
-from .unfitted import record_changes
 
 FITTERS: dict[str, Fitter] = {
-    fitter.task: fitter
-    for fitter in (DetectionFitter(), SegmentationFitter(), ClassificationFitter(), DistillationFitter())
+    fitter.task: fitter for fitter in (DetectionFitter(), SegmentationFitter(), ClassificationFitter(), Fitter())
 }
 _COCO_FILTER = dict(filter_empty_gt=True, min_size=32)
 _DATA_KEYS = {'type', 'data_root', 'ann_file', 'data_prefix', 'metainfo', 'datasets'}
 
 
 def is_set_by_data(override: Override) -> bool:
-    """Whether the override gives a whole dataset or pipeline. --data refits those, so they are not reapplied."""
-    is_pipeline = str(override.path[-1]).endswith('pipeline')
-    return is_pipeline or (override.path[0] in LOADERS and not _DATA_KEYS.isdisjoint(override.inner_path))
+    """Whether the override gives a whole dataset, pipeline or evaluator. --data refits those."""
+    is_whole_list = str(override.path[-1]).endswith(('pipeline', 'evaluator'))
+    return is_whole_list or (override.path[0] in LOADERS and not _DATA_KEYS.isdisjoint(override.inner_path))
 
 
 class DataFolder:
@@ -53,47 +50,52 @@ class DataFolder:
     Args:
         path: The folder.
         reading: The arguments of `check_dataset` that the user gave.
-        tiles: False for --no-tiles.
-        keeps_filter: Whether --cfg-options sets a `filter_cfg`.
 
     Attributes:
         index: What the folder holds, once a config has been fitted to it.
         annotations: The text of each annotation file that the fitted config reads, by its path in the work folder.
     """
 
-    def __init__(
-        self, path: str | Path, reading: Mapping[str, Any], tiles: bool = True, keeps_filter: bool = False
-    ) -> None:
-        self.path, self.reading, self.tiles, self.keeps_filter = path, dict(reading), tiles, keeps_filter
+    def __init__(self, path: str | Path, reading: Mapping[str, Any]) -> None:
+        self.path, self.reading = path, dict(reading)
         self.index: DatasetIndex | None = None
         self.annotations: dict[Path, str] = {}
 
-    def fit(self, cfg: Config, earlier: Config | None) -> Config:
-        """Returns a copy of `cfg` that trains on the folder. `earlier` is the config of a run that is resumed."""
-        unfitted = copy.deepcopy(cfg)
-        if earlier is None:
-            migrate.undo_fitting(unfitted)
-        if not self.keeps_filter:
-            _drop_coco_filter(unfitted)
-        cfg = copy.deepcopy(unfitted)
-        if earlier and migrate.keep_earlier_data(cfg, earlier, self.path):
+    def fit(self, cfg: Config, earlier: Config | None, is_fitted: bool) -> Config:
+        """Returns a copy of `cfg` that trains on the folder.
+
+        `earlier` is the config of a run that is resumed. If `cfg` `is_fitted` to this data, only its paths change.
+        """
+        cfg = copy.deepcopy(cfg)
+        if earlier and migrate.keep_earlier_data(cfg, earlier, self.path, is_fitted):
             return cfg
         index, fitter = self._check(cfg), _fitter_of(cfg)
         paths = {split: self._add_annotations(cfg, split, fitter.annotations(index, split)) for split in SPLITS}
-        fitter.fit(cfg, index, paths, self.tiles)
+        (fitter.set_datasets if is_fitted else fitter.fit)(cfg, index, paths)
         cfg.data_reading = self.reading
-        record_changes(unfitted, cfg)
-        _print_report(index)
+        return cfg
+
+    def adapt(self, cfg: Config, tiles: bool) -> Config:
+        """Returns a copy of a fitted config, with what only some data needs: tiles, other channels, no mask head."""
+        cfg = copy.deepcopy(cfg)
+        _fitter_of(cfg).adapt(cfg, cast(DatasetIndex, self.index), tiles)
         return cfg
 
     def fit_for_testing(self, cfg: Config, split: str, classes: Sequence[str]) -> Config:
         """Returns a copy of `cfg` that scores one split of the folder, for a trained model with these classes."""
-        cfg, fitter = copy.deepcopy(cfg), FITTERS[toolbox_task_of(cfg).name]
-        _print_report(index := self._check(cfg))
+        cfg, fitter = copy.deepcopy(cfg), cast(ToolboxFitter, FITTERS[toolbox_task_of(cfg).name])
+        index = self._check(cfg)
+        self.print_report()
         chosen = split_for_model(index, split, classes)
-        inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they index the run's split, not this one
-        fitter.fit_for_testing(cfg, chosen, self._add_annotations(cfg, split, fitter.annotations(chosen, VAL)))
+        inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they were of the run's own split
+        ann_file = self._add_annotations(cfg, split, fitter.annotations(chosen, VAL))
+        fitter.fit(cfg, chosen, dict.fromkeys(SPLITS, ann_file))
+        fitter.adapt_for_testing(cfg, chosen)
         return cfg
+
+    def print_report(self) -> None:
+        if self.index and is_main_process():
+            print(self.index.report(), file=sys.stderr)
 
     def _check(self, cfg: Config) -> DatasetIndex:
         task = _fitter_of(cfg).task
@@ -101,7 +103,7 @@ class DataFolder:
         if not index.root.is_dir():
             raise InputError(f'The node of rank {get_rank()} has no {index.root}. Each needs the data at that path.')
         if index.problems:
-            _print_report(index)
+            self.print_report()
             raise InputError(
                 f'{self.path} has {len(index.problems)} kind(s) of problem, listed above. Nothing was run.'
             )
@@ -119,12 +121,7 @@ def _fitter_of(cfg: Config) -> Fitter:
     return FITTERS[task_of(cfg).name or toolbox_task_of(cfg).name]  # `toolbox_task_of` raises for an unknown task
 
 
-def _print_report(index: DatasetIndex) -> None:
-    if is_main_process():
-        print(index.report(), file=sys.stderr)
-
-
-def _drop_coco_filter(cfg: Config) -> None:
+def drop_coco_filter(cfg: Config) -> None:
     """Removes the filter that comes from COCO's recipe. In other data, an empty image teaches background."""
     dataset, path = inner_dataset(cfg.train_dataloader.dataset), Path(cfg.filename or '')
     is_set_by_user = path.is_file() and SHIPPED not in path.resolve().parents and b'filter_cfg' in path.read_bytes()

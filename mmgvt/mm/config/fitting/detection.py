@@ -16,12 +16,11 @@ from ....data.records import AnnotatedImage
 from ....errors import InputError
 from ... import coco_metric
 from ...config_nodes import dicts_in, inner_dataset, type_name
-from .base import ToolboxFitter, metainfo_of, set_test_pipeline
+from .base import ToolboxFitter, metainfo_of, set_test_pipeline, steps_of
 from .max_dets import max_dets_for_image, raise_max_dets
 from .tiles import fit_tiles
 
 _MASK_PARTS = ('mask_head', 'mask_roi_extractor')
-_KEPT_METRIC_KEYS = {'classwise', 'iou_thrs', 'metric_items', 'proposal_nums', 'prefix', 'use_mp_eval'}
 
 
 def _usable_ids(ids: Sequence[object], kinds: tuple[type, ...]) -> Sequence[Any]:
@@ -38,7 +37,7 @@ def _category_ids(index: DatasetIndex, split: str) -> Sequence[int]:
 
 
 class DetectionFitter(ToolboxFitter):
-    task = DETECTION
+    task, metric_types = DETECTION, ('CocoMetric', coco_metric.NAME)
 
     def annotations(self, index: DatasetIndex[AnnotatedImage], split: str) -> dict:
         """Returns a COCO file's content, with the user's image and category ids if they are usable."""
@@ -60,49 +59,54 @@ class DetectionFitter(ToolboxFitter):
     def dataset_settings(self, index: DatasetIndex) -> dict[str, object]:
         return dict(type='CocoDataset', metainfo=metainfo_of(index), data_prefix=dict(img=''))
 
-    def metric(self, index: DatasetIndex, steps: Sequence[dict], ann_file: Path, given: dict) -> dict[str, object]:
-        kinds = ['bbox', 'segm'] if any(step.get('with_mask') for step in steps) else ['bbox']
-        kept = {key: given[key] for key in given.keys() & _KEPT_METRIC_KEYS if type_name(given).endswith('CocoMetric')}
-        return {'type': coco_metric.NAME, 'classwise': True, **kept, 'ann_file': str(ann_file), 'metric': kinds}
+    def metric(self, cfg: Config, index: DatasetIndex, ann_file: Path, given: dict) -> dict[str, object]:
+        """Returns mmdet's metric, which `with_defaults` substitutes."""
+        possible = ['bbox', 'segm'] if any(step.get('with_mask') for step in steps_of(cfg)) else ['bbox']
+        kinds = [kind for kind in possible if kind in given.get('metric', ())] or possible
+        return {'classwise': True, **given, 'type': 'CocoMetric', 'ann_file': str(ann_file), 'metric': kinds}
 
-    def fit_labels(self, cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
-        """Removes the mask head if the data has only boxes."""
-        if any('Panoptic' in type_name(step) for step in steps):
-            raise InputError('--data reads objects, and this config is for panoptic labels. Use an instance config.')
+    def fit(self, cfg: Config, index: DatasetIndex[AnnotatedImage], ann_files: Mapping[str, Path]) -> None:
+        if any('Panoptic' in type_name(step) for step in steps_of(cfg)):
+            raise InputError('--data reads objects, and this config is for panoptic labels. Take an instance config.')
+        super().fit(cfg, index, ann_files)
+
+    def adapt(self, cfg: Config, index: DatasetIndex[AnnotatedImage], tiles: bool) -> None:
+        """Removes the mask head if there are only boxes, tiles for small objects, and allows for crowded images."""
+        super().adapt(cfg, index, tiles)
         roi_head = cfg.model.get('roi_head') or {}
         if not index.has_masks and roi_head.get('mask_head'):
             roi_head.update(dict.fromkeys(_MASK_PARTS))
             index.note('The objects have no masks, so the model is built without its mask head.')
         elif index.has_masks and roi_head.get('mask_head', True) is None:
             index.note("The objects have masks, but the config's mask_head is None, so only boxes are learned.")
-        with_mask = any(step.get('with_mask') for step in steps) and index.has_masks
-        for step in steps:
-            if 'with_mask' in step:
-                step['with_mask'] = with_mask
-
-    def fit(self, cfg: Config, index: DatasetIndex[AnnotatedImage], ann_files: Mapping[str, Path], tiles: bool) -> None:
-        """Also turns on tiles for small objects, and raises the limits on detections for crowded images."""
-        super().fit(cfg, index, ann_files, tiles)
         empty = sum(not record.instances for record in index.splits[TRAIN])
         if empty and (inner_dataset(cfg.train_dataloader.dataset).get('filter_cfg') or {}).get('filter_empty_gt'):
             index.note(f"The config's filter_cfg leaves out {empty} training images that have no objects.")
-        max_objects = max(len(record.instances) for split in SPLITS for record in index.splits[split])
-        objects_at_once = fit_tiles(cfg, index, tiles, max_objects)
-        if raised := raise_max_dets(cfg.model, objects_at_once):
+        max_objects = self._adapt_scoring(cfg, index)
+        seen = fit_tiles(cfg, index, tiles, max_objects)
+        if raised := raise_max_dets(cfg.model, seen):
             limits = ' and '.join(f'{number} {what}' for what, number in raised.items())
-            index.note(f'The model sees up to {objects_at_once} objects at once, so it may now make {limits}.')
-        if max_objects > coco_metric.COCO_MAX_DETS:
-            max_dets = cfg.val_evaluator.max_dets = cfg.test_evaluator.max_dets = max_dets_for_image(max_objects)
-            index.note(f'An image has {max_objects} objects, so mAP counts {max_dets} detections, not 100.')
+            index.note(f'The model sees up to {seen} objects at once, so it may now make {limits}.')
         set_test_pipeline(cfg)
 
-    def fit_for_testing(self, cfg: Config, index: DatasetIndex[AnnotatedImage], ann_file: Path) -> None:
-        """The model keeps its mask head and its tiles, and the metric counts at least as many detections as it did."""
-        max_dets = max(node.get('max_dets', 0) for node in dicts_in(cfg.test_evaluator))
-        roi_head = cfg.model.get('roi_head') or {}
-        mask_parts = {part: roi_head[part] for part in _MASK_PARTS if part in roi_head}
-        super().fit(cfg, index, dict.fromkeys(SPLITS, ann_file), tiles=False)
-        roi_head.update(mask_parts)
-        max_objects = max(len(record.instances) for record in index.splits[TRAIN])
-        if max_dets or max_objects > coco_metric.COCO_MAX_DETS:
-            cfg.test_evaluator.max_dets = max(max_dets, max_dets_for_image(max_objects))
+    def adapt_for_testing(self, cfg: Config, index: DatasetIndex[AnnotatedImage]) -> None:
+        super().adapt_for_testing(cfg, index)
+        self._adapt_scoring(cfg, index)
+
+    def _adapt_scoring(self, cfg: Config, index: DatasetIndex[AnnotatedImage]) -> int:
+        """Reads and scores masks only if there are any, and counts enough detections. Returns the most in an image."""
+        max_objects = max(len(record.instances) for split in SPLITS for record in index.splits[split])
+        for step in steps_of(cfg):
+            if step.get('with_mask') and not index.has_masks:
+                step['with_mask'] = False
+        may_count_more = (cfg.get('substitutions') or {}).get('coco_metric', True)
+        for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
+            if type_name(metric) in self.metric_types and not index.has_masks:
+                metric['metric'] = ['bbox']
+            if type_name(metric) in self.metric_types and may_count_more and max_objects > coco_metric.COCO_MAX_DETS:
+                metric['max_dets'] = max(metric.get('max_dets', 0), max_dets_for_image(max_objects))
+        if may_count_more and max_objects > coco_metric.COCO_MAX_DETS:
+            index.note(
+                f'An image has {max_objects} objects, so mAP counts {max_dets_for_image(max_objects)} detections.'
+            )
+        return max_objects

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Sequence
+from typing import Mapping
 
 from mmengine.config import Config
 
@@ -11,11 +11,11 @@ from ....data import DatasetIndex
 from ....data.formats.base import SEGMENTATION
 from ....data.records import MaskedImage
 from ...config_nodes import replace_steps
-from .base import ToolboxFitter, metainfo_of
+from .base import ToolboxFitter, metainfo_of, steps_of
 
 
 class SegmentationFitter(ToolboxFitter):
-    task = SEGMENTATION
+    task, metric_types = SEGMENTATION, ('IoUMetric',)
 
     def annotations(self, index: DatasetIndex[MaskedImage], split: str) -> dict:
         records = index.splits[split]
@@ -26,12 +26,13 @@ class SegmentationFitter(ToolboxFitter):
         metainfo = dict(metainfo_of(index), labels=index.labels)  # each class's value in the mask files
         return dict(type='ListedDataset', metainfo=metainfo, data_prefix=dict(img_path='', seg_map_path=''))
 
-    def fit_labels(self, cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
-        """Makes the pipelines read masks with `LoadLabelMap`, which maps their values to classes."""
+    def set_datasets(self, cfg: Config, index: DatasetIndex, ann_files: Mapping[str, Path]) -> None:
+        """Also makes the pipelines read masks with `LoadLabelMap`, which maps their values to classes."""
+        super().set_datasets(cfg, index, ann_files)
         smoothed = dict(is_smoothed=True) if index.is_smoothed else {}
         for loader in 'LoadAnnotations', 'LoadLabelMap':
-            replace_steps(steps, loader, dict(type='LoadLabelMap', labels=index.labels, **smoothed))
+            replace_steps(steps_of(cfg), loader, dict(type='LoadLabelMap', labels=index.labels, **smoothed))
 
-    def metric(self, index: DatasetIndex, steps: Sequence[dict], ann_file: Path, given: dict) -> dict[str, object]:
-        kept = given.keys() & {'iou_metrics', 'beta', 'nan_to_num'} if given.get('type') == 'IoUMetric' else ()
-        return {'type': 'IoUMetric', 'iou_metrics': ['mIoU'], **{key: given[key] for key in kept}}
+    def metric(self, cfg: Config, index: DatasetIndex, ann_file: Path, given: dict) -> dict[str, object]:
+        given.pop('ignore_index', None)  # `LoadLabelMap` gives the default
+        return {'iou_metrics': ['mIoU'], **given, 'type': 'IoUMetric'}

@@ -17,7 +17,10 @@ TILED = 'TiledDetector'
 
 
 def _test_scale(cfg: Config) -> Sequence[int] | None:
-    steps = [step for step in pipeline_of(cfg.test_dataloader) if 'Resize' in type_name(step) and step.get('scale')]
+    loader = cfg.get('test_dataloader') or cfg.get('val_dataloader')
+    steps = [
+        step for step in (pipeline_of(loader) if loader else ()) if 'Resize' in type_name(step) and step.get('scale')
+    ]
     if len(steps) != 1:
         return None
     return [steps[0]['scale']] * 2 if isinstance(steps[0]['scale'], int) else steps[0]['scale']
@@ -25,8 +28,11 @@ def _test_scale(cfg: Config) -> Sequence[int] | None:
 
 def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], is_allowed: bool, max_objects: int) -> int:
     """Turns tiles on if the data needs them. Returns how many of an image's `max_objects` the model sees at once."""
-    scale = _test_scale(cfg)
-    if scale and (plan := plan_tiles(index.splits['train'], scale)):
+    if type_name(cfg.model) == TILED and not is_allowed:
+        raise InputError(f'--no-tiles cannot undo a {TILED}. Give the config that its run began from.')
+    if type_name(cfg.model) == TILED:
+        index.note(f'The config is of a {TILED}, so it keeps its tiles of {cfg.model.tiles.window} pixels.')
+    elif (scale := _test_scale(cfg)) and (plan := plan_tiles(index.splits['train'], scale)):
         loss = f'Resizing would shrink the median object from {plan.object_side:.0f} to {plan.shrunk_side:.1f} pixels.'
         if is_allowed:
             _use_tiles(cfg, plan, plan.size / min(scale))
@@ -38,14 +44,8 @@ def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], is_allowed: bool
             index.note(f'{loss} Without tiles, few will be found.')
     if type_name(cfg.model) != TILED:
         return max_objects
-    if not is_allowed:
-        raise InputError(
-            f'--no-tiles cannot undo a model of the type {TILED}. Start from the config that it came from.'
-        )
-    tiles, loader = cfg.model.tiles, cfg.train_dataloader
-    tiles.max_per_img = max_dets_for_image(max_objects)
-    loader.dataset = dict(type='RepeatDataset', times=tiles.per_image, dataset=loader.dataset)
-    return min(max_objects, tiles.max_objects)
+    cfg.model.tiles.max_per_img = max_dets_for_image(max_objects)
+    return min(max_objects, cfg.model.tiles.max_objects)
 
 
 def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
@@ -55,7 +55,10 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
     for step in dicts_in(cfg.train_dataloader.dataset):
         step.update({key: _scaled(step[key], growth) for key in ('scale', 'scales', 'crop_size') if step.get(key)})
     training.insert(0, dict(type='RandomTile', window=plan.window))
-    for loader in cfg.val_dataloader, cfg.test_dataloader:
+    cfg.train_dataloader.dataset = dict(
+        type='RepeatDataset', times=plan.per_image, dataset=cfg.train_dataloader.dataset
+    )
+    for loader in filter(None, (cfg.get('val_dataloader'), cfg.get('test_dataloader'))):
         load, *_, pack = pipeline = pipeline_of(loader)
         identity_resize = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # only to set `scale_factor`
         pipeline[:] = [load, identity_resize, dict(type='LoadAnnotations', with_bbox=True), pack]

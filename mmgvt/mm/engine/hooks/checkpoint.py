@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from numbers import Real
 from pathlib import Path
@@ -68,7 +67,7 @@ class SafeCheckpointHook(CheckpointHook):
         if self.max_keep_ckpts > 0:  # the parent would remove any surplus at once
             kept = runner.message_hub.runtime_info.get('keep_ckpt_ids', [])
             runner.message_hub.update_info('keep_ckpt_ids', kept[-self.max_keep_ckpts :])
-        with log_file_only(runner.logger, logging.ERROR):  # it warns that its own use of FileClient is deprecated
+        with log_file_only(runner.logger):
             super().before_train(runner)
         self.file_backend: _DeferredRemoval = _DeferredRemoval(self.file_backend, self.out_dir)
         self._saved_at = runner.iter

@@ -51,7 +51,7 @@ class ModelGuardsHook(_EvaluationHook):
     """Lets the model run in half precision, on a batch of one image or of mixed sizes, and on several nodes."""
 
     priority = 'HIGHEST'
-    _has_guards = False
+    _has_guards = _spans_nodes = False
 
     def before_run(self, runner: Runner) -> None:
         if not self._has_guards:
@@ -66,13 +66,15 @@ class ModelGuardsHook(_EvaluationHook):
             _disable_slow_fp16(runner, runner.val_loop)
 
     def before_val(self, runner: Runner) -> None:
-        self.after_train(runner)
+        self.sync_buffers(runner)
         super().before_val(runner)
 
-    def after_train(self, runner: Runner) -> None:
+    def sync_buffers(self, runner: Runner) -> None:
         """Gives every rank the batch-norm statistics of rank 0, so that validation scores the model that is saved."""
         for buffer in runner.model.buffers():
             broadcast(buffer)
+
+    after_train = sync_buffers
 
     def enter(self, runner: Runner, loop: BaseLoop) -> None:
         if _disable_slow_fp16(runner, loop) and get_device() == 'cuda':
@@ -80,7 +82,7 @@ class ModelGuardsHook(_EvaluationHook):
             self.changes.enter_context(torch.autocast('cuda', evaluation_dtype(runner.cfg), enabled=False))
         self.changes.enter_context(float32_after_overflow(unwrap(runner.model)))
         self.changes.enter_context(one_size_at_a_time(runner))
-        for metric in loop.evaluator.metrics if getattr(self, '_spans_nodes', False) else ():
+        for metric in loop.evaluator.metrics if self._spans_nodes else ():
             if getattr(metric, 'collect_dir', None) is None:  # mmengine's default needs a shared disk
                 metric.collect_device = 'gpu'
 
