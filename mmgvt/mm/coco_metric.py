@@ -76,4 +76,6 @@ def coco_metric(max_dets: int | None = None, **settings: Any) -> BaseMetric:
         if max_dets
         else {}
     )
+    if settings.get('iou_thrs') is not None:  # pycocotools fails on a list under NumPy 2
+        settings['iou_thrs'] = np.atleast_1d(settings['iou_thrs'])
     return GVTCocoMetric(**{**settings, **caps})

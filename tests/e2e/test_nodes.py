@@ -6,6 +6,7 @@ Stand-ins for srun and scontrol start a task in each node's folder. Everything b
 import os
 import shutil
 
+import pytest
 import torch
 from toolbox import metrics, small_config, tool, weights
 

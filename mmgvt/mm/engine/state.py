@@ -62,4 +62,6 @@ class DivergedError(InputError):
         remedy = 'Try a lower learning rate, or gradient clipping.'
         if dtype_of_wrapper(runner.optim_wrapper) == torch.float16:
             remedy += ' If float16 overflowed, add --amp-dtype bfloat16 or --no-amp: --resume takes either.'
-        super().__init__(f'Training stopped at iteration {runner.iter + 1}: {what}. {last} {remedy}')
+        super().__init__(
+            f'Training stopped at iteration {min(runner.iter + 1, runner.max_iters)}: {what}. {last} {remedy}'
+        )

@@ -212,6 +212,12 @@ def test_save_best_auto_follows_the_main_score(tmp_path, configure):
     assert [path.name for path in tmp_path.glob('run/best*')] == ['best_coco_bbox_mAP_iter_8.pth']
 
 
+def test_data_keeps_the_thresholds_of_the_configs_metric(tmp_path, data):
+    config = small_config('detector', tmp_path, val_evaluator__iou_thrs=[0.5])
+    assert mmgvt('train', config, *data['detector'], '--iters', 1, '--work-dir', tmp_path / 'run') == 0
+    assert scalars(tmp_path / 'run', 'coco/bbox_mAP_75')[1] == -1  # COCO's value for what it did not measure
+
+
 def test_a_misspelt_save_best_loses_no_step(tmp_path, configure, capsys):
     saving = dict(save_best='top_1', interval=100)
     config = configure(kind='classifier', default_hooks__checkpoint=saving, train_cfg__val_interval=3)

@@ -63,7 +63,8 @@ class DetectionFitter(ToolboxFitter):
         """Returns mmdet's metric, which `with_defaults` substitutes."""
         possible = ['bbox', 'segm'] if any(step.get('with_mask') for step in steps_of(cfg)) else ['bbox']
         kinds = [kind for kind in possible if kind in given.get('metric', ())] or possible
-        return {'classwise': True, **given, 'type': 'CocoMetric', 'ann_file': str(ann_file), 'metric': kinds}
+        classwise = 'iou_thrs' not in given  # mmdet's table of classes needs the usual thresholds
+        return {'classwise': classwise, **given, 'type': 'CocoMetric', 'ann_file': str(ann_file), 'metric': kinds}
 
     def fit(self, cfg: Config, index: DatasetIndex[AnnotatedImage], ann_files: Mapping[str, Path]) -> None:
         if any('Panoptic' in type_name(step) for step in steps_of(cfg)):
@@ -99,13 +100,14 @@ class DetectionFitter(ToolboxFitter):
         for step in steps_of(cfg):
             if step.get('with_mask') and not index.has_masks:
                 step['with_mask'] = False
-        may_count_more = (cfg.get('substitutions') or {}).get('coco_metric', True)
+        is_crowded = max_objects > coco_metric.COCO_MAX_DETS
+        counts_more = is_crowded and (cfg.get('substitutions') or {}).get('coco_metric', True)
         for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
             if type_name(metric) in self.metric_types and not index.has_masks:
                 metric['metric'] = ['bbox']
-            if type_name(metric) in self.metric_types and may_count_more and max_objects > coco_metric.COCO_MAX_DETS:
+            if type_name(metric) in self.metric_types and counts_more and 'iou_thrs' not in metric:
                 metric['max_dets'] = max(metric.get('max_dets', 0), max_dets_for_image(max_objects))
-        if may_count_more and max_objects > coco_metric.COCO_MAX_DETS:
+        if counts_more:
             index.note(
                 f'An image has {max_objects} objects, so mAP counts {max_dets_for_image(max_objects)} detections.'
             )
