@@ -140,6 +140,7 @@ def test_cudnn_is_tuned_only_in_training_steps_of_one_size(tmp_path, data, monke
         return forward(network, images)
 
     monkeypatch.setattr(GVT, 'forward', noting)
+    monkeypatch.setattr(torch.backends.cudnn, 'benchmark', False)  # mmengine's plain runner leaves it on
     assert mmgvt('train', small_config(kind, tmp_path), *data[kind], '--iters', 3, '--work-dir', tmp_path / 'run') == 0
     assert set(seen) == {(True, tunes), (False, False)} and not torch.backends.cudnn.benchmark
     assert not tunes or len(seen[True, True]) == 1
