@@ -115,6 +115,12 @@ def interrupt(monkeypatch):
     return interrupt
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the tests that take minutes, so that no worker is left alone with one at the end."""
+    longest = 'test_every_shipped_probe_passes_unpatched', 'test_a_shipped_config_with_no_flag'
+    items.sort(key=lambda item: not item.name.startswith(longest))
+
+
 def pytest_generate_tests(metafunc):
     if 'each_build' in metafunc.fixturenames:
         from mmgvt.ops.cpu import library

@@ -24,6 +24,7 @@ def train(config, *flags, iters=2):
 @pytest.mark.parametrize('block', BLOCKS)
 @pytest.mark.parametrize('kind', TOOLBOXES)
 @pytest.mark.slow
+@pytest.mark.one_stack
 def test_each_block_takes_steps_in_each_toolbox(tmp_path, data, kind, block):
     config = small_config(kind, tmp_path, model__backbone__block=block)
     assert train(config, *data[kind]) == 0

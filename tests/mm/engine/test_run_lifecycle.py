@@ -65,7 +65,9 @@ def without_augmentation(configure, name, epochs, **settings):
     return path
 
 
-@pytest.mark.parametrize('seed', [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize(
+    'seed', [0, 1, *(pytest.param(seed, marks=[pytest.mark.slow, pytest.mark.one_stack]) for seed in range(2, 8))]
+)
 def test_stopping_copying_and_pruning_end_as_an_unbroken_run_or_in_a_refusal(tmp_path, configure, stop_at, seed):
     draw, epochs = random.Random(seed), 2 if seed % 2 else None
     config = without_augmentation(configure, 'run', epochs, optim_wrapper__accumulative_counts=draw.choice([1, 2]))
