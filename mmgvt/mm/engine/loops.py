@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from itertools import count, islice
 from typing import Iterator
 
@@ -45,12 +46,15 @@ class EndlessBatches:
 class ResumingIterLoop(IterBasedTrainLoop):
     """mmengine's IterBasedTrainLoop, on batches that begin at the step which the run resumes from."""
 
+    dataloader: DataLoader
+
     def __init__(self, runner: Runner, dataloader: DataLoader | dict, **options: object) -> None:
         if isinstance(dataloader, dict):
             dataloader, saved = dict(dataloader), state_of(runner).resume_point
             inner, drop_last = dataloader.pop('batch_sampler', None), dataloader.pop('drop_last', False)
             start = saved.checkpoint['meta']['iter'] if saved else 0
             dataloader['batch_sampler'] = dict(type='EndlessBatches', start=start, inner=inner, drop_last=drop_last)
+        self._loader_settings = copy.deepcopy(dataloader) if isinstance(dataloader, dict) else {}
         super().__init__(runner, dataloader, **options)
 
     def _validates_now(self) -> bool:
@@ -63,7 +67,10 @@ class ResumingIterLoop(IterBasedTrainLoop):
         if not isinstance(batches, EndlessBatches):  # the runner was given a built loader
             return super().run()
         if batches.start != self.iter:  # it was resumed after it was built
-            batches.start = self.iter
+            # A new loader takes the resumed seed. mmengine's InfiniteSampler also cannot be iterated a second time.
+            self._loader_settings['batch_sampler']['start'] = self.iter
+            diff_rank_seed = runner.cfg.get('randomness', {}).get('diff_rank_seed', False)
+            self.dataloader = runner.build_dataloader(self._loader_settings, runner.seed, diff_rank_seed)
             self.dataloader_iterator = iter(self.dataloader)
         runner.call_hook('before_train')
         runner.call_hook('before_train_epoch')

@@ -63,6 +63,16 @@ def test_resume_takes_effect_at_once_and_train_goes_on_from_there(runner, halfwa
     assert runner.train_dataloader.batch_sampler.start == 2
 
 
+def test_resuming_a_built_loop_gives_the_saved_runs_batches(halfway, tmp_path):
+    """Its worker has begun to read by then, in the order of another seed."""
+    options = {'work_dir': str(tmp_path), 'train_dataloader.num_workers': 1, 'randomness.seed': 5}
+    runner = GVTRunner.from_cfg(load_config(halfway[0], options))
+    assert runner.train_loop.iter == 0
+    runner.resume(str(halfway[1]))
+    runner.train()
+    assert runner.iter == 4 and runner.train_dataloader.batch_sampler.sampler.seed == 0
+
+
 def test_resume_without_the_optimiser_and_the_schedule(runner, halfway, tmp_path):
     checkpoint = read_checkpoint(halfway[1])
     del checkpoint['optimizer'], checkpoint['param_schedulers']
