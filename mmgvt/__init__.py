@@ -23,7 +23,7 @@ _NEED_MMENGINE = {'GVTBackbone': '.mm.backbone', 'Predictor': '.mm.predictor'}  
 
 def _register_with_mmengine() -> None:
     try:
-        for module in '.mm', '.pretrain.hook':
+        for module in '.mm', '.pretrain.hook', '.pretrain.convert.hook':
             import_module(module, __name__)
     except Exception as error:
         problem = import_problem(error)

@@ -14,6 +14,7 @@ from ..utils.chatter import without_chatter
 if TYPE_CHECKING:
     from .benchmark import benchmark as benchmark
     from .check import check as check
+    from .convert import convert as convert
     from .cost import cost as cost
     from .demo import demo as demo
     from .distill import distill as distill

@@ -24,6 +24,7 @@ COMMANDS = {
     'inherit': 'make GVT weights from a pretrained Swin or NAT, in minutes',
     'distill': 'pretrain a GVT further on unlabelled images, by copying a teacher',
     'train': 'train a config, on its own data or on yours',
+    'convert': 'give a trained Swin or NAT model a GVT backbone',
     'test': 'score a checkpoint',
     'predict': 'write overlays and JSON for images and videos',
     'check': 'find the problems in a data folder',

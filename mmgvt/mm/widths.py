@@ -18,7 +18,7 @@ def _as_list(value: object) -> list:
     return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
 
 
-def _width_settings(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
+def width_settings(model: dict, widths: list[int]) -> Iterator[tuple[str, object, object]]:
     """Yields (name, given value, needed value) for each setting that depends on the backbone's widths."""
     neck: dict = next(iter(_as_list(model.get('neck'))), {})
     if neck and type_name(neck) != 'GlobalAveragePooling':
@@ -44,6 +44,6 @@ def check_widths(settings: dict, model: nn.Module) -> None:
     """Raises if the config `settings`, from which `model` was built, gives a neck or a head the wrong `in_channels`."""
     backbone = getattr(model, 'backbone', None)
     if isinstance(backbone, GVT):
-        found = _width_settings(settings, list(backbone.out_channels))
+        found = width_settings(settings, list(backbone.out_channels))
         if wrong := [f'model.{name} must be {needed}, not {given}' for name, given, needed in found if given != needed]:
             raise InputError(f'The backbone gives maps of {backbone.out_channels} channels, so {"; ".join(wrong)}.')

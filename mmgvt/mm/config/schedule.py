@@ -30,7 +30,7 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
     by_epoch = old_by_epoch and iters is None
     new = (epochs or old) if by_epoch else iters or (epochs * steps_per_epoch if epochs else old)
     total = new * steps_per_epoch if by_epoch else new
-    share = total / (old * steps_per_epoch if old_by_epoch else old)
+    share = total / (old * steps_per_epoch if old_by_epoch else old) if old else 1  # a conversion may take no step
 
     given = cfg.get('param_scheduler') or []
     schedulers = [given] if isinstance(given, dict) else list(given)
@@ -52,8 +52,8 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
         end = max(warm_up['end'], min(round(warm_steps), total // _SHORTEST_WARM_UP))
         is_fixed = old_by_epoch and not is_in_epochs
         _end_warm_up(schedulers, warm_up, min(end, total // _LONGEST_WARM_UP) if is_fixed else end)
-    _set_loop(cfg, by_epoch, new, new / old)
-    _set_hooks(cfg, old_by_epoch, by_epoch, new / old, share, total)
+    _set_loop(cfg, by_epoch, new, new / old if old else 1)
+    _set_hooks(cfg, old_by_epoch, by_epoch, new / old if old else 1, share, total)
     return cfg
 
 

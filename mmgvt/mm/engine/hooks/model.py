@@ -20,7 +20,7 @@ from ...inference.fast_heads import fast_heads
 from ...inference.guards import allow_batch_of_one, keep_boxes_in_float32
 from ...inference.overflow import float32_after_overflow
 from ...model import unwrap
-from ...tasks import Segmentation, task_of
+from ...tasks import Segmentation, Task, task_of
 
 
 class _EvaluationHook(Hook):
@@ -81,7 +81,7 @@ class ModelGuardsHook(_EvaluationHook):
             # mmengine's loops use autocast's current dtype. A disabled autocast sets that dtype and nothing else.
             self.changes.enter_context(torch.autocast('cuda', evaluation_dtype(runner.cfg), enabled=False))
         self.changes.enter_context(float32_after_overflow(unwrap(runner.model)))
-        self.changes.enter_context(one_size_at_a_time(runner))
+        self.changes.enter_context(one_size_at_a_time(unwrap(runner.model), task_of(runner.cfg)))
         for metric in loop.evaluator.metrics if self._spans_nodes else ():
             if getattr(metric, 'collect_dir', None) is None:  # mmengine's default needs a shared disk
                 metric.collect_device = 'gpu'
@@ -95,9 +95,8 @@ def _disable_slow_fp16(runner: Runner, loop: BaseLoop) -> bool:
 
 
 @contextmanager
-def one_size_at_a_time(runner: Runner) -> Iterator[None]:
+def one_size_at_a_time(model: Any, task: Task) -> Iterator[None]:
     """Makes a segmentor predict a batch of mixed sizes image by image. mmseg would fail on an assertion."""
-    model = unwrap(runner.model)
 
     def split(step: Any) -> Any:
         def run(batch: dict) -> list:
@@ -109,7 +108,7 @@ def one_size_at_a_time(runner: Runner) -> Iterator[None]:
         return run
 
     with ExitStack() as changes:
-        for name in ('val_step', 'test_step') if isinstance(task_of(runner.cfg), Segmentation) else ():
+        for name in ('val_step', 'test_step') if isinstance(task, Segmentation) else ():
             if name not in vars(model):
                 setattr(model, name, split(getattr(model, name)))
                 changes.callback(delattr, model, name)

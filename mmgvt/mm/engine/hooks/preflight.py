@@ -78,7 +78,7 @@ def _try_validation(runner: Runner) -> None:
     indices = sorted({0, len(loader.dataset) - 1})[: loader.batch_size or 1]
     with ExitStack() as changes, torch.no_grad(), torch.random.fork_rng([]):
         changes.enter_context(task_of(runner.cfg).low_memory(model))
-        changes.enter_context(one_size_at_a_time(runner))
+        changes.enter_context(one_size_at_a_time(model, task_of(runner.cfg)))
         changes.callback(model.train, model.training)
         for network in model.modules():
             if isinstance(network, GVT) and next(network.parameters()).is_cuda:  # the self-test comes later

@@ -1,0 +1,64 @@
+"""Builds the config of a conversion from the config of the trained model."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+
+from mmengine.config import Config
+
+from ...errors import InputError
+from ...mm.config_nodes import type_name
+from ...mm.tasks import toolbox_task_of
+from ...mm.widths import width_settings
+from ..student import Student
+from .fold import readers_of
+
+LEARNING_RATE = 5e-4
+_WARMUP_SHARE, _VALIDATIONS, _LOG_LINES = 0.1, 4, 20
+_OF_THE_OLD_RUN = ('work_dir', 'launcher', 'auto_scale_lr', 'custom_hooks', 'find_unused_parameters', 'amp_dtype')
+
+
+def conversion_config(trained: Config, checkpoint: str | Path, student: Student, iters: int) -> Config:
+    """Returns a config that makes `student` the backbone of a trained model, and trains it for `iters` iterations."""
+    task, old = toolbox_task_of(trained), trained.model.get('backbone') or {}
+    if type_name(old) not in ('GVTBackbone', 'SwinTransformer'):
+        raise InputError(f'Only a model on a Swin or NAT backbone can be converted, and this one has {type_name(old)}')
+    readers_of(trained.model)  # which refuses a neck or a head that it does not know
+    settings = {key: value for key, value in trained.to_dict().items() if key not in _OF_THE_OLD_RUN}
+    name = f'{Path(trained.filename or "model").stem}_converted.py'
+    cfg = Config(copy.deepcopy(settings), cfg_text=name, filename=name)
+
+    is_last_only = task.scope == 'mmpretrain' and type_name(old) == 'SwinTransformer'  # that class's default
+    out_indices = old.get('out_indices', (3,) if is_last_only else (0, 1, 2, 3))
+    out_indices = tuple(index % 4 for index in ([out_indices] if isinstance(out_indices, int) else out_indices))
+    source = str(checkpoint if '://' in str(checkpoint) else Path(checkpoint).absolute())
+    cfg.model.backbone = {
+        'type': 'GVTBackbone',
+        'drop_path_rate': 0.0,
+        **({'in_channels': old['in_channels']} if 'in_channels' in old else {}),
+        **student.backbone,
+        'out_indices': out_indices,
+        'init_cfg': dict(type='Inherit', donor=source, steps=0),
+    }
+    cfg.model.pop('init_cfg', None)
+    widths = [student.architecture().channels(index) for index in out_indices]
+    cfg.merge_from_dict({f'model.{key}': needed for key, _, needed in width_settings(cfg.model, widths)})
+
+    warmup = round(_WARMUP_SHARE * iters)
+    schedulers = [
+        dict(type='LinearLR', by_epoch=False, start_factor=0.01, end=warmup),
+        dict(type='PolyLR', by_epoch=False, power=1.0, begin=warmup, end=iters),
+    ]
+    optimizer, interval = dict(type='AdamW', lr=LEARNING_RATE, weight_decay=0.0), max(1, iters // _VALIDATIONS)
+    cfg.optim_wrapper = dict(type='OptimWrapper', optimizer=optimizer, clip_grad=dict(max_norm=5.0))
+    cfg.param_scheduler = schedulers if warmup > 1 else None
+    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iters, val_interval=interval)
+    cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)
+    cfg.default_hooks = dict(
+        logger=dict(type='LoggerHook', interval=min(50, max(1, iters // _LOG_LINES)), log_metric_by_epoch=False),
+        checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=interval, max_keep_ckpts=2),
+        teacher=dict(type='TeacherHook', model=settings['model'], checkpoint=source),
+    )
+    cfg.load_from, cfg.resume = None, False
+    return cfg
