@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--task', choices=TASKS, help='default: inferred from the format')
     parser.add_argument('--json', action='store_true', help='print the report as JSON')
     parser.add_argument('--show-dir', metavar='DIR', help='draw the labels of some images, as training will see them')
+    options.add_data_layout(parser)
     options.add_data_reading(parser)
 
 

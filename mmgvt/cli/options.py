@@ -9,6 +9,8 @@ from typing import Sequence
 
 import torch
 
+from ..data.check import FORMAT_NAMES
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -80,6 +82,15 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--local-rank', '--local_rank', action=_LocalRank, default=argparse.SUPPRESS, help=argparse.SUPPRESS
     )
+
+
+def add_data_layout(parser: argparse._ActionsContainer) -> None:
+    """Adds the flags that say what is where in a data folder."""
+    text = f'one of {", ".join(FORMAT_NAMES)} (default: recognised from the files)'
+    parser.add_argument('--format', choices=FORMAT_NAMES, metavar='NAME', help=text)
+    for what in 'images', 'labels':
+        text = f"where the {what} are, within the data folder; may be repeated, and may hold a *, as in '*/{what}'"
+        parser.add_argument(f'--{what}', action='append', metavar='DIR', help=text)
 
 
 def add_data_reading(parser: argparse._ActionsContainer) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from ..errors import InputError
 from . import unlabelled
@@ -18,6 +18,7 @@ from .io.names import TRAIN, folded
 from .splits.holdout import ensure_validation_split
 
 TASKS = (DETECTION, SEGMENTATION, CLASSIFICATION, DISTILLATION)
+FORMAT_NAMES = (*FORMATS, 'unlabelled')
 _EXPECTED = {
     DETECTION: 'COCO JSON, YOLO text files, Pascal VOC XML, labelme JSON or instance masks',
     SEGMENTATION: 'a mask for each image, as masks/train/a.png or a_mask.png is for images/train/a.jpg',
@@ -29,7 +30,7 @@ _EXPECTED = {
 def _formats_by_task(folder: Folder) -> dict[str, Format]:
     """Returns the first labelled format of each task that recognises the folder, the likeliest task first."""
     found: dict[str, Format] = {}
-    for data_format in FORMATS:
+    for data_format in FORMATS.values():
         if data_format.task not in found and data_format.recognises(folder):
             found[data_format.task] = data_format
     if found.get(DETECTION) is instance_masks.FORMAT and instance_masks.hold_instance_ids(folder):
@@ -51,16 +52,22 @@ def check_dataset(
     channels: int | None = None,
     ignore_label: int | str | None = None,
     crowds: str = 'auto',
+    format: str | None = None,
+    images: str | Sequence[str] | None = None,
+    labels: str | Sequence[str] | None = None,
 ) -> DatasetIndex[Any]:
     """Reads every file once, and returns the records and the problems. `api.check` describes the arguments."""
     if task not in (None, *TASKS) or crowds not in CROWDS:
         raise InputError(f'task must be one of {TASKS} and crowds one of {CROWDS}; got {task!r} and {crowds!r}')
+    if format not in (None, *FORMAT_NAMES):
+        raise InputError(f'--format must be one of {", ".join(FORMAT_NAMES)}; got {format!r}')
     with ExitStack() as restore:
         if gc.isenabled():  # the garbage collector would walk millions of new records again and again for nothing
             gc.disable()
             restore.callback(gc.enable)
-        files = Folder(folder)
-        formats = _formats_by_task(files)
+        files = Folder(folder, images, labels)
+        named = FORMATS.get(format, unlabelled.FORMAT) if format else None
+        formats = {named.task: named} if named else _formats_by_task(files)
         is_unsupported = task is None and set(formats) <= {CLASSIFICATION} and bool(find_unsupported_labels(files))
         is_unsupported &= not formats or not files.with_suffix('.csv')  # a table beside class folders is only a summary
         task = task or (DETECTION if is_unsupported else next(iter(formats), DISTILLATION))

@@ -42,7 +42,7 @@ def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
 def _held_out_by_labels(folder: Folder) -> set[Path]:
     """Returns the images that `--data` would hold out. It keeps an image of each class, so hashes do not tell."""
     held_out: set[Path] = set()
-    first_by_task = {each.task: each for each in reversed(FORMATS) if each.recognises(folder)}
+    first_by_task = {each.task: each for each in reversed(FORMATS.values()) if each.recognises(folder)}
     for data_format in first_by_task.values():
         labelled: DatasetIndex[Any] = DatasetIndex(folder.root)
         data_format.read(labelled, folder, ReadOptions(ignore_label='none'))

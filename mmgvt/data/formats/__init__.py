@@ -2,6 +2,16 @@
 
 from . import ade20k, cityscapes, class_folders, coco, instance_masks, labelme, masks, voc_boxes, voc_masks, yolo
 
-# In the order in which a folder is tried. For each task, the first that recognises the folder reads it.
-_MODULES = (cityscapes, ade20k, voc_masks, masks, coco, yolo, labelme, instance_masks, voc_boxes, class_folders)
-FORMATS = [module.FORMAT for module in _MODULES]
+# By the name that --format takes, and in the order in which a folder is tried.
+FORMATS = {
+    'cityscapes': cityscapes.FORMAT,
+    'ade20k': ade20k.FORMAT,
+    'voc-masks': voc_masks.FORMAT,
+    'masks': masks.FORMAT,
+    'coco': coco.FORMAT,
+    'yolo': yolo.FORMAT,
+    'labelme': labelme.FORMAT,
+    'instance-masks': instance_masks.FORMAT,
+    'voc': voc_boxes.FORMAT,
+    'class-folders': class_folders.FORMAT,
+}

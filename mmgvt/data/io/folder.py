@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Sequence
 
 from ...errors import InputError
 from ...utils.files import outputs_in
@@ -65,10 +66,16 @@ def list_files(root: Path) -> list[Path]:
 class Folder:
     """A data folder's files, as paths from its `root`, and a cache of its images' properties."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(
+        self, location: str | Path, images: str | Sequence[str] | None = None, labels: str | Sequence[str] | None = None
+    ) -> None:
         if not (root := Path(location).expanduser().absolute()).is_dir():
             raise InputError(f'There is no data folder at {location}')
         self.root, self.files, self.image_infos = root, list_files(root), ImageInfoCache(root)
+        given = [x for each in (images, labels) for x in ([each] if isinstance(each, str) else each or ())]
+        if images and labels:
+            chosen = {path.relative_to(root) for pattern in given for path in root.glob(pattern)}
+            self.files = [x for x in self.files if len(x.parts) == 1 or not chosen.isdisjoint((x, *x.parents))]
         self.images = list(filter(is_image, self.files))
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
         for path in self.files:
