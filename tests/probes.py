@@ -84,6 +84,28 @@ class GuessFromTheLabels(Hook):
         runner.model.test_step = lambda batch: list(map(guess, batch['data_samples']))
 
 
+@HOOKS.register_module()
+class FindTheLabels(Hook):
+    """Stands in for training. After step 1 the detector finds every object, and later only one, with a lower score."""
+
+    def before_val(self, runner):
+        dataset = runner.val_dataloader.dataset
+        records = {record['img_path']: record for record in map(dataset.get_data_info, range(len(dataset)))}
+        count, right, wrong = (None, 0.905, 0.495) if runner.iter == 1 else (1, 0.305, 0.095)
+
+        def guess(sample):
+            objects = records[sample.img_path]['instances'][:count]
+            sample.pred_instances = InstanceData(
+                bboxes=torch.tensor([*(each['bbox'] for each in objects), [0, 0, 1, 1]]).float(),
+                labels=torch.tensor([*(each['bbox_label'] for each in objects), 0]),
+                scores=torch.tensor([right] * len(objects) + [wrong]),
+                masks=torch.ones(len(objects) + 1, *sample.ori_shape, dtype=torch.bool),
+            )
+            return sample
+
+        runner.model.val_step = lambda batch: list(map(guess, batch['data_samples']))
+
+
 @TRANSFORMS.register_module()
 class LogReads:
     def __init__(self, path):

@@ -19,7 +19,6 @@ from ..mm.predictor import Predictor
 from ..utils import files
 from ..utils.progress import track
 from ..utils.sharing import public_name
-from ..viz.drawing import SCORE_THRESHOLD
 from ..viz.video import Video, is_video, writing_video
 
 SUMMARY, OVERLAY, LABELS = '.json', '.overlay.jpg', '.labels.png'  # each follows the image's whole name
@@ -42,7 +41,7 @@ def predict(
     images: Paths | None = None,
     *,
     out: str | Path = 'predictions',
-    score_thr: float = SCORE_THRESHOLD,
+    score_thr: float | None = None,
     device: str | None = None,
     amp: bool | None = None,
     cfg_options: Overrides = None,

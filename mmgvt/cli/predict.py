@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 from .. import api
-from ..viz.drawing import SCORE_THRESHOLD
 from ..weights.work_dir import is_run
 from . import options
 
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument('--out', default='predictions', help='folder (default: %(default)s)')
     parser.add_argument(
-        '--score-thr', type=float, default=SCORE_THRESHOLD, help='for detections (default: %(default)s)'
+        '--score-thr', type=float, help="for detections (default: the model's best on validation, or else 0.3)"
     )
     parser.add_argument('--device', help='default: a GPU if there is one')
     options.add_amp_switch(parser)

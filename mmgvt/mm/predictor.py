@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from itertools import islice
 from pathlib import Path
+from threading import Lock
 from typing import Any, Iterable, Iterator, Union
 
 import numpy as np
@@ -18,16 +19,21 @@ from ..errors import InputError
 from ..network.probes import self_test_ahead
 from ..results import Result
 from ..utils import arguments
-from ..viz.drawing import SCORE_THRESHOLD
 from ..weights.work_dir import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
 from .config.precision import prediction_dtype
 from .inference.amp import autocast_to, fastest_dtype
 from .inference.guards import keep_boxes_in_float32
 from .inference.pipeline import Inference
+from .tasks.thresholds import default_threshold, reporting_down_to
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
 _MODES = {1: 'L', 3: 'RGB', 4: 'RGBA'}
+
+
+def _check_threshold(score_thr: float | None) -> None:
+    if score_thr is not None and not 0 <= score_thr <= 1:
+        raise InputError(f'score_thr must be from 0 to 1, got {score_thr}')
 
 
 class Predictor:
@@ -37,7 +43,8 @@ class Predictor:
         config: A run's work folder, or a config.
         checkpoint: By default, the work folder's best.
         device: By default, a GPU if there is one.
-        score_thr: Detections under it are left out.
+        score_thr: Detections under it are left out. By default it is the checkpoint's own, which had the best F1 on
+            validation, or 0.3 if the checkpoint stores none.
         amp: True for mixed precision, and False for float32. By default the config decides: the shipped ones take mixed
             precision on a GPU, where the fused kernels need it.
         batch_size: How many images of one size go through the model at once.
@@ -55,41 +62,43 @@ class Predictor:
         checkpoint: str | Path | None = None,
         *,
         device: str | torch.device | None = None,
-        score_thr: float = SCORE_THRESHOLD,
+        score_thr: float | None = None,
         amp: bool | None = None,
         batch_size: int = 1,
         cfg_options: Overrides = None,
     ) -> None:
-        if not 0 <= score_thr <= 1:
-            raise InputError(f'score_thr must be from 0 to 1, got {score_thr}')
-        self.score_thr, self.batch_size = score_thr, arguments.integer('batch_size', batch_size)
+        _check_threshold(score_thr)
+        self.batch_size, self._lock = arguments.integer('batch_size', batch_size), Lock()
         cfg, self.device = load_config(config, cfg_options), torch.device(device or get_device())
         self._inference = Inference(cfg, checkpoint_for(config, checkpoint))
         self.task, self.classes = self._inference.task, list(self._inference.meta['classes'])
         dtype = prediction_dtype(cfg, amp, self.device)
         self_test_ahead(self._inference.model, self.device, dtype, training=False)
         self.model = self._inference.model.to(self.device)
+        self.score_thr = default_threshold(self.model, self._inference.meta) if score_thr is None else score_thr
         self._dtype = fastest_dtype(self.model, dtype, training=False)
         if self._dtype != torch.float32:
             keep_boxes_in_float32(self.model)
 
-    def __call__(self, images: ImageSource | Iterable[ImageSource]) -> Any:
+    def __call__(self, images: ImageSource | Iterable[ImageSource], *, score_thr: float | None = None) -> Any:
         """Returns one result for a path, a PIL image or an (H, W, 3) RGB array, and a list for several or a 4-D array.
 
         By the model's task, each is a `DetectionResult`, a `SegmentationResult` or a `ClassificationResult`.
+        `score_thr` replaces the predictor's threshold for this call.
         """
         if isinstance(images, (str, os.PathLike, Image.Image)) or (isinstance(images, np.ndarray) and images.ndim < 4):
-            return next(self.stream([images]))
-        return list(self.stream(images))
+            return next(self.stream([images], score_thr=score_thr))
+        return list(self.stream(images, score_thr=score_thr))
 
-    def stream(self, images: Iterable[ImageSource]) -> Iterator[Result]:
+    def stream(self, images: Iterable[ImageSource], *, score_thr: float | None = None) -> Iterator[Result]:
         """Yields the results one by one, for more images than fit in memory."""
+        _check_threshold(threshold := self.score_thr if score_thr is None else score_thr)
         loaded = (self._read(image) for image in images)
         while batch := list(islice(loaded, self.batch_size)):
-            with autocast_to(self.model, self._dtype):
+            with self._lock, reporting_down_to(self.model, threshold), autocast_to(self.model, self._dtype):
                 samples = self._inference([pixels for _, pixels in batch])
             for (source, _), sample in zip(batch, samples):
-                yield self.task.result(source, sample, self._inference.meta, self.score_thr)
+                yield self.task.result(source, sample, self._inference.meta, threshold)
 
     def _read(self, image: ImageSource) -> tuple[Path | np.ndarray, np.ndarray]:
         """Returns the path or the array that the result will keep for drawing, and the image's pixels."""

@@ -22,6 +22,7 @@ HOOKS = dict(
     preflight='PreflightHook',
     self_test='SelfTestHook',
     inherit='InheritHook',
+    validation_details='ValidationDetailsHook',
     run_record='RunRecordHook',
     best_checkpoint='BestCheckpointHook',
     run_summary='RunSummaryHook',

@@ -40,6 +40,7 @@ class RunState:
     config_name: str | None = None  # of the saved config, once the run keeps a manifest
     val_data: str | None = None  # a digest of what validation scores
     best_iteration: int | None = None
+    validation_details: dict = field(default_factory=dict)  # of the present weights, if they were validated
     facts: dict[str, str] = field(default_factory=dict)  # for the terminal and the report
     reported_probes: set[object] = field(default_factory=set)
 

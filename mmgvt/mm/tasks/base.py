@@ -65,8 +65,8 @@ class ToolboxTask(Task, ABC):
         """Returns the image's labels, as the result of a perfect model."""
 
     @abstractmethod
-    def new_accumulator(self) -> Accumulator:
-        """Returns an empty accumulator for the report's details."""
+    def new_accumulator(self, model: BaseModel) -> Accumulator:
+        """Returns an empty accumulator for the report's details of the model's predictions."""
 
     @abstractmethod
     def update(self, accumulator: Any, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
+from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 
 from ...data.formats.base import CLASSIFICATION
@@ -27,7 +28,7 @@ class Classification(ToolboxTask):
         scores, labels = sample.pred_score.float().cpu().topk(min(TOP_CLASSES, len(meta['classes'])))
         return _result(image, sample, meta, labels.numpy(), scores.numpy())
 
-    def new_accumulator(self) -> ConfusionMatrix:
+    def new_accumulator(self, model: BaseModel) -> ConfusionMatrix:
         return ConfusionMatrix('Images', 'score of the true class')
 
     def update(

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 
 import numpy as np
 import torch
+from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from ...results import DetectionResult, Result
 from ...viz.report.accumulators import DetectionMatches
 from ...viz.report.page import Score
 from .base import DatasetMeta, ToolboxTask
+from .thresholds import score_floor
 
 _COCO_CATEGORY_IDS = sorted(set(range(1, 91)) - {12, 26, 29, 30, 45, 66, 68, 69, 71, 83})
 
@@ -70,8 +72,8 @@ class Detection(ToolboxTask):
         boxes, labels = found.bboxes.float().cpu().numpy()[kept], found.labels.cpu().numpy()[kept]
         return _result(image, sample, meta, boxes, scores[: len(kept)].numpy(), labels, masks)
 
-    def new_accumulator(self) -> DetectionMatches:
-        return DetectionMatches()
+    def new_accumulator(self, model: BaseModel) -> DetectionMatches:
+        return DetectionMatches(score_floor(model))
 
     def update(
         self, accumulator: DetectionMatches, sample: BaseDataElement, record: dict, meta: DatasetMeta

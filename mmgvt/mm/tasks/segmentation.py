@@ -34,7 +34,7 @@ class Segmentation(ToolboxTask):
     def result(self, image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta, threshold: float) -> Result:
         return _as_result(image, sample.pred_sem_seg.data[0], meta)
 
-    def new_accumulator(self) -> ConfusionMatrix:
+    def new_accumulator(self, model: BaseModel) -> ConfusionMatrix:
         return ConfusionMatrix('Pixels', 'mIoU')
 
     def update(

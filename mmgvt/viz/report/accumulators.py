@@ -12,6 +12,7 @@ from ..drawing import SCORE_THRESHOLD
 
 IOU_THRESHOLD = 0.5
 _RECALLS = np.linspace(0, 1, 101)  # at which COCO reads a precision
+_THRESHOLDS = np.arange(1, 100) / 100  # among which the best is sought
 _CURVES_SHOWN, _MATRIX_SIDE = 7, 24
 
 
@@ -26,7 +27,7 @@ class Accumulator(ABC):
 
     @abstractmethod
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Returns the `columns` and `rows` of the class table, and a confusion `matrix` or `precision` curves."""
+        """Returns the `columns` and `rows` of the class table, and a confusion `matrix` or a detector's curves."""
 
 
 def _percent(part: float, whole: float) -> float | None:
@@ -81,12 +82,29 @@ def _precision_by_recall(hits: np.ndarray, objects: int) -> np.ndarray:
     return np.append(best_later, 0)[np.searchsorted(right / objects, _RECALLS)]
 
 
+def _f1_by_threshold(detections: np.ndarray, objects: int, thresholds: np.ndarray) -> np.ndarray:
+    """Returns the F1 score, in percent, of the detections at or above each threshold. The highest score is first."""
+    kept = np.searchsorted(-detections[:, 1], -thresholds, 'right')
+    return 200 * np.append(0, detections[:, 2].cumsum())[kept] / np.maximum(kept + objects, 1)
+
+
+def _middle_of_peak(values: np.ndarray) -> int:
+    """Returns the index of the highest value. Of a level stretch it is the middle, the farthest from both falls."""
+    highest = np.flatnonzero(values == values.max())
+    widest = max(np.split(highest, np.flatnonzero(np.diff(highest) > 1) + 1), key=len)
+    return int(widest[len(widest) // 2])
+
+
 class DetectionMatches(Accumulator):
-    """Detections, matched to objects by their boxes as COCO does at an IoU of 0.5."""
+    """Detections, matched to objects by their boxes as COCO does at an IoU of 0.5.
+
+    `score_floor` is the score under which the model reports nothing, so that no lower threshold can be judged.
+    """
 
     quality = 'F1'
 
-    def __init__(self) -> None:
+    def __init__(self, score_floor: float = 0) -> None:
+        self.thresholds = _THRESHOLDS[min(score_floor, _THRESHOLDS[-1]) <= _THRESHOLDS]
         self.detections = [np.zeros((0, 3))]  # class, score, and whether it found an object
         self.objects: Counter[int] = Counter()
 
@@ -117,22 +135,42 @@ class DetectionMatches(Accumulator):
         self.objects.update(other.objects)
 
     def details(self, classes: Sequence[str], metrics: Mapping[str, float]) -> dict[str, Any]:
-        """Returns the table, with each class's AP if `metrics` has it, and curves for the commonest classes."""
+        """Returns the table, with each class's AP if `metrics` has it, and curves for the commonest classes.
+
+        `best_f1` holds the `score_thr` with the best `f1` over all objects. It is None if no object was found.
+        """
         detections = np.concatenate(self.detections)
         detections = detections[np.argsort(-detections[:, 1], kind='stable')]
+        f1 = _f1_by_threshold(detections, sum(self.objects.values()), self.thresholds)
+        peak = _middle_of_peak(f1)
+        best = dict(score_thr=float(self.thresholds[peak]), f1=float(f1[peak])) if f1[peak] else None
+        detections = detections[np.argsort(detections[:, 0], kind='stable')]
+        by_class = np.split(detections, np.searchsorted(detections[:, 0], np.arange(1, len(classes) + 1)))
         kinds = {'Box AP': 'coco/{}_precision', 'Mask AP': 'coco/{}_segm_precision'}
         kinds = {title: key for title, key in kinds.items() if key.format(classes[0]) in metrics}
         rows, curves = [], {}
         for label, name in enumerate(classes):
-            of_class, objects = detections[detections[:, 0] == label], self.objects[label]
-            confident = of_class[of_class[:, 1] >= SCORE_THRESHOLD, 2]
+            of_class, objects = by_class[label], self.objects[label]
+            confident = of_class[of_class[:, 1] >= (best['score_thr'] if best else SCORE_THRESHOLD), 2]
             if objects:
                 curves[label] = 100 * _precision_by_recall(of_class[:, 2], objects)
             scored = [100 * metrics.get(key.format(name), np.nan) if objects else None for key in kinds.values()]
             at_half = float(curves[label].mean()) if objects else None
             precision_and_recall = _percent(confident.sum(), len(confident)), _percent(confident.sum(), objects)
             rows.append([name, objects, *scored, at_half, *precision_and_recall])
-        lines = [(classes[label], curves[label]) for label, _ in self.objects.most_common(_CURVES_SHOWN)]
+        commonest = [label for label, _ in self.objects.most_common(_CURVES_SHOWN)]
+        lines = [(classes[label], curves[label]) for label in commonest]
         lines += [('mean of all classes', np.mean(list(curves.values()), 0))] if len(curves) > 1 else []
         precision = [(name, np.column_stack([100 * _RECALLS, curve]).tolist()) for name, curve in lines]
-        return dict(columns=['Objects', *kinds, 'Box AP50', 'Precision', 'Recall'], rows=rows, precision=precision)
+        f1_lines = [
+            (classes[label], _f1_by_threshold(by_class[label], self.objects[label], self.thresholds))
+            for label in commonest
+        ]
+        f1_lines += [('all objects', f1)] if len(classes) > 1 else []
+        return dict(
+            columns=['Objects', *kinds, 'Box AP50', 'Precision', 'Recall'],
+            rows=rows,
+            precision=precision,
+            f1=[(name, np.column_stack([self.thresholds, curve]).tolist()) for name, curve in f1_lines],
+            best_f1=best,
+        )

@@ -30,7 +30,7 @@ def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
     return [(round(value * unit, 1), f'{value:,.0f}' if whole else f'{value:.4g}') for value in values], unit
 
 
-def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Chart | None:
+def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]], whole_x: bool = True) -> Chart | None:
     """Lays out lines on axes that begin at 0. Points that are not finite are left out; with none left, returns None."""
     arrays = [(name, np.array(points, float).reshape(-1, 2)) for name, points in lines]
     arrays = [(name, points[(np.abs(points) < _MAX_VALUE).all(1)]) for name, points in arrays]
@@ -38,6 +38,6 @@ def chart(title: str, x_title: str, lines: Sequence[tuple[str, Points]]) -> Char
     if not arrays:
         return None
     right, top = np.concatenate([points for _, points in arrays]).max(0)
-    (x_ticks, x_unit), (y_ticks, y_unit) = _ticks(right, WIDTH, whole=True), _ticks(top, HEIGHT, whole=False)
+    (x_ticks, x_unit), (y_ticks, y_unit) = _ticks(right, WIDTH, whole=whole_x), _ticks(top, HEIGHT, whole=False)
     scaled = [(name, (points * (x_unit, -y_unit) + (0, HEIGHT)).round(1).tolist()) for name, points in arrays]
     return Chart(title, x_title, x_ticks, [(HEIGHT - position, text) for position, text in y_ticks], scaled)

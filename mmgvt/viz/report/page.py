@@ -47,6 +47,7 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         last_iteration=validations[-1][0] if validations else None,
         curves=list(filter(None, curves)),
         precision=charts.chart('Precision, at an IoU of 0.5', 'recall', history.details.get('precision', [])),
+        f1=charts.chart('F1, at an IoU of 0.5', 'confidence', history.details.get('f1', []), whole_x=False),
         details=history.details,
         data_changes=[f'{iteration:,}' for iteration in sorted(set(history.data_changes))],
         threshold=SCORE_THRESHOLD,

@@ -4,7 +4,18 @@ They share `state_of(runner)`, and work in any mmengine runner. Their priorities
 since a saved config lists them alphabetically.
 """
 
-from . import checkpoint, graceful_stop, model, preflight, report, run_record, run_summary, self_test, training_step
+from . import (
+    checkpoint,
+    graceful_stop,
+    model,
+    preflight,
+    report,
+    run_record,
+    run_summary,
+    self_test,
+    training_step,
+    validation_details,
+)
 
 __all__ = [
     'checkpoint',
@@ -16,4 +27,5 @@ __all__ = [
     'run_summary',
     'self_test',
     'training_step',
+    'validation_details',
 ]

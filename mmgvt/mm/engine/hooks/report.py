@@ -1,70 +1,35 @@
-"""Gathering a run's curves and validation details, writing report.html, and logging the final summary."""
+"""Gathering a run's curves, writing report.html, and logging the final summary."""
 
 from __future__ import annotations
 
-import os
 import shlex
 import sys
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any
 
 import numpy as np
-from mmengine.dist import all_gather_object, broadcast_object_list, is_main_process
+from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
-from mmengine.structures import BaseDataElement
 
 from ....errors import CheckpointError
 from ....utils import files
 from ....utils.sharing import public_name
-from ....viz.drawing import SCORE_THRESHOLD
-from ....viz.report.gallery import Example, Gallery
 from ....viz.report.history import History, Step, Validation
 from ....viz.report.page import headline_scores, render
+from ....weights.manifest import read_meta
 from ....weights.work_dir import checkpoint_in
 from ...run_folder import RunFolder
 from ...tasks import ToolboxTask, task_of
 from ...terminal import scores_in_a_line, table
 from ..state import state_of
-from .outputs import unpadded_length
 
 REPORT, HISTORY = 'report.html', 'history.json'
 _POINTS, _MIN_WINDOW = 400, 5  # the loss curve's points, and the fewest steps that one averages
 _MIN_POINTS = 20  # a very short run averages fewer steps, to get this many
-
-
-def _captions(paths: Sequence[str]) -> list[str]:
-    """Returns each image's public name, after that of its folder if the images lie in several, as in `cat/1.jpg`."""
-    images = [Path(os.path.abspath(path)) for path in paths]
-    if len({image.parent for image in images}) == 1:
-        return [public_name(image) for image in images]
-    return [f'{public_name(image.parent)}/{public_name(image)}' for image in images]
-
-
-class _ValidationDetails:
-    """The accumulator and the gallery of one validation, on this rank."""
-
-    def __init__(self, runner: Runner, task: ToolboxTask) -> None:
-        self.task, self.dataset = task, runner.val_dataloader.dataset
-        self.meta, self.accumulator, self.gallery = self.dataset.metainfo, task.new_accumulator(), Gallery()
-        paths = [self.dataset.get_data_info(index)['img_path'] for index in range(len(self.dataset))]
-        self._by_path = {path: (index, name) for index, (path, name) in enumerate(zip(paths, _captions(paths)))}
-        self._remaining = unpadded_length(runner, self.dataset)
-
-    def add(self, samples: Sequence[BaseDataElement]) -> None:
-        for sample in samples[: max(0, self._remaining)]:
-            (index, name), image = self._by_path[sample.img_path], Path(sample.img_path)
-            record = self.dataset.get_data_info(index)
-            quality = self.task.update(self.accumulator, sample, record, self.meta)
-            if quality is not None and self.gallery.admits(quality):
-                prediction = self.task.result(image, sample, self.meta, SCORE_THRESHOLD)
-                self.gallery.add(
-                    [Example(quality, name, prediction, self.task.ground_truth(image, sample, record, self.meta))]
-                )
-        self._remaining -= len(samples)
 
 
 @HOOKS.register_module()
@@ -76,7 +41,6 @@ class ReportHook(Hook):
     def __init__(self) -> None:
         self.history, self._is_training = History(), False
         self._losses: list[float] = []
-        self._details: _ValidationDetails | None = None
 
     def before_train(self, runner: Runner) -> None:
         """Continues the curves of a resumed run. A new run keeps a copy of any earlier report that has scores."""
@@ -102,35 +66,13 @@ class ReportHook(Hook):
             self.history.steps.append(Step(self._iteration, float(np.mean(self._losses)), float(rate)))
             self._losses.clear()
 
-    def _attempt(self, runner: Runner, work: Callable[[], object]) -> None:
-        try:
-            work()
-        except Exception as error:  # a config may have any dataset and any model
-            self._details = None
-            runner.logger.warning(f'The report is incomplete: {error!r}')
-
-    def before_val_epoch(self, runner: Runner) -> None:
-        task, self._details = task_of(runner.cfg), None
-        if self._is_training and isinstance(task, ToolboxTask):
-            self._attempt(runner, lambda: setattr(self, '_details', _ValidationDetails(runner, task)))
-
-    def after_val_iter(self, runner: Runner, outputs: Sequence[BaseDataElement] = (), **_: Any) -> None:
-        if details := self._details:
-            self._attempt(runner, lambda: details.add(outputs))
-
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        """Gathers all ranks' details, and rewrites the report."""
+        """Records the scores and their details, and rewrites the report."""
         if not self._is_training:
             return
         scalars = {key: float(value) for key, value in (metrics or {}).items() if isinstance(value, Real)}
         self.history.validations.append(Validation(runner.iter, scalars))
-        self._is_stale = False
-        local, self.history.details = self._details, {}
-        shares = all_gather_object(local and (local.accumulator, local.gallery))
-        if is_main_process() and local and all(shares):
-            self._attempt(
-                runner, lambda: self.history.details.update(_merged_details(shares, local.meta['classes'], scalars))
-            )
+        self._is_stale, self.history.details = False, state_of(runner).validation_details
         self._write(runner, f'Training, at iteration {runner.iter:,} of {runner.max_iters:,}.')
 
     def after_train(self, runner: Runner) -> None:
@@ -141,23 +83,22 @@ class ReportHook(Hook):
             runner.val_loop.run()
 
     def _write(self, runner: Runner, status: str) -> None:
-        def write() -> None:
+        if not is_main_process():
+            return
+        try:
             self.history.write(self._history_path)
-            facts, title = (
-                {**state_of(runner).facts, **self._best_scores(runner)},
-                public_name(Path(runner.work_dir).resolve()),
-            )
+            facts = {**state_of(runner).facts, **self._best_scores(runner), **_stored_threshold(runner)}
+            title = public_name(Path(runner.work_dir).resolve())
             files.write_text(self._path, render(title, status, facts, task_of(runner.cfg).scores, self.history))
-
-        if is_main_process():
-            self._attempt(runner, write)
+        except Exception as error:  # a config may have any metrics
+            runner.logger.warning(f'The report is incomplete: {error!r}')
 
     def _best_scores(self, runner: Runner) -> dict[str, str]:
         best = [each for each in self.history.validations if each.iteration == state_of(runner).best_iteration]
         return {'Best': _format_validation(runner, best[-1])} if best else {}
 
     def _finish(self, runner: Runner, was_stopped: bool) -> None:
-        self._is_training, self._details = False, None
+        self._is_training = False
         if not state_of(runner).has_started or not is_main_process():
             return
         status = (
@@ -165,7 +106,7 @@ class ReportHook(Hook):
         )
         self._write(runner, status)
         rows = {'Last': _format_validation(runner, self.history.validations[-1])} if self.history.validations else {}
-        rows.update(self._best_scores(runner), Report=str(self._path))
+        rows.update(self._best_scores(runner), **_stored_threshold(runner), Report=str(self._path))
         if saved := RunFolder(runner.cfg, runner.work_dir).checkpoints():
             with suppress(CheckpointError):  # they are in another folder
                 saved.insert(0, checkpoint_in(Path(runner.work_dir)))
@@ -186,9 +127,11 @@ def _format_validation(runner: Runner, validation: Validation) -> str:
     return f'{scores}, at iteration {validation.iteration:,}'
 
 
-def _merged_details(shares: Sequence[Any], classes: Sequence[str], metrics: dict[str, float]) -> dict[str, Any]:
-    (accumulator, gallery), *others = shares
-    for other_accumulator, other_gallery in others:
-        accumulator.merge(other_accumulator)
-        gallery.add(other_gallery.examples)
-    return {**accumulator.details(classes, metrics), 'quality': accumulator.quality, **gallery.details()}
+def _stored_threshold(runner: Runner) -> dict[str, str]:
+    """Describes the score threshold of the checkpoint that the work folder stands for, if that has one."""
+    with suppress(CheckpointError):
+        meta = read_meta(path := checkpoint_in(Path(runner.work_dir)))
+        if 'f1' in meta:
+            at = f'{meta["f1"]:.1f} at a score threshold of {meta["dataset_meta"]["score_thr"]}'
+            return {'Best F1': f'{at}, which {path.name} stores and predict uses'}
+    return {}
