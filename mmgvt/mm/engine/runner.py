@@ -198,10 +198,9 @@ class GVTRunner(Runner):
                 self._skip_pretrained_weights()
             weights = unwrap(self.model).state_dict()  # `init_weights` would overwrite any loaded before `train`
             self._weights_to_keep = {key: weights[key].clone() for key in self._loaded_keys}
-            self.state.is_training = True
             try:
                 with self.state.cleanup:
-                    self.state.cleanup.callback(setattr, self.state, 'is_training', False)
+                    self.state.begin_training()
                     return super().train()
             except torch.cuda.OutOfMemoryError as error:
                 in_float32 = _IN_FLOAT32 * (dtype_of_wrapper(self.optim_wrapper) == torch.float32)

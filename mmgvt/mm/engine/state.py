@@ -44,6 +44,11 @@ class RunState:
     facts: dict[str, str] = field(default_factory=dict)  # for the terminal and the report
     reported_probes: set[object] = field(default_factory=set)
 
+    def begin_training(self) -> None:
+        """Sets `is_training` until `cleanup` is closed."""
+        self.is_training = True
+        self.cleanup.callback(setattr, self, 'is_training', False)
+
     def is_other_val_data(self, digest: str | None) -> bool:
         """Whether `digest` is of other validation data than this run's, so that their scores cannot be compared."""
         return None not in (digest, self.val_data) and digest != self.val_data

@@ -39,7 +39,7 @@ class ReportHook(Hook):
     priority = 98
 
     def __init__(self) -> None:
-        self.history, self._is_training = History(), False
+        self.history = History()
         self._losses: list[float] = []
 
     def before_train(self, runner: Runner) -> None:
@@ -50,7 +50,7 @@ class ReportHook(Hook):
         if not runner.iter and is_main_process() and History.read(self._history_path, sys.maxsize).validations:
             files.keep_copy(self._history_path)
             files.keep_copy(self._path)
-        self.history, self._is_training = History.read(self._history_path, runner.iter), True
+        self.history = History.read(self._history_path, runner.iter)
         self._iteration, state = runner.iter, state_of(runner)
         self._is_stale = state.is_other_val_data(state.resumed_meta.get('val_data'))
         if self._is_stale and runner.iter not in self.history.data_changes:
@@ -68,7 +68,7 @@ class ReportHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         """Records the scores and their details, and rewrites the report."""
-        if not self._is_training:
+        if not state_of(runner).is_training:
             return
         scalars = {key: float(value) for key, value in (metrics or {}).items() if isinstance(value, Real)}
         self.history.validations.append(Validation(runner.iter, scalars))
@@ -98,7 +98,6 @@ class ReportHook(Hook):
         return {'Best': _format_validation(runner, best[-1])} if best else {}
 
     def _finish(self, runner: Runner, was_stopped: bool) -> None:
-        self._is_training = False
         if not state_of(runner).has_started or not is_main_process():
             return
         status = (

@@ -41,7 +41,9 @@ class RunRecordHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         state = state_of(runner)
-        resumed, state.is_training = state.resumed_meta, True
+        resumed = state.resumed_meta
+        if not state.is_training:  # in mmengine's plain runner
+            state.begin_training()
         self._meta = from_main_process(lambda: _identify(runner))
         state.val_data = self._meta['val_data']
         if resumed.get('train_data', self._meta['train_data']) != self._meta['train_data']:
@@ -58,7 +60,6 @@ class RunRecordHook(Hook):
 
     def after_run(self, runner: Runner) -> None:
         state_of(runner).cleanup.close()  # mmengine's plain runner would not
-        state_of(runner).is_training = False
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         for name, tensor in state_dict_of(checkpoint).items():
