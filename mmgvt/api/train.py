@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from mmengine.dist import is_main_process
 
 from ..mm.config import ConfigSource, Overrides, config_text, load_config
-from ..mm.config.resolve import RunRequest, resolve, resolve_start
+from ..mm.config.resolve import RunRequest, config_for_self_test, resolve, resolve_start
+from ..mm.distributed import start_distributed
 from ..mm.run_folder import RunFolder
 from ..weights.work_dir import is_run
 from .launch import join_ranks, runner_for
@@ -35,7 +36,11 @@ def train(
     auto_scale_lr: bool = False,
     epochs: int | None = None,
     iters: int | None = None,
+    size: int | None = None,
     data: str | Path | None = None,
+    format: str | None = None,
+    images: str | Sequence[str] | None = None,
+    labels: str | Sequence[str] | None = None,
     ignore_label: int | str | None = None,
     channels: int | None = None,
     crowds: str = 'auto',
@@ -48,7 +53,8 @@ def train(
     folder and the run is not resumed, the new run starts from that folder's weights. `amp=False` is --no-amp.
     With `print_config`, it prints the config that would run, and writes nothing.
     """
-    reading = dict(channels=channels, ignore_label=ignore_label, crowds=None if crowds == 'auto' else crowds)
+    reading: dict[str, object] = dict(format=format, images=images, labels=labels, channels=channels)
+    reading.update(ignore_label=ignore_label, crowds=None if crowds == 'auto' else crowds)
     with redirect_stdout(sys.stderr) if print_config else nullcontext():
         request = RunRequest(
             load_config(config),
@@ -64,16 +70,19 @@ def train(
             auto_scale_lr=auto_scale_lr,
             epochs=epochs,
             iters=iters,
+            size=size,
             data=data,
             data_reading={key: value for key, value in reading.items() if value is not None},
             tiles=tiles,
         )
-        if launcher != 'none' or not print_config:
-            join_ranks(resolve_start(request))
-        if not print_config:  # before the data is read, which can take minutes, and now with all ranks
-            start = resolve_start(request)
-            RunFolder(start).require_free(start.get('resume', False), start.get('load_from'))
-        cfg, annotations = resolve(request)
+        if launcher != 'none':
+            join_ranks(config_for_self_test(request))
+        elif not print_config:
+            start_distributed(launcher, {})  # which refuses GPUs that torch cannot use
+        start = resolve_start(request)
+        if not print_config:  # before the data is read, which can take minutes
+            RunFolder(start.config).require_free(start.config.get('resume', False), start.config.get('load_from'))
+        cfg, annotations = resolve(request, start)
     folder = RunFolder(cfg)
     if print_config:
         print(config_text(cfg) if is_main_process() else '', end='')

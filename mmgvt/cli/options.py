@@ -102,6 +102,11 @@ def add_data_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument('--channels', type=positive, help="the model's input channels (default: the images')")
 
 
+def add_size(parser: argparse.ArgumentParser) -> None:
+    text = 'the shorter side that the model sees; crops, scales and tiles follow'
+    parser.add_argument('--size', type=positive, metavar='N', help=text)
+
+
 def add_amp_switch(parser: argparse.ArgumentParser) -> None:
     """Adds --amp and --no-amp. With neither, `amp` is None."""
     either = parser.add_mutually_exclusive_group()

@@ -7,6 +7,7 @@ can overwrite them. Resolving writes no file.
 from __future__ import annotations
 
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
@@ -20,6 +21,7 @@ from .defaults import SUBSTITUTIONS, with_defaults
 from .load import config_resumed_by_rank_0, is_saved, is_saved_config_of, load_config
 from .overrides import Override, Overrides, flatten, run_step
 from .precision import CPU_WRAPPER, GPU_WRAPPER, amp_flag, set_precision
+from .size import set_size
 from .start import INHERIT, RANDOM, set_pretrained, set_start, set_teacher
 from .text import settings_in
 
@@ -43,8 +45,9 @@ class RunRequest(NamedTuple):
     auto_scale_lr: bool = False
     epochs: int | None = None
     iters: int | None = None
+    size: int | None = None
     data: str | Path | None = None
-    data_reading: Mapping[str, object] = {}  # those of --channels, --ignore-label and --crowds that were given
+    data_reading: Mapping[str, object] = {}  # the arguments of `check_dataset` that were given
     tiles: bool = True
 
 
@@ -55,22 +58,47 @@ class Resolved(NamedTuple):
     annotations: Mapping[Path, str]
 
 
-def resolve(request: RunRequest) -> Resolved:
-    """Returns the config that `mmgvt train` runs. In a distributed run, every rank must call it."""
+class Start(NamedTuple):
+    """What a launch starts from."""
+
+    config: Config  # with the options merged, and with its `work_dir`, `launcher`, `resume` and `load_from`
+    earlier: Config | None  # of the run that it resumes
+
+
+def resolve_start(request: RunRequest) -> Start:
+    """Settles the work folder, and the checkpoint to resume or to load. It reads no data."""
     _refuse_contradictions(request)
-    options, has_length = dict(request.cfg_options or {}), bool(request.epochs or request.iters)
-    for key in _LENGTH_KEYS if has_length else ():  # it repeats the flag, which stretches from the config's length
-        options.pop(key, None)
+    options, run = _options_of(request), request.source_run
+    cfg = set_launch(load_config(request.config, options), request.work_dir, request.launcher)
+    has_weights = 'load_from' in options or request.pretrained
+    if run and has_weights and 'load_from' not in options:
+        cfg.load_from = None  # where that run itself began
+    is_new = request.data is not None or has_weights
+    cfg = set_start(cfg, request.resume, None if has_weights else run, None if is_new else run)
+    return Start(cfg, config_resumed_by_rank_0(cfg))
+
+
+def config_for_self_test(request: RunRequest) -> Config:
+    """Returns the config with its starting weights and precision, by what this disk holds before the ranks join."""
+    cfg, earlier = resolve_start(request)
+    amp = amp_flag(request.amp, request.amp_dtype, request.cfg_options)
+    return set_precision(set_pretrained(cfg, request.pretrained), amp, request.amp_dtype, earlier=earlier)
+
+
+def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
+    """Returns the config that `mmgvt train` runs. In a distributed run, every rank must call it."""
+    cfg, earlier = start or resolve_start(request)
+    options, has_length = _options_of(request), bool(request.epochs or request.iters)
     overrides = [each for each in flatten(options) if each.path[0] not in _LAUNCH_KEYS]
 
     def apply(step: Callable[..., Config], *arguments: Any, removes: bool = False, **named: Any) -> Config:
         return run_step(lambda config: step(config, *arguments, **named), cfg, overrides, removes)
 
-    start = _set_start(request, load_config(request.config, options))
-    earlier = config_resumed_by_rank_0(start)
-    is_continued = earlier is not None and is_saved_config_of(start)  # so it has been through these steps already
+    is_continued = earlier is not None and is_saved_config_of(cfg)  # so it has been through these steps already
     is_refitted = request.data is not None and not is_continued
-    cfg = _set_start(request, load_config(fitting.unfit(request.config), options)) if is_refitted else start
+    if is_refitted:
+        launch = {key: cfg[key] for key in _LAUNCH_KEYS if key in cfg}
+        cfg = load_config(fitting.unfit(request.config), {**options, **launch})
     cfg = apply(set_pretrained, request.pretrained)
     cfg = apply(set_teacher, earlier, keeps_size='model.teacher.size' not in options)
     cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, is_refitted)
@@ -81,7 +109,9 @@ def resolve(request: RunRequest) -> Resolved:
         dataset, is_fitted = fitting.DataFolder(request.data, reading), is_continued and has_index(cfg)
         if not any('filter_cfg' in each.path for each in overrides):
             fitting.drop_coco_filter(cfg)
-        cfg = fitted = apply(dataset.fit, earlier, is_fitted, removes=True)
+        cfg = apply(dataset.fit, earlier, is_fitted, removes=True)
+    cfg = fitted = apply(_resize, request.size)  # before tiles are planned for that size
+    if dataset:
         if dataset.index and not is_fitted:
             tiles = request.tiles and (earlier is None or type_name(earlier.model) == 'TiledDetector')
             cfg = apply(dataset.adapt, tiles, removes=True)
@@ -97,14 +127,6 @@ def resolve(request: RunRequest) -> Resolved:
         cfg.amp_dtype = dtype
     cfg = apply(set_precision, amp_flag(request.amp, request.amp_dtype, options), request.amp_dtype, earlier=earlier)
     return Resolved(with_defaults(keep_named_types(cfg, options)), dataset.annotations if dataset else {})
-
-
-def resolve_start(request: RunRequest) -> Config:
-    """Resolves all that needs no data: the work folder, the starting weights and the precision."""
-    _refuse_contradictions(request)
-    cfg = set_pretrained(_set_start(request, load_config(request.config, request.cfg_options)), request.pretrained)
-    amp = amp_flag(request.amp, request.amp_dtype, request.cfg_options)
-    return set_precision(cfg, amp, request.amp_dtype, earlier=config_resumed_by_rank_0(cfg))
 
 
 def resolve_for_script(cfg: Config) -> Config:
@@ -126,13 +148,19 @@ def resolve_for_script(cfg: Config) -> Config:
     return with_defaults(set_precision(_set_format(cfg, earlier), earlier=earlier))
 
 
-def _set_start(request: RunRequest, cfg: Config) -> Config:
-    cfg, run = set_launch(cfg, request.work_dir, request.launcher), request.source_run
-    has_weights = 'load_from' in (request.cfg_options or {})
-    if run and request.pretrained and not has_weights:
-        cfg.load_from = None  # where that run itself began
-    is_new = request.data is not None or has_weights or request.pretrained
-    return set_start(cfg, request.resume, None if has_weights or request.pretrained else run, None if is_new else run)
+def _options_of(request: RunRequest) -> dict[str, object]:
+    """Returns --cfg-options without a length that repeats its flag, since the flag stretches from the config's."""
+    repeated = _LENGTH_KEYS if request.epochs or request.iters else ()
+    return {key: value for key, value in (request.cfg_options or {}).items() if key not in repeated}
+
+
+def _resize(cfg: Config, size: int | None) -> Config:
+    """Returns `set_size(cfg, size)`, in which any record of how the model was adapted to its data stays true."""
+    resized = set_size(cfg, size)
+    if size and cfg.get('unfitted'):
+        with suppress(InputError):  # the user's edits have made the record useless already
+            fitting.record_changes(set_size(fitting.unfit(cfg), size), resized)
+    return resized
 
 
 def set_launch(cfg: Config, work_dir: str | Path | None, launcher: str) -> Config:
@@ -169,6 +197,8 @@ def _set_format(cfg: Config, earlier: Config | None) -> Config:
 def keep_named_types(cfg: Config, options: Overrides) -> Config:
     """Returns a copy of `cfg` that turns off each substitution of a type that the user set with --cfg-options."""
     cfg, before = copy.deepcopy(cfg), options or {}
+    if before.keys().isdisjoint(key for keys in SUBSTITUTIONS.values() for key in keys):
+        return cfg
     after = {'.'.join(map(str, each.path)): each.value for each in flatten(with_defaults(cfg).to_dict())}
     for name, keys in SUBSTITUTIONS.items():
         if any(key in before and before[key] != after.get(key) for key in keys):
@@ -181,10 +211,11 @@ def _refuse_contradictions(request: RunRequest) -> None:
     if request.epochs and request.iters:
         raise InputError('Give the length in epochs or in iterations, not both')
     if request.data is None and (request.data_reading or not request.tiles):
-        raise InputError('--ignore-label, --channels, --crowds and --no-tiles describe the folder given with --data')
+        flag = next(iter(request.data_reading), 'no-tiles').replace('_', '-')
+        raise InputError(f'--{flag} describes the folder given with --data, and there is none')
     for override in flatten(request.cfg_options):
-        if flag := _contradicting_flag(override, request):
-            raise InputError(f'{flag} contradicts --cfg-options {".".join(override.path)}={override.value}: give one')
+        if other := _contradicting_flag(override, request):
+            raise InputError(f'{other} contradicts --cfg-options {".".join(override.path)}={override.value}: give one')
 
 
 def _contradicting_flag(override: Override, request: RunRequest) -> str | None:

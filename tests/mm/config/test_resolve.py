@@ -20,6 +20,7 @@ from mmgvt.errors import InputError
 from mmgvt.mm.config import config_text, load_config, settings_in
 from mmgvt.mm.config.defaults import HOOKS, with_defaults
 from mmgvt.mm.config.resolve import RunRequest, resolve
+from mmgvt.mm.config.size import size_of
 
 pytestmark = pytest.mark.integration
 
@@ -229,6 +230,14 @@ def test_other_data_takes_back_tiles_limits_and_the_missing_mask_head(shipped, s
         assert second[key] == direct[key]
     with pytest.raises(InputError, match='edited since'):
         saved_and_refitted(first, tmp_path, shapes[0], {'train_dataloader.dataset.times': 99})
+
+
+def test_tiles_follow_the_size_and_a_resized_run_can_take_other_data(shipped, shapes, small_boxes, tmp_path):
+    first = resolve(RunRequest(shipped['detector'], work_dir=tmp_path / 'first', data=small_boxes, size=320)).config
+    assert first.model.tiles.size == first.model.tiles.window == 320
+    resized = resolve(RunRequest(first, work_dir=tmp_path / 'second', size=160)).config
+    assert (resized.model.tiles.size, resized.model.tiles.window) == (160, 320)
+    assert size_of(saved_and_refitted(resized, tmp_path, shapes[0])) == 160
 
 
 def test_edits_of_a_saved_config_survive_other_data(shipped, data, tmp_path):

@@ -38,6 +38,7 @@ def _text(value: Any) -> str:
 
 def record_changes(before: Config, after: Config) -> None:
     """Lists in `after` each key that differs, with any former value, and with a checksum to notice later edits."""
+    after.pop('unfitted', None)
     after.unfitted = [
         dict(key=key, checksum=zlib.crc32(_text(new).encode()), **({} if old is _ABSENT else dict(former=old)))
         for key, old, new in _differences(before.to_dict(), after.to_dict())
