@@ -15,6 +15,7 @@ from mmengine.config.config import RESERVED_KEYS
 
 from ...errors import InputError
 from ...utils.files import write_text
+from ...utils.plain_data import to_plain
 
 _NOT_FINITE = dict(nan=math.nan, inf=math.inf)
 
@@ -26,14 +27,9 @@ class _NotFinite(float):
         return f"float('{float.__repr__(self)}')"
 
 
-def _plain(value: Any, key: str) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(item, f'{key}.{name}'.lstrip('.')) for name, item in value.items()}
-    if isinstance(value, (list, tuple, range, set)):
-        items = [_plain(item, f'{key}.{index}') for index, item in enumerate(value)]
-        return tuple(items) if isinstance(value, tuple) else items
-    if hasattr(value, 'tolist'):
-        return _plain(value.tolist(), key)
+def _plain_value(value: Any, key: str) -> Any:
+    if isinstance(value, torch.Tensor):
+        return to_plain(value.tolist(), _plain_value, key=key)
     if isinstance(value, float) and not math.isfinite(value):
         return _NotFinite(value)
     if isinstance(value, (os.PathLike, torch.dtype)):
@@ -45,10 +41,15 @@ def _plain(value: Any, key: str) -> Any:
     raise InputError(f"The config's {key} is a {type(value).__name__}, which cannot be saved with the run")
 
 
+def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a config's settings that has only Python's own types, or raises an error that names the key."""
+    return to_plain(settings, _plain_value)
+
+
 def config_text(cfg: Config) -> str:
     """Returns the config as one Python file that loads again."""
     # mmengine fills in {{ templates }} even inside strings, such as a class name.
-    return Config(_plain(cfg.to_dict(), '')).pretty_text.replace('{{', r'{\x7b')
+    return Config(plain_settings(cfg.to_dict())).pretty_text.replace('{{', r'{\x7b')
 
 
 def save_config(cfg: Config, path: Path) -> None:

@@ -6,17 +6,15 @@ import copy
 import hashlib
 import os
 import uuid
-from collections import deque
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from ....utils import files
+from ....utils.plain_data import to_plain
 from ....weights import state_dict_of
 from ...config import config_text
 from ...config_nodes import dicts_in
@@ -111,19 +109,14 @@ def sanitize_checkpoint(checkpoint: dict) -> set[str]:
     info = checkpoint['message_hub']['runtime_info']
     checkpoint['message_hub'] = dict(log_scalars={}, runtime_info=info, resumed_keys=dict.fromkeys(info, True))
     as_text: set[str] = set()
-    checkpoint.update({key: _plain(part, as_text) for key, part in checkpoint.items() if 'state_dict' not in key})
+
+    def convert(value: object, key: str) -> object:
+        if type(value) in _PLAIN or torch.is_tensor(value):
+            return value
+        as_text.update([] if isinstance(value, os.PathLike) else [type(value).__name__])
+        return str(value)
+
+    for key in [key for key in checkpoint if 'state_dict' not in key]:
+        # A function is left out, since whoever loads the state has it already.
+        checkpoint[key] = to_plain(checkpoint[key], convert, omit=callable)
     return as_text
-
-
-def _plain(value: object, as_text: set[str]) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
-        return _plain(value.tolist(), as_text)
-    if isinstance(value, dict):  # a function is left out, since whoever loads the state has it already
-        return {_plain(key, as_text): _plain(item, as_text) for key, item in value.items() if not callable(item)}
-    if isinstance(value, (list, tuple, set, frozenset, range, deque)):
-        kind = tuple if isinstance(value, tuple) else set if isinstance(value, (set, frozenset)) else list
-        return kind(_plain(item, as_text) for item in value)
-    if type(value) in _PLAIN or torch.is_tensor(value):
-        return value
-    as_text.update([] if isinstance(value, os.PathLike) else [type(value).__name__])
-    return str(value)
