@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 from mmengine.dist import is_main_process
 
 from ..mm.config import ConfigSource, Overrides, config_text, load_config
+from ..mm.config.published import require_data
 from ..mm.config.resolve import RunRequest, config_for_self_test, resolve, resolve_start
 from ..mm.distributed import start_distributed
 from ..mm.run_folder import RunFolder
@@ -75,6 +76,7 @@ def train(
             data_reading={key: value for key, value in reading.items() if value is not None},
             tiles=tiles,
         )
+        require_data(load_config(request.config, cfg_options), data, 'train_dataloader')
         if launcher != 'none':
             join_ranks(config_for_self_test(request))
         elif not print_config:

@@ -29,7 +29,7 @@ COMMANDS = {
     'predict': 'write overlays and JSON for images and videos',
     'check': 'find the problems in a data folder',
     'export': 'write a model as ONNX and verify it',
-    'publish': 'strip a checkpoint to safetensors',
+    'publish': 'write a trained model as one file to share',
     'configs': 'list the shipped configs',
     'cost': 'count parameters and MACs',
     'diversity': 'measure and draw the diversity of feature maps',

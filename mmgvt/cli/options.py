@@ -60,7 +60,9 @@ class _LocalRank(argparse.Action):
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('config', help="a config file, a shipped config's name, or a run's work folder")
+    parser.add_argument(
+        'config', help="a config file, a shipped config's name, a run's work folder, or a published model"
+    )
     add_overrides(parser)
 
 

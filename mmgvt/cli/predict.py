@@ -2,20 +2,15 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from .. import api
-from ..weights.work_dir import is_run
+from ..weights.work_dir import is_model_file, is_run
 from . import options
-
-_CHECKPOINT_SUFFIXES = ('.pth', '.pt', '.safetensors')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
-    parser.add_argument(
-        'images', nargs='+', help='the checkpoint, unless a work folder is given; then images, videos and folders'
-    )
+    parser.add_argument('images', nargs='+', help='the checkpoint, after a config; then images, videos and folders')
     parser.add_argument('--out', default='predictions', help='folder (default: %(default)s)')
     parser.add_argument(
         '--score-thr', type=float, help="for detections (default: the model's best on validation, or else 0.3)"
@@ -25,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    has_checkpoint = not is_run(args.config) or Path(args.images[0]).suffix in _CHECKPOINT_SUFFIXES
+    has_checkpoint = not (is_run(args.config) or is_model_file(args.config)) or is_model_file(args.images[0])
     checkpoint = args.images.pop(0) if has_checkpoint else None
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))
     for path, reason in failed.items():

@@ -6,6 +6,8 @@ tests/mm/test_compat.py checks them against both supported stacks.
 from __future__ import annotations
 
 import ctypes
+from functools import lru_cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any, Callable
 
@@ -21,7 +23,7 @@ from .catalogue import SHIPPED, find_config
 _PREFIX = 'mmgvt::'
 
 
-# Patches. Importing mmgvt applies these three, which documented uses need.
+# Patches. Importing mmgvt applies the first three, which documented uses need.
 
 
 def allow_shipped_bases() -> None:
@@ -51,6 +53,18 @@ def disable_omp_dynamic() -> None:
     set_dynamic = getattr(ctypes.CDLL(torch._C.__file__), 'omp_set_dynamic', None)
     if set_dynamic is not None:
         set_dynamic(0)
+
+
+@lru_cache(maxsize=None)
+def never_import_bare_type_names() -> None:
+    """Keeps mmengine's registries from importing an unknown name that has no dot. Loading a published model applies it.
+
+    Any string can reach a registry, as a ConvModule's `padding_mode` does. Such a name would give a module, which
+    cannot be built, so no config loses by this.
+    """
+    module = import_module('mmengine.registry.registry')
+    original = module.get_object_from_string
+    module.get_object_from_string = lambda name: original(name) if '.' in name else None  # type: ignore[attr-defined]
 
 
 # Private state

@@ -115,7 +115,7 @@ def _read_safetensors(path: Path) -> Checkpoint:
         with safetensors.safe_open(str(path), 'pt') as file:
             state = StateDict((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
             header = json.loads((file.metadata() or {}).get('mmgvt', '{}'))
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError) as error:
         raise EOFError(error) from error
     state._metadata = header.get('modules', {})
     return {'state_dict': state, 'meta': header.get('meta', {})}

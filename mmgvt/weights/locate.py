@@ -12,7 +12,7 @@ import torch
 
 from ..errors import CheckpointError, DamagedCheckpointError, DownloadError
 from .formats import UnknownFormatError, read_file
-from .work_dir import checkpoint_in
+from .work_dir import checkpoint_in, is_remote
 
 _BAD_DOWNLOAD = (DamagedCheckpointError, UnknownFormatError)
 
@@ -20,7 +20,7 @@ _BAD_DOWNLOAD = (DamagedCheckpointError, UnknownFormatError)
 def locate(source: str | os.PathLike) -> Path:
     """Returns the checkpoint's file. A remote one is downloaded into torch's or Hugging Face's cache."""
     name = os.fspath(source)
-    if name.startswith(('hf-hub:', 'hf_hub:', 'http://', 'https://')):
+    if is_remote(name):
         try:
             return _from_url(name) if name.startswith('http') else _from_hub(name)
         except _BAD_DOWNLOAD as error:

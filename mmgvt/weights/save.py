@@ -17,9 +17,9 @@ WEIGHTS = "a backbone's inherited weights"  # a kind of output
 
 
 def save_safetensors(state: StateDict, meta: Mapping[str, object], target: Path, kind: str) -> None:
-    """Writes a safetensors file as an output of `kind`. Its header holds no secret and no local path."""
+    """Writes a safetensors file as an output of `kind`. `meta` must hold no secret and no local path."""
     modules = {name: public_metadata(entry) for name, entry in state._metadata.items()}
-    header = json.dumps({'modules': modules, 'meta': public_metadata(meta)}, default=lambda array: array.tolist())
+    header = json.dumps({'modules': modules, 'meta': meta}, default=lambda array: array.tolist())
     tensors = {key: tensor.contiguous().clone() for key, tensor in state.items()}
     with output(target, kind) as partial:
         partial.write_bytes(require_safetensors().torch.save(tensors, {'format': 'pt', 'mmgvt': header}))

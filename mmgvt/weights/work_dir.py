@@ -11,12 +11,24 @@ from ..utils.files import is_output
 from .manifest import Manifest, read_meta
 
 INDEX_FOLDER = 'data'  # in a work folder, for the annotation files that --data writes
+_CHECKPOINT_SUFFIXES = ('.pth', '.pt', '.safetensors')
 _SAVED_CONFIG = re.compile(rb'^launcher ?=.*^work_dir ?=', re.MULTILINE | re.DOTALL)
 
 
 def is_run(source: object) -> bool:
     """Whether a command's argument names a folder, which is then taken for a work folder."""
     return isinstance(source, (str, Path)) and Path(source).expanduser().is_dir()
+
+
+def is_remote(source: object) -> bool:
+    """Whether a source of weights is a URL or `hf-hub:OWNER/NAME`."""
+    return isinstance(source, str) and source.startswith(('hf-hub:', 'hf_hub:', 'http://', 'https://'))
+
+
+def is_model_file(source: object) -> bool:
+    """Whether a command's argument names a file of weights, which is then taken for a published model."""
+    is_path = isinstance(source, (str, Path)) and not is_run(source)
+    return is_remote(source) or (is_path and Path(str(source)).suffix.lower() in _CHECKPOINT_SUFFIXES)
 
 
 def config_in(folder: Path) -> Path:
@@ -53,10 +65,10 @@ def checkpoint_in(folder: Path) -> Path:
 
 
 def checkpoint_for(config: object, checkpoint: str | Path | None) -> str | Path:
-    """Returns the checkpoint that was given, or else that of the work folder which was given as the config."""
+    """Returns the checkpoint that was given, or else the work folder's or the published model, given as config."""
     source = checkpoint or config
     if is_run(source):
         return checkpoint_in(Path(str(source)).expanduser())
-    if not checkpoint:
-        raise InputError("Give a checkpoint after the config, or a run's work folder in place of both")
-    return checkpoint
+    if not (checkpoint or is_model_file(config)):
+        raise InputError('Give a checkpoint after the config, or a work folder or a published model in place of both')
+    return checkpoint or str(config)

@@ -1,4 +1,4 @@
-"""Reading a config from a file, a shipped config's name or a work folder."""
+"""Reading a config from a file, a shipped config's name, a work folder or a published model."""
 
 from __future__ import annotations
 
@@ -14,23 +14,30 @@ from mmengine.config import Config
 from ...errors import InputError
 from ...weights.locate import locate
 from ...weights.manifest import read_meta
-from ...weights.work_dir import INDEX_FOLDER, config_in, is_run
+from ...weights.read import Checkpoint
+from ...weights.work_dir import INDEX_FOLDER, config_in, is_model_file, is_run
 from ..catalogue import find_config
 from ..config_nodes import TOOLBOXES, backbones_in, dicts_in
 from ..distributed import from_main_process
 from ..migrate import migrate, rename_keys
 from ..run_folder import RunFolder
 from .overrides import Overrides
+from .published import published_config
 from .text import settings_in
 
-ConfigSource = Union[str, Path, Config]  # a path, a work folder, a shipped config's name, or a config
+ConfigSource = Union[
+    str, Path, Config
+]  # a path, a work folder, a shipped config's name, a published model, or a config
 
 _ZOOS = ('open-mmlab://', 'torchvision://', 'modelzoo://', 'mmcls://')
 
 
 def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
     """Returns a config that the caller may change, with the overrides merged and its toolbox imported."""
-    cfg = copy.deepcopy(source) if isinstance(source, Config) else Config.fromfile(find_config(source))
+    if isinstance(source, Config):
+        cfg = copy.deepcopy(source)
+    else:
+        cfg = published_config(source) if is_model_file(source) else Config.fromfile(find_config(source))
     if not isinstance(source, Config) and is_saved(cfg):
         _update_saved_config(cfg, Path(cfg.filename).parent)
         cfg.work_dir = str(Path(cfg.filename).parent) if is_run(source) else cfg.work_dir
@@ -45,6 +52,15 @@ def load_config(source: ConfigSource, overrides: Overrides = None) -> Config:
                 f'{cfg.filename} needs {scope}, which is not installed. `mmgvt doctor` says how to get it.'
             )
         import_module(scope)  # mmengine would hide its import error behind "not in the registry"
+    return cfg
+
+
+def recorded_config(checkpoint: Checkpoint) -> Config:
+    """Returns the config whose text a trainer recorded in a checkpoint. It runs no code from that text."""
+    cfg = settings_in(str(checkpoint['meta'].get('cfg', '')))
+    if 'model' not in cfg:
+        raise InputError('the checkpoint records no config that can be read')
+    migrate(cfg)
     return cfg
 
 

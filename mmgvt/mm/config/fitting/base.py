@@ -61,7 +61,7 @@ class ToolboxFitter(Fitter, ABC):
         for loader, split in loaders_of(cfg).items():
             paths = dict(data_root=str(index.root), ann_file=str(ann_files[split]), test_mode=split == 'val')
             dataset = copy.deepcopy(cfg[loader].dataset)  # the loaders may share their settings
-            cfg[loader] = {**cfg[loader], 'dataset': _refitted(dataset, {**self.dataset_settings(index), **paths})}
+            cfg[loader] = {**cfg[loader], 'dataset': refitted(dataset, {**self.dataset_settings(index), **paths})}
         for metric in dicts_in([cfg.get('val_evaluator'), cfg.get('test_evaluator')]):
             if type_name(metric) in self.metric_types and 'ann_file' in metric:
                 metric['ann_file'] = str(ann_files['val'])
@@ -106,15 +106,15 @@ class ToolboxFitter(Fitter, ABC):
         ToolboxFitter.adapt(self, cfg, index, tiles=False)
 
 
-def _refitted(dataset: dict, settings: dict) -> dict:
+def refitted(dataset: dict, settings: dict) -> dict:
     """Returns the dataset's wrappers around a dataset with the new settings. A ConcatDataset's members become one."""
     if not is_wrapper(dataset):
         return {**settings, **{key: dataset[key] for key in _KEPT_DATASET_KEYS if key in dataset}}
     if dataset.get('datasets'):
-        return _refitted(dataset['datasets'][0], settings)
+        return refitted(dataset['datasets'][0], settings)
     if 'data_root' in dataset:  # an option merged the wrapper into the dataset that it wraps
         dataset = {key: dataset[key] for key in (*_KEPT_WRAPPER_KEYS, 'dataset') if key in dataset}
-    return {**dataset, 'dataset': _refitted(dataset['dataset'], settings)}
+    return {**dataset, 'dataset': refitted(dataset['dataset'], settings)}
 
 
 def steps_of(cfg: Config) -> list[dict]:
