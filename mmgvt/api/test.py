@@ -20,8 +20,9 @@ from ..data.io.text import to_strict_json
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides, load_config
 from ..mm.config.precision import amp_flag, set_precision
+from ..mm.config.published import require_data
 from ..mm.config.resolve import Resolved, keep_named_types, set_launch
-from ..mm.config.testing import set_test_data, set_tta
+from ..mm.config.testing import set_test_data, set_test_size, set_tta
 from ..mm.config_nodes import dicts_in, has_index, inner_dataset, type_name
 from ..mm.distributed import from_main_process
 from ..mm.engine.hooks.outputs import SavePerImageHook, label_map_names
@@ -51,8 +52,12 @@ def test(
     tta: bool = False,
     show_dir: str | Path | None = None,
     out: str | Path | None = None,
+    size: int | None = None,
     data: str | Path | None = None,
     split: str | None = None,
+    format: str | None = None,
+    images: str | Sequence[str] | None = None,
+    labels: str | Sequence[str] | None = None,
     ignore_label: int | str | None = None,
     crowds: str | None = None,
 ) -> dict[str, float]:
@@ -60,6 +65,8 @@ def test(
     cfg = set_launch(load_config(config, cfg_options), work_dir, launcher)
     if not cfg.get('test_dataloader'):
         raise InputError('The config has no test_dataloader')
+    require_data(cfg, data, 'test_dataloader')
+    cfg = set_test_size(cfg, cfg_options, size)
     named = checkpoint or (cfg_options or {}).get('load_from')
     cfg.load_from, cfg.resume = str(checkpoint_for(config, str(named) if named else None)), False
     cfg = set_precision(cfg, amp_flag(amp, amp_dtype, cfg_options), amp_dtype, testing=True)
@@ -67,7 +74,8 @@ def test(
     if not work_dir and not from_main_process(lambda: is_writable(cfg.work_dir)):  # such as a colleague's run
         cfg.work_dir = from_main_process(lambda: mkdtemp(prefix='mmgvt-test-'))
     require_writable(cfg.work_dir)
-    reading = {key: value for key, value in dict(ignore_label=ignore_label, crowds=crowds).items() if value is not None}
+    flags = dict(format=format, images=images, labels=labels, ignore_label=ignore_label, crowds=crowds)
+    reading = {key: value for key, value in flags.items() if value is not None}
     cfg, annotations = _with_data(cfg, cfg_options, data, split, reading)
     hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir))] if show_dir else []
     with ExitStack() as writing:
@@ -96,7 +104,9 @@ def _with_data(cfg: Config, options: Overrides, data: str | Path | None, split: 
     if data is not None or split is not None:
         return set_test_data(cfg, options, data, split or VAL, reading)
     if reading:
-        raise InputError('--ignore-label and --crowds describe the folder given with --data')
+        raise InputError(
+            f'--{min(reading).replace("_", "-")} describes the folder given with --data, and there is none'
+        )
     root = inner_dataset(cfg.test_dataloader.dataset).get('data_root')
     if has_index(cfg) and root and not Path(root).is_dir():
         raise InputError(f"The run's data was at {root}, which is not here. Give its new path with --data.")

@@ -16,6 +16,22 @@ from ..tasks import metainfo_from_config, toolbox_task_of
 from . import fitting
 from .overrides import Overrides, flatten, run_step
 from .resolve import Resolved
+from .size import set_size
+
+_LAYOUT_KEYS = ('format', 'images', 'labels')  # of `data_reading`
+
+
+def set_test_size(cfg: Config, options: Overrides, size: int | None) -> Config:
+    """Returns a copy of `cfg` with --size. A size that the user set with --cfg-options stays."""
+    overrides = [each for each in flatten(options) if each.path[0] not in ('work_dir', 'launcher')]
+    return run_step(lambda config: set_size(config, size), cfg, overrides if size else [])
+
+
+def reading_for(cfg: Config, data: str | Path) -> dict[str, object]:
+    """Returns the flags with which a run read its data. Those that say what is where hold only for its own folder."""
+    root = inner_dataset(cfg.test_dataloader.dataset).get('data_root')
+    is_own = root and Path(root).resolve() == Path(data).expanduser().resolve()
+    return {key: value for key, value in cfg.get('data_reading', {}).items() if is_own or key not in _LAYOUT_KEYS}
 
 
 def set_test_data(
@@ -30,7 +46,7 @@ def set_test_data(
     if not classes:
         raise InputError(f'Neither {cfg.load_from} nor the config names the classes, which --data matches by name')
     channels = next((backbone.get('in_channels', 3) for backbone in backbones_in(cfg.model)), 3)
-    dataset = fitting.DataFolder(data, {**cfg.get('data_reading', {}), **reading, 'channels': channels})
+    dataset = fitting.DataFolder(data, {**reading_for(cfg, data), **reading, 'channels': channels})
     overrides = [each for each in flatten(options) if each.path[0] != 'work_dir' and not fitting.is_set_by_data(each)]
     cfg = run_step(lambda config: dataset.fit_for_testing(config, split, classes), cfg, overrides, removes=True)
     return Resolved(cfg, dataset.annotations)
