@@ -17,7 +17,7 @@ WHOLE_STACK = 'run `pip install -r requirements.txt` in a clone of mmgvt, in an 
 # Import name: the distribution to install
 DISTRIBUTIONS = {
     **{name: name for name in ('torch', 'torchvision', 'numpy', 'matplotlib', 'pycocotools', 'timm')},
-    **{name: name for name in ('onnx', 'onnxruntime', 'onnxscript')},
+    **{name: name for name in ('onnx', 'onnxruntime', 'onnxscript', 'simplejpeg', 'tifffile', 'imagecodecs', 'av')},
     'PIL': 'pillow',
     'yaml': 'pyyaml',
     'cv2': 'opencv-python-headless',
