@@ -8,4 +8,5 @@ __all__ = ['backbone', 'coco_metric', 'datasets', 'migrate', 'runner', 'tiles', 
 
 compat.allow_shipped_bases()
 compat.list_in_mmpretrain()
+compat.keep_resized_sides()
 compat.disable_omp_dynamic()

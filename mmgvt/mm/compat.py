@@ -23,7 +23,7 @@ from .catalogue import SHIPPED, find_config
 _PREFIX = 'mmgvt::'
 
 
-# Patches. Importing mmgvt applies the first three, which documented uses need.
+# Patches. Importing mmgvt applies the first four, which documented uses need.
 
 
 def allow_shipped_bases() -> None:
@@ -46,6 +46,16 @@ def list_in_mmpretrain() -> None:
         models.ModelHub.register_model_index(SHIPPED / 'imagenet' / 'metafile.yml', config_prefix=SHIPPED.parent)
 
     after_import('mmpretrain.apis.model', register)
+
+
+def keep_resized_sides() -> None:
+    """Makes mmcv resize a very thin image to one pixel across. It would round that side to 0, and OpenCV would fail."""
+
+    def patch(geometric: Any) -> None:
+        scale_size = geometric._scale_size
+        geometric._scale_size = lambda size, scale: tuple(max(1, side) for side in scale_size(size, scale))
+
+    after_import('mmcv.image.geometric', patch)
 
 
 def disable_omp_dynamic() -> None:
