@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Iterator, TypeVar
 
 from .findings import Defect, Findings
+from .io.model_input import ModelInput
 from .io.names import TEST, TRAIN, VAL, printable
 from .records import Record
 
@@ -30,8 +31,7 @@ class DatasetIndex(Generic[RecordType]):
     splits: dict[str, list[RecordType]] = field(default_factory=dict)
     other_tasks: dict[str, str] = field(default_factory=dict)  # that the folder serves too, with their formats
     requested_channels: int | None = None  # by --channels
-    channels: int = 3
-    is_rgb: bool = True  # 8-bit colour, which the toolboxes' augmentations take
+    model_input: ModelInput = ModelInput()
     has_masks: bool = False  # detection
     category_ids: dict[str, dict[str, object]] = field(default_factory=dict)  # COCO's, by split and class name
     labels: list[int] = field(default_factory=list)  # segmentation: each class's value or colour in the mask files
@@ -40,6 +40,15 @@ class DatasetIndex(Generic[RecordType]):
     is_test_damaged: bool = False
     _problems: Findings = field(default_factory=Findings)
     _notes: Findings = field(default_factory=Findings)
+
+    @property
+    def channels(self) -> int:
+        return self.model_input.channels
+
+    @property
+    def is_rgb(self) -> bool:
+        """Whether the images are 8-bit colour, which the toolboxes' augmentations take."""
+        return self.model_input == ModelInput()
 
     @property
     def problems(self) -> list[str]:

@@ -82,9 +82,10 @@ def takes_rgb(preprocessor: dict) -> bool:
 
 def normalization_of(cfg: Config) -> tuple[Sequence[float], Sequence[float], str]:
     """Returns the mean and the deviation by which the model's input is normalised, and the order of its channels."""
-    preprocessor, loader = preprocessor_of(cfg), pipeline_of(cfg.test_dataloader)[0]
-    if 'mean' in loader:
-        return loader['mean'], loader['std'], 'as in the files'
+    preprocessor = preprocessor_of(cfg)
+    for step in pipeline_of(cfg.test_dataloader):
+        if type_name(step) == 'LoadNormalizedImage':
+            return step['mean'], step['std'], 'as in the files'
     order = 'RGB' if takes_rgb(preprocessor) else 'BGR'
     return preprocessor.get('mean') or [0.0], preprocessor.get('std') or [1.0], order
 

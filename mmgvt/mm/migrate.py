@@ -20,8 +20,11 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 from mmengine.registry import FUNCTIONS
 
+from ..data.io.images import read_raster
+from ..data.io.model_input import MAX_VALUE, ModelInput
 from ..errors import InputError
 from ..weights.manifest import FORMAT
+from .annotations import listed_images
 from .catalogue import shipped_configs
 from .config_nodes import (
     backbones_in,
@@ -32,6 +35,7 @@ from .config_nodes import (
     replace_steps,
     type_name,
 )
+from .datasets import LoadNormalizedImage
 
 _FITTED_KEYS = ('model', 'data_preprocessor', 'val_evaluator', 'test_evaluator', 'tta_pipeline')
 _IMAGENET = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375])
@@ -78,6 +82,29 @@ def migrate(cfg: Config) -> None:
             else:
                 scaling['count_accumulation'] = False
     rename_keys(cfg)
+    _record_input(cfg)
+
+
+def _record_input(cfg: Config) -> None:
+    """Gives a run from before `model_input` the type of its training images, if they can still be read.
+
+    The range of deep images was not kept, so their statistics stand for it, except where the run reads its own data.
+    """
+    steps = [node for node in dicts_in(cfg) if type_name(node) == 'LoadNormalizedImage' and 'model_input' not in node]
+    if not steps or not (images := listed_images(cfg, 'train_dataloader')):
+        return
+    try:
+        dtype = read_raster(Path(inner_dataset(cfg.train_dataloader.dataset)['data_root'], images[0])).pixels.dtype.name
+    except (OSError, ValueError, ImportError):
+        return
+    of_the_run = {id(node) for node in dicts_in([cfg.train_dataloader, cfg.get('val_dataloader')])}
+    for step in steps:
+        known = LoadNormalizedImage(step['mean'], step['std']).model_input._replace(dtype=dtype)
+        if dtype in ('uint8', 'bool'):
+            known = ModelInput(known.channels)
+        elif id(step) in of_the_run:
+            known = known._replace(value_range=(-MAX_VALUE, MAX_VALUE), min_peak=0)
+        step['model_input'] = known.to_dict()
 
 
 def _accumulated(cfg: Config) -> int:

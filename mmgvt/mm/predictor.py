@@ -6,15 +6,14 @@ import os
 from itertools import islice
 from pathlib import Path
 from threading import Lock
-from typing import Any, Iterable, Iterator, Union
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 import torch
 from mmengine.device import get_device
-from PIL import Image, ImageOps
+from PIL import Image
 
-from ..data.io.image_info import read_image_info
-from ..data.io.images import is_deep, read_pixels
+from ..data.io.model_input import ImageSource
 from ..errors import InputError
 from ..network.probes import self_test_ahead
 from ..results import Result
@@ -26,9 +25,6 @@ from .inference.amp import autocast_to, fastest_dtype
 from .inference.guards import keep_boxes_in_float32
 from .inference.pipeline import Inference
 from .tasks.thresholds import default_threshold, reporting_down_to
-
-ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
-_MODES = {1: 'L', 3: 'RGB', 4: 'RGBA'}
 
 
 def _check_threshold(score_thr: float | None) -> None:
@@ -102,30 +98,5 @@ class Predictor:
 
     def _read(self, image: ImageSource) -> tuple[Path | np.ndarray, np.ndarray]:
         """Returns the path or the array that the result will keep for drawing, and the image's pixels."""
-        channels = self._inference.channels
-        if isinstance(image, (str, os.PathLike)):
-            path = Path(image).expanduser().absolute()
-            try:
-                read_image_info(path)  # which refuses a damaged file
-                return path, self._check_pixels(read_pixels(path, channels))
-            except (OSError, ValueError) as error:
-                raise InputError(f'Cannot read {image}: {error}') from error
-        if isinstance(image, Image.Image):
-            image = ImageOps.exif_transpose(image)
-            image = np.asarray(image if is_deep(image) else image.convert(_MODES.get(channels, image.mode)))
-        if not isinstance(image, np.ndarray):
-            raise InputError(f'An image is a path, a PIL image or a NumPy array, not a {type(image).__name__}')
-        pixels = self._check_pixels(np.array(image))  # a copy, since a camera fills the same array again
-        return pixels, pixels
-
-    def _check_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        channels, given = self._inference.channels, pixels.shape
-        pixels = pixels[..., None] if pixels.ndim == 2 else pixels
-        if self._inference.normalizer is None:
-            if pixels.dtype != np.uint8:
-                raise InputError(f'The model takes uint8 pixels from 0 to 255, and the image has {pixels.dtype}')
-            pixels = pixels.repeat(3, 2) if pixels.shape[2:] == (1,) else pixels
-            pixels = pixels[..., :3] if pixels.shape[2:] == (4,) else pixels
-        if pixels.shape[2:] != (channels,) or not pixels.size:
-            raise InputError(f'The model takes images of shape (height, width, {channels}), got {given}')
-        return pixels
+        pixels = self._inference.model_input.convert(image)
+        return Path(image).expanduser().absolute() if isinstance(image, (str, os.PathLike)) else pixels, pixels

@@ -13,8 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.io.images import read_pixels
-from ..errors import InputError
+from ..data.io.model_input import ModelInput
 
 CropSource = Callable[[int], Tensor]  # draws that many new crops, as (B, channels, size, size) pixels
 
@@ -28,10 +27,7 @@ _MAX_THREADS = 8
 
 def read_rgb(path: Path) -> Tensor:
     """Reads an image as (3, H, W) RGB bytes."""
-    try:
-        return torch.from_numpy(np.array(read_pixels(path, 3))).permute(2, 0, 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f'Cannot read {path}: {error}') from error
+    return torch.from_numpy(np.array(ModelInput().convert(path, strict=False))).permute(2, 0, 1)
 
 
 def _uniform(low: float, high: float) -> float:

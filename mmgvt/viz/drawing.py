@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from ..data.io import rle
-from ..data.io.images import read_pixels
+from ..data.io.model_input import read_pixels
 from ..data.io.names import printable
 from ..data.records import Mask, Size
 from ..data.validate.geometry import decode_mask

@@ -8,7 +8,7 @@ from PIL import Image
 from toolbox import class_folders, mmgvt
 
 from mmgvt.data.check import check_dataset
-from mmgvt.data.io.images import read_pixels
+from mmgvt.data.io.model_input import read_pixels
 from mmgvt.mm.datasets import LoadLabelMap
 
 pytestmark = pytest.mark.integration

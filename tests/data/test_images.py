@@ -12,7 +12,7 @@ from PIL import Image
 
 from mmgvt.data import check_dataset
 from mmgvt.data.io.image_info import read_image_info
-from mmgvt.data.io.images import read_pixels
+from mmgvt.data.io.model_input import read_pixels
 from mmgvt.mm.datasets import DECODING_BACKEND_ARGS
 
 pytestmark = pytest.mark.integration

@@ -172,9 +172,9 @@ def test_copies_of_one_photo_pass_with_a_note(tmp_path):
 def test_a_hold_out_does_not_depend_on_the_decoder(tmp_path, monkeypatch):
     for number in range(40):
         save(tmp_path / f'{number}.jpg', photo(number, (100, 70)))
-    with_opencv = names(sound(tmp_path), 'val')
-    monkeypatch.setattr('mmgvt.data.io.jpeg.can_find_damage', lambda: False)
-    assert names(sound(tmp_path), 'val') == with_opencv
+    with_simplejpeg = names(sound(tmp_path), 'val')
+    monkeypatch.setattr('mmgvt.data.io.images.decode_jpeg', lambda *_: None)
+    assert names(sound(tmp_path), 'val') == with_simplejpeg
 
 
 def test_the_frames_of_a_fixed_camera_are_not_all_one_photo(tmp_path):

@@ -13,12 +13,13 @@ import numpy as np
 from PIL import Image
 
 from ...utils.progress import track
+from ...utils.remedies import import_problem
 from ..findings import Defect
 from ..records import Size
-from . import jpeg
-from .images import EXIF_ORIENTATION, channels_of, is_deep, open_image, read_array
+from .images import read_raster
+from .model_input import as_values, range_of, without_transparency
 
-_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_DECODED_SIDE = 48  # a JPEG is decoded small, but with enough pixels to hash as a PNG of it would
 _BATCH = 256  # files that a process reads at a time, at most
 _MAX_SERIAL_JOBS = 200  # for fewer files, starting processes does not pay
 _MAX_PROCESSES = 16
@@ -39,22 +40,39 @@ class Signature(NamedTuple):
     phash: bytes  # a perceptual hash, which resizing and compressing hardly change
 
 
-def _signature(grey: Image.Image) -> Signature:
+def grey_of(pixels: np.ndarray) -> Image.Image:
+    """Returns the brightness of (H, W, C) pixels. A pixel without a value is as dark as the darkest."""
+    if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
+        return Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).convert('L')
+    grey = pixels.mean(2, dtype=np.float32)
+    return Image.fromarray(np.nan_to_num(grey, nan=np.nan_to_num(np.fmin.reduce(grey, None))))
+
+
+def _signature(pixels: np.ndarray) -> Signature:
+    grey = grey_of(pixels)
     lowest, highest = grey.getextrema()
     if lowest == highest:
         return Signature(b'', b'')
     dct = _COSINES @ np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32) @ _COSINES.T * _EMPHASIS
     scaled = (dct * (127 / (np.abs(dct).max() + 1e-9))).round().astype(np.int8)
-    return Signature(hashlib.blake2b(grey.tobytes(), digest_size=8).digest(), scaled.tobytes())
+    return Signature(hashlib.blake2b(pixels.tobytes(), digest_size=8).digest(), scaled.tobytes())
 
 
 class ImageInfo(NamedTuple):
     size: Size  # as shown, after any EXIF rotation
     is_transposed: bool  # whether EXIF swaps the two
-    channels: int
-    is_8_bit: bool  # and not an array
+    channels: int  # without an alpha channel that is mere transparency
+    stored_channels: int  # with it
+    dtype: str
+    value_range: tuple[float, float] | None  # of the pixels that have a value; None if the image is 8-bit, or has none
+    nodata: float | None  # as the file's tag gives it
+    has_missing: bool  # whether some pixels have no value
     signature: Signature
     split_hash: bytes  # a digest of the file's size and middle, which no decoder's version changes
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.dtype == 'uint8'
 
 
 def _split_hash(path: Path) -> bytes:
@@ -66,21 +84,22 @@ def _split_hash(path: Path) -> bytes:
 
 def read_image_info(path: Path) -> ImageInfo:
     """Reads an image's properties. It decodes the whole file, since a damaged file may have a good header."""
-    array = read_array(path)
-    if array is not None:
-        grey = Image.fromarray(array.mean(2, dtype=np.float32))
-        return ImageInfo(grey.size, False, array.shape[2], False, _signature(grey), _split_hash(path))
-    with open_image(path) as image:
-        (width, height), channels = image.size, channels_of(image)
-        is_transposed = image.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS and image.format != 'TIFF'
-        small = jpeg.decode_small(path) if image.format in ('JPEG', 'MPO') and jpeg.can_find_damage() else None
-        if small is None:
-            image.draft('L', (1, 1))  # a JPEG then decodes at an eighth of its size
-            grey = image.convert('F' if is_deep(image) else 'L')
-        else:
-            grey = Image.fromarray(small)
-        size = (height, width) if is_transposed else (width, height)
-        return ImageInfo(size, is_transposed, channels, not is_deep(image), _signature(grey), _split_hash(path))
+    raster = read_raster(path, _DECODED_SIDE)
+    bands = without_transparency(raster)
+    pixels, (height, width, stored_channels) = as_values(bands, raster.nodata), raster.pixels.shape
+    is_8_bit = pixels.dtype == np.uint8
+    return ImageInfo(
+        size=raster.full_size or (width, height),
+        is_transposed=raster.is_transposed,
+        channels=pixels.shape[2],
+        stored_channels=stored_channels,
+        dtype='uint8' if is_8_bit else bands.dtype.name,
+        value_range=None if is_8_bit else range_of(pixels),
+        nodata=None if is_8_bit else raster.nodata,
+        has_missing=not is_8_bit and bool(np.isnan(pixels).any()),
+        signature=_signature(pixels),
+        split_hash=_split_hash(path),
+    )
 
 
 def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | Defect:
@@ -88,6 +107,8 @@ def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | D
         return function(job)
     except Defect as defect:
         return defect
+    except ImportError as error:
+        return Defect('Files need a package that is missing', error, import_problem(error) or '')
     except Exception as error:  # decoders raise all kinds; each becomes that file's defect
         detail = str(error) or type(error).__name__
         return Defect('Files are damaged or unreadable', detail, 'Copy them again, or remove them and their labels.')

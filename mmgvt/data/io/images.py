@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Iterator, Sequence, Tuple, cast
+from typing import Any, Iterator, NamedTuple, Sequence, cast
 
 import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from ..findings import Defect
+from ..records import Size
+from .jpeg import decode_jpeg
 from .names import UNREADABLE_SUFFIXES
-
-Window = Tuple[int, int, int, int]  # left, top, right, bottom
 
 MAX_PIXELS = 100_000_000
 MAX_VALUES = 4 * MAX_PIXELS  # of an array with many channels
 COLOUR = 1 << 24  # marks a label as a colour, whose red, green and blue are the three bytes below
 UNREADABLE, CONVERT = 'Images are in a format that cannot be read', 'Convert them to JPEG or PNG.'
 EXIF_ORIENTATION = 274
-_TIFF_BITS, _TIFF_SAMPLES = 258, 277
+_QUARTER_TURNS = (5, 6, 7, 8)  # the orientations that swap width and height
+_TIFF_BITS, _TIFF_SAMPLES, _TIFF_FORMAT, _GDAL_NODATA = 258, 277, 339, 42113
+_TIFF_ALPHA = ((1,), (2,))  # as the only extra sample
 _PNG_DEPTH_BYTE = 24
+
+
+class Raster(NamedTuple):
+    """An image's (H, W, C) pixels, with what its file says about them."""
+
+    pixels: np.ndarray
+    has_alpha: bool = False  # the last channel is marked as transparency
+    nodata: float | None = None  # GDAL's mark for a pixel without a value
+    is_transposed: bool = False  # the file's orientation has swapped width and height
+    full_size: Size | None = None  # before any shrinking
 
 
 def is_unreadable(path: Path) -> bool:
@@ -52,7 +65,30 @@ def open_image(path: Path) -> Iterator[Image.Image]:
         yield image
 
 
-def _deep_colour_png(path: Path) -> np.ndarray | None:
+def _turned(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Applies an EXIF or TIFF orientation to (H, W, C) pixels."""
+    pixels = pixels.swapaxes(0, 1) if orientation in _QUARTER_TURNS else pixels
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def _nodata(tag: object) -> float | None:
+    with suppress(TypeError, ValueError):
+        value = float(cast(str, tag))
+        return value if math.isfinite(value) else None
+    return None
+
+
+def _read_npy(path: Path) -> Raster:
+    """Reads (H, W), (H, W, C) or (C, H, W). The channels come first if that axis is the shortest, and the last long."""
+    array = np.load(path, mmap_mode='r', allow_pickle=False)
+    require_readable_size(0, array.size)
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in 'buif':
+        raise Defect('Arrays are not images', f'{array.dtype}, {array.shape}', 'Save numbers as (H, W, bands).')
+    array = np.atleast_3d(np.array(array))
+    return Raster(np.moveaxis(array, 0, 2) if array.shape[0] < min(array.shape[1:]) and array.shape[2] > 4 else array)
+
+
+def _read_deep_png(path: Path) -> Raster | None:
     """Reads a 16-bit colour PNG, of which Pillow would keep only the high bytes. Returns None for other files."""
     with open_image(path) as image, open(path, 'rb') as file:
         if image.format != 'PNG' or image.mode not in ('RGB', 'RGBA') or file.read(32)[_PNG_DEPTH_BYTE] != 16:
@@ -62,52 +98,52 @@ def _deep_colour_png(path: Path) -> np.ndarray | None:
     array = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR)
     if array is None:
         raise OSError('the PNG data is damaged')
-    return array[..., ::-1]
+    return Raster(array[..., ::-1])
 
 
-def _deep_tiff(path: Path) -> np.ndarray | None:
-    with suppress(UnidentifiedImageError), open_image(path) as any_image:
-        if any_image.format != 'TIFF':  # another kind of file under that name
+def _pillow_reads_page(image: TiffImagePlugin.TiffImageFile) -> bool:
+    """Returns whether Pillow keeps every value of a TIFF's first page."""
+    samples, bits = image.tag_v2.get(_TIFF_SAMPLES, 1), max(image.tag_v2.get(_TIFF_BITS, (1,)))
+    kind = 'uif'[min(max(image.tag_v2.get(_TIFF_FORMAT, (1,))), 3) - 1]
+    is_plain_band = samples == 1 and f'{kind}{bits}' in ('u16', 'f32') and image.tag_v2.prefix == b'II'
+    is_8_bit = kind == 'u' and bits <= 8 and samples == len(image.getbands()) and image.mode != 'RGBX'
+    return is_8_bit or is_plain_band
+
+
+def _read_tiff(path: Path) -> Raster | None:
+    """Reads a TIFF's image at full size, with pages of that size as its bands. Returns None to leave it to Pillow."""
+    suits_pillow = False
+    with suppress(UnidentifiedImageError), open_image(path) as image:
+        if not isinstance(image, TiffImagePlugin.TiffImageFile):  # another kind of file under that name
             return None
-        image = cast(TiffImagePlugin.TiffImageFile, any_image)
-        samples, bits = image.tag_v2.get(_TIFF_SAMPLES, 1), max(image.tag_v2.get(_TIFF_BITS, (1,)))
-        if image.n_frames == 1 and samples == len(image.getbands()) and (samples == 1 or bits == 8):
+        suits_pillow = _pillow_reads_page(image)
+        if suits_pillow and not image.is_animated:
             return None
     import tifffile
 
     with tifffile.TiffFile(path) as file:
-        require_readable_size(0, file.series[0].size)
-        return file.asarray()
+        series = file.series[0]
+        page, axes = cast(Any, series.keyframe), series.axes
+        if suits_pillow and series.shape == page.shape:  # the other pages are overviews
+            return None
+        require_readable_size(page.imagewidth * page.imagelength, series.size)
+        if sum(side > 1 for side, axis in zip(series.shape, axes) if axis not in 'YX') > 1:
+            raise Defect('TIFFs hold several images', series.shape, 'Save each image as a file of its own.')
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            what = 'TIFFs have a compression that cannot be read'
+            raise Defect(what, repr(page.compression), 'pip install imagecodecs, or save them uncompressed.')
+        array = np.moveaxis(series.asarray(), (axes.index('Y'), axes.index('X')), (0, 1))
+        orientation = int(page.tags.valueof(EXIF_ORIENTATION, 1))
+        pixels = _turned(array.reshape(*array.shape[:2], -1), orientation)
+        has_alpha = pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in _TIFF_ALPHA
+        return Raster(pixels, has_alpha, _nodata(page.tags.valueof(_GDAL_NODATA)), orientation in _QUARTER_TURNS)
 
 
-def read_array(path: Path) -> np.ndarray | None:
-    """Reads what Pillow would refuse or truncate (.npy, deep colour, many channels) as (H, W, C), or returns None."""
-    suffix, array = path.suffix.lower(), None
-    if suffix == '.npy':
-        array = np.load(path, mmap_mode='r', allow_pickle=False)
-        require_readable_size(0, array.size)
-    elif suffix in ('.tif', '.tiff'):
-        array = _deep_tiff(path)
-    elif suffix == '.png':
-        array = _deep_colour_png(path)
-    if array is None:
-        return None
-    if array.ndim not in (2, 3) or not array.size or not np.isfinite(array).all():
-        raise ValueError(f'an image needs 2 or 3 axes and finite values; its shape is {array.shape}')
-    array = np.atleast_3d(np.array(array))
-    return np.moveaxis(array, 0, 2) if array.shape[0] < min(array.shape[1:]) and suffix != '.png' else array
-
-
-def channels_of(image: Image.Image) -> int:
-    """Returns an image's number of channels. An alpha channel counts only if it is used."""
-    if image.mode == 'RGBA' and image.getchannel('A').getextrema() != (255, 255):
-        return 4
-    return 1 if image.mode in ('1', 'L', 'LA', 'F') or image.mode.startswith('I') else 3
-
-
-def is_deep(image: Image.Image) -> bool:
-    """Returns whether an image's values have more than 8 bits."""
-    return image.mode == 'F' or image.mode.startswith('I')
+def read_array(path: Path) -> Raster | None:
+    """Reads what Pillow would refuse or truncate (.npy, deep colour, many bands). Returns None for other files."""
+    readers = {'.npy': _read_npy, '.tif': _read_tiff, '.tiff': _read_tiff, '.png': _read_deep_png}
+    reader = readers.get(path.suffix.lower())
+    return reader(path) if reader else None
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -115,23 +151,34 @@ def _upright(image: Image.Image) -> Image.Image:
     return ImageOps.exif_transpose(image) if image.getexif().get(EXIF_ORIENTATION, 1) != 1 else image
 
 
-def read_pixels(path: Path, channels: int | None = None, window: Window | None = None) -> np.ndarray:
-    """Reads an image as (H, W, C), with its EXIF rotation applied and its colours in RGB order.
+def from_pillow(stored: Image.Image) -> Raster:
+    """Returns a PIL image's pixels: grey of any depth, or RGB, with any alpha channel last."""
+    is_transposed = stored.format != 'TIFF' and stored.getexif().get(EXIF_ORIENTATION, 1) in _QUARTER_TURNS
+    nodata, image = _nodata(getattr(stored, 'tag_v2', {}).get(_GDAL_NODATA)), _upright(stored)
+    if image.mode not in ('L', 'LA', 'RGB', 'RGBA', 'F') and not image.mode.startswith('I'):
+        image = image.convert('L' if image.mode == '1' else 'RGB')
+    return Raster(np.atleast_3d(np.asarray(image)), image.mode in ('LA', 'RGBA'), nodata, is_transposed)
 
-    `channels` converts between grey and colour, and `window` crops the rotated image.
+
+def read_raster(path: Path, min_side: int = 0, strict: bool = True) -> Raster:
+    """Reads an image file, with its EXIF rotation applied and its colours in RGB order.
+
+    Args:
+        path: The file.
+        min_side: Lets a JPEG shrink to this shorter side, which is faster. `full_size` is then the size as stored.
+        strict: Whether damage inside a JPEG is an error.
     """
-    array = read_array(path)
-    if array is not None and window:
-        array = array[window[1] : window[3], window[0] : window[2]]
-    elif array is None:
-        with open_image(path) as stored:
-            image = _upright(stored).crop(window) if window else _upright(stored)
-            mode = {1: 'L', 3: 'RGB', 4: 'RGBA'}.get(channels or channels_of(image))
-            converts = mode not in (None, 'RGBA', image.mode) and not is_deep(image)
-            array = np.atleast_3d(np.asarray(image.convert(mode) if converts else image))
-    if channels not in (None, array.shape[2]):
-        raise ValueError(f'{path} has {array.shape[2]} channel(s), and the model takes {channels}')
-    return array
+    if raster := read_array(path):
+        return raster
+    with open_image(path) as image:
+        is_jpeg = strict and image.format in ('JPEG', 'MPO')
+        pixels = decode_jpeg(path, image.mode == 'L', min_side) if is_jpeg else None
+        if pixels is None or image.mode == 'CMYK':
+            return from_pillow(image)
+        orientation = image.getexif().get(EXIF_ORIENTATION, 1)
+        is_transposed = orientation in _QUARTER_TURNS
+        size = (image.height, image.width) if is_transposed else image.size
+        return Raster(_turned(pixels, orientation), False, None, is_transposed, size)
 
 
 def pack_colours(colours: np.ndarray | Sequence[int]) -> np.ndarray:
@@ -149,8 +196,9 @@ def read_label_map(path: Path, by_colour: bool = False) -> np.ndarray:
 
     With `by_colour`, grey masks and masks with a palette give their colours too.
     """
-    array = read_array(path)
-    if array is None:
+    if raster := read_array(path):
+        array = raster.pixels[..., :-1] if raster.has_alpha else raster.pixels
+    else:
         with open_image(path) as stored:
             image = _upright(stored)
             array = np.atleast_3d(np.asarray(image.convert('RGB') if by_colour else image))

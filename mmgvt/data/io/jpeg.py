@@ -1,52 +1,31 @@
-"""Finding damage inside a JPEG. Pillow fills a damaged part with grey, and says nothing."""
+"""Decoding a JPEG with simplejpeg, which reports damage. Pillow fills a damaged part with grey, and says nothing."""
 
 from __future__ import annotations
 
-import os
 import re
-import tempfile
-from functools import lru_cache
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
-from ...utils.packages import can_import
-
-_STANDARD_ERROR, _END = 2, b'\xff\xd9'
 # Of libjpeg's warnings. A few bytes of padding before a marker are a habit of cameras, and no damage.
-_DAMAGE = re.compile(rb'Premature end of JPEG|Corrupt JPEG data: (?!\d{1,2} extraneous).*')
+_DAMAGE = re.compile(r'Premature end of JPEG|Corrupt JPEG data: (?!\d{1,2} extraneous).*')
 
 
-@lru_cache(maxsize=None)
-def can_find_damage() -> bool:
-    """Returns whether OpenCV is installed, as with any OpenMMLab. Without it, only a truncated file is found."""
-    return can_import('cv2')
+def decode_jpeg(path: Path, is_grey: bool, min_side: int = 0) -> np.ndarray | None:
+    """Decodes a JPEG as (H, W, 1 or 3), as it is stored. Raises OSError if the file is damaged.
 
-
-@lru_cache(maxsize=1)
-def _warnings_file(process: int) -> IO[bytes]:
-    return tempfile.TemporaryFile(buffering=0)
-
-
-def decode_small(path: Path) -> np.ndarray | None:
-    """Decodes a JPEG in grey, at an eighth of its size. Returns None to leave it to Pillow.
-
-    Raises OSError if the file is damaged. libjpeg says so only on standard error, which is captured during the call.
+    With `min_side`, it shrinks the image while decoding, by 2, 4 or 8, as long as both sides keep that many pixels.
+    The result is None for a sound file that bends the standard, which Pillow can read.
     """
-    import cv2
+    import simplejpeg
 
-    content, captured, original = np.fromfile(path, np.uint8), _warnings_file(os.getpid()), os.dup(_STANDARD_ERROR)
-    os.dup2(captured.fileno(), _STANDARD_ERROR)
+    content = path.read_bytes()
     try:
-        small = cv2.imdecode(content, cv2.IMREAD_REDUCED_GRAYSCALE_8 | cv2.IMREAD_IGNORE_ORIENTATION)
-    finally:
-        os.dup2(original, _STANDARD_ERROR)
-        os.close(original)
-    if captured.tell():
-        captured.seek(0)
-        messages = captured.read()
-        captured.truncate(captured.seek(0))
-        if damage := _DAMAGE.search(messages):
-            raise OSError(damage[0].decode(errors='replace'))
-    return small if content[-len(_END) :].tobytes() == _END else None  # OpenCV 4.10 passes over a cut
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+        factor = next((each for each in (8, 4, 2) if min_side and min(height, width) >= each * min_side), 1)
+        size = dict(min_height=-(-height // factor), min_width=-(-width // factor)) if factor > 1 else {}
+        return simplejpeg.decode_jpeg(content, 'GRAY' if is_grey else 'RGB', strict=True, **size)
+    except ValueError as error:
+        if damage := _DAMAGE.search(str(error)):
+            raise OSError(damage[0]) from error
+        return None

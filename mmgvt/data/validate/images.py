@@ -11,36 +11,60 @@ from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_info import ImageInfo
+from ..io.model_input import ModelInput
 
 
 def check_images(images: Iterable[Path], folder: Folder, index: DatasetIndex) -> dict[Path, ImageInfo]:
-    """Returns the images that can be read, reports the others as problems, and sets the index's `channels`."""
+    """Returns the images that can be read, reports the others as problems, and sets the index's `model_input`."""
     image_infos = {}
     for image, found in folder.image_infos.read(images).items():
         if isinstance(found, Defect):
             index.add_defect(found, image)
         else:
             image_infos[image] = found
-    _set_channels(image_infos, index)
+    _set_model_input(image_infos, index)
     return image_infos
 
 
-def _set_channels(image_infos: dict[Path, ImageInfo], index: DatasetIndex) -> None:
-    """Sets the index's `channels` and `is_rgb`. A mix of 8-bit grey, colour and transparent images is colour."""
-    used = (info for path, info in image_infos.items() if path not in index.test_files)
-    kinds = Counter((info.channels, info.is_8_bit) for info in used)
-    if not kinds:
+def _number_kind(info: ImageInfo) -> str:
+    return '8-bit' if info.is_8_bit else 'floating-point' if info.dtype.startswith('float') else 'deep integer'
+
+
+def _set_model_input(image_infos: dict[Path, ImageInfo], index: DatasetIndex) -> None:
+    """Sets the index's `model_input` from all but the test images, and reports the images that do not fit it."""
+    used = [info for path, info in image_infos.items() if path not in index.test_files] or list(image_infos.values())
+    if not used:
         return
-    (count, is_8_bit), _ = kinds.most_common(1)[0]
-    index.channels = index.requested_channels or (3 if is_8_bit and len(kinds) > 1 else count)
-    index.is_rgb = is_8_bit and index.channels == 3
-    converts = is_8_bit and index.channels in (1, 3)
+    kind = Counter(map(_number_kind, used)).most_common(1)[0][0]
+    used = [info for info in used if _number_kind(info) == kind]
+    counts = Counter(info.channels for info in used)
+    channels = counts.most_common(1)[0][0]
+    if kind == '8-bit' and channels == 1 and len(counts) > 1:  # some of the photos are in colour
+        channels = 3
+    channels = index.requested_channels or channels
     for path, info in image_infos.items():
-        if info.is_8_bit != is_8_bit or (info.channels != index.channels and not converts):
-            detail = f'{info.channels} {"8-bit" if info.is_8_bit else "deep or array"} channel(s)'
+        converts = info.is_8_bit and channels in (1, 3) and info.channels in (1, 3, 4)
+        has_channels = channels in (info.channels, info.stored_channels) or converts
+        if _number_kind(info) != kind or not has_channels:
+            detail = f'{info.channels} channel(s) of {info.dtype}, not {channels} {kind}'
             index.problem('Images are unlike the rest, or unlike --channels', path, detail, 'Convert them.')
-    if index.channels == 4 and is_8_bit and not index.requested_channels:
-        index.note('The images have a fourth channel. If it is mere transparency, pass --channels 3.')
+        elif info.has_missing:
+            index.note('Images have nodata or NaN pixels, which the model sees as the mean', path)
+    index.model_input = ModelInput(channels) if kind == '8-bit' else _deep_input(channels, used)
+    if channels == 4 and kind == '8-bit' and not index.requested_channels:
+        index.note('The images have a fourth band. To train on their colours alone, pass --channels 3.')
+
+
+def _deep_input(channels: int, infos: Sequence[ImageInfo]) -> ModelInput:
+    ranges = [info.value_range for info in infos if info.value_range] or [(0.0, 0.0)]
+    tags = Counter(info.nodata for info in infos if info.nodata is not None)
+    return ModelInput(
+        channels,
+        dtype=Counter(info.dtype for info in infos).most_common(1)[0][0],
+        value_range=(min(low for low, _ in ranges), max(high for _, high in ranges)),
+        nodata=tags.most_common(1)[0][0] if tags else None,
+        min_peak=min(max(-low, high) for low, high in ranges),
+    )
 
 
 def has_size(image: Path, info: ImageInfo, stated: Sequence[Any], source: Path, index: DatasetIndex) -> bool:

@@ -14,6 +14,7 @@ from onnxruntime import InferenceSession
 
 from ...errors import InputError
 from ...mm.config_nodes import loads_labels, normalization_of, pipeline_of, preprocessor_of, type_name
+from ...mm.datasets import split_loading
 from ...mm.inference.pipeline import Inference
 from ..blocks import blocks_as_placeholders
 from ..graph import Graph, Value
@@ -49,7 +50,7 @@ class DetectionComparison(NamedTuple):
 
 
 def _resize_step(cfg: Config) -> Mapping[str, Any]:
-    steps = [step for step in pipeline_of(cfg.test_dataloader)[1:-1] if not loads_labels(step)]
+    steps = [step for step in split_loading(pipeline_of(cfg.test_dataloader))[1][:-1] if not loads_labels(step)]
     if list(map(type_name, steps)) != ['Resize'] or not isinstance(steps[0].get('scale'), (list, tuple)):
         raise InputError(f'The test pipeline must have one Resize with a scale, not {list(map(type_name, steps))}')
     return steps[0]

@@ -16,7 +16,7 @@ from mmengine.structures import BaseDataElement
 from ...errors import InputError
 from ...utils.chatter import without_chatter
 from ..config_nodes import loads_labels, pipeline_of, type_name
-from ..datasets import LoadNormalizedImage
+from ..datasets import model_input_of, normalizer_of, split_loading
 from ..model import build_model
 from ..tasks import metainfo_from_config, toolbox_task_of
 from .fast_heads import fast_heads
@@ -26,7 +26,7 @@ from .overflow import float32_after_overflow
 class Inference:
     """A trained model with its test pipeline.
 
-    `meta` holds the classes. `normalizer` is None if the model takes 8-bit colour images.
+    `meta` holds the classes. `model_input` converts images for it. `normalizer` is None if it takes 8-bit colour.
     """
 
     @without_chatter()  # building the model imports its toolbox
@@ -35,11 +35,11 @@ class Inference:
         self.meta = self.model.dataset_meta if self.model.dataset_meta.get('classes') else metainfo_from_config(cfg)
         if not self.meta.get('classes'):
             raise InputError(f"Neither {checkpoint} nor the test dataset's metainfo names the classes")
-        load, *steps = pipeline_of(cfg.test_dataloader)
+        (load, *_), steps = split_loading(pipeline_of(cfg.test_dataloader))
         if type_name(load) not in ('LoadImageFromFile', 'LoadNormalizedImage'):
             raise InputError(f'The test pipeline must begin with LoadImageFromFile, not {type_name(load)}')
-        self.normalizer = LoadNormalizedImage(load['mean'], load['std']) if 'mean' in load else None
-        self.channels = len(load['mean']) if self.normalizer else 3
+        self.normalizer, self.model_input = normalizer_of(cfg), model_input_of(cfg)
+        self.channels = self.model_input.channels
         self._lock = Lock()  # the model is patched for the length of a call, so threads take turns
         self._to_float32 = load.get('to_float32', False)
         self._pipeline = Compose([step for step in steps if not loads_labels(step)])
@@ -51,7 +51,7 @@ class Inference:
 
     @torch.no_grad()
     def __call__(self, images: Sequence[np.ndarray]) -> list[BaseDataElement]:
-        """Predicts (H, W, C) arrays in RGB order, and returns the toolbox's data samples.
+        """Predicts arrays that `model_input` has converted, and returns the toolbox's data samples.
 
         Images share a batch only if they are resized to the same size, since padding would change the result.
         """

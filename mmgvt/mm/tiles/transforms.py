@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from mmengine.registry import TRANSFORMS
@@ -12,6 +13,14 @@ from ..datasets import Results
 
 _SHARE_WITH_OBJECT = 0.8  # of the tiles. The others lie anywhere, and teach the background.
 _MIN_VISIBLE = 0.3  # of an object's box, for it to be learned in a tile
+
+
+class Tile(NamedTuple):
+    window: tuple[int, int, int, int]  # left, top, right, bottom
+
+    def load(self, path: Path, read: Callable[[Path], np.ndarray]) -> np.ndarray:
+        left, top, right, bottom = self.window
+        return read(path)[top:bottom, left:right]
 
 
 @TRANSFORMS.register_module()
@@ -35,7 +44,7 @@ class RandomTile:
         (left, top), (width, height) = corner.tolist(), tile.tolist()
         instances = [_crop_instance(instance, corner, tile) for instance in results.get('instances', [])]
         window = left, top, left + width, top + height
-        return dict(results, window=window, height=height, width=width, instances=list(filter(None, instances)))
+        return dict(results, tile=Tile(window), height=height, width=width, instances=list(filter(None, instances)))
 
 
 def _crop_instance(instance: dict[str, Any], corner: np.ndarray, tile: np.ndarray) -> dict[str, Any] | None:

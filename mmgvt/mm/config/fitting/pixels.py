@@ -8,28 +8,36 @@ import numpy as np
 from mmengine.config import Config
 
 from ....data import DatasetIndex
-from ....data.io.images import read_pixels
-from ...config_nodes import backbones_in, dicts_in, replace_steps, type_name
+from ...config_nodes import backbones_in, dicts_in, pipeline_of, replace_steps, type_name
+from ...datasets import PLACEHOLDER_BACKEND_ARGS
 
 _COLOUR_STEPS = ('PhotoMetricDistortion', 'RandAugment', 'RandomErasing', 'ColorJitter')
 _IMAGES_SAMPLED = 64
+_MIN_DEVIATION = 1e-6  # relative; less is rounding, in a constant band
 
 
 def _statistics(index: DatasetIndex) -> dict[str, list[float]]:
-    """Returns each channel's mean and deviation over a sample of the training images."""
-    records = index.splits['train']
-    moments = []
+    """Returns each channel's mean and deviation over a sample of the training images, without missing values."""
+    records, moments = index.splits['train'], np.zeros((3, index.channels))
+    centre = np.mean(index.model_input.value_range)  # so that the squares lose no precision
     for record in records[:: -(-len(records) // _IMAGES_SAMPLED)]:
-        pixels = read_pixels(record.image, index.channels).astype(np.float64)
-        moments.append([pixels.mean((0, 1)), pixels.var((0, 1))])
-    means, variances = np.array(moments).transpose(1, 0, 2)
-    deviation = np.sqrt(variances.mean(0) + means.var(0))
-    return dict(mean=means.mean(0).tolist(), std=np.where(deviation > 0, deviation, 1).tolist())
+        pixels = index.model_input.convert(record.image)
+        for channel in range(index.channels):
+            values = pixels[..., channel][~np.isnan(pixels[..., channel])].astype(np.float64) - centre
+            moments[:, channel] += values.size, values.sum(), values @ values
+    mean, square = moments[1:] / moments[0].clip(1)
+    deviation = np.sqrt((square - mean**2).clip(0))
+    is_varied = deviation > _MIN_DEVIATION * np.abs(mean)
+    return dict(mean=(mean + centre).tolist(), std=np.where(is_varied, deviation, 1).tolist())
 
 
 def normalize_by_statistics(cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
     """Makes the pipelines' `steps` normalise the images by their own statistics, and the model take their channels."""
-    replace_steps(steps, 'LoadImageFromFile', dict(type='LoadNormalizedImage', **_statistics(index)))
+    load = dict(type='LoadNormalizedImage', **_statistics(index), model_input=index.model_input.to_dict())
+    replace_steps(steps, 'LoadImageFromFile', load)
+    if cfg.get('test_dataloader'):  # the toolboxes' inferencers take this pipeline, and look for their own loader
+        placeholder = dict(type='LoadImageFromFile', backend_args=dict(PLACEHOLDER_BACKEND_ARGS))
+        pipeline_of(cfg.test_dataloader).insert(0, placeholder)
     for step in steps:
         if step.get('backend') == 'pillow':  # which resizes only uint8 images
             step['backend'] = 'cv2'

@@ -10,6 +10,7 @@ from ....data import DatasetIndex
 from ....data.records import AnnotatedImage
 from ....errors import InputError
 from ...config_nodes import dicts_in, pipeline_of, replace_steps, type_name
+from ...datasets import split_loading
 from ...tiles.plan import TilePlan, plan_tiles
 from .max_dets import max_dets_for_image
 
@@ -59,9 +60,9 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
         type='RepeatDataset', times=plan.per_image, dataset=cfg.train_dataloader.dataset
     )
     for loader in filter(None, (cfg.get('val_dataloader'), cfg.get('test_dataloader'))):
-        load, *_, pack = pipeline = pipeline_of(loader)
+        load, (*_, pack) = split_loading(pipeline := pipeline_of(loader))
         identity_resize = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # only to set `scale_factor`
-        pipeline[:] = [load, identity_resize, dict(type='LoadAnnotations', with_bbox=True), pack]
+        pipeline[:] = [*load, identity_resize, dict(type='LoadAnnotations', with_bbox=True), pack]
     cfg.pop('tta_pipeline', None)
     tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'max_objects')}
     cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)

@@ -16,7 +16,7 @@ from ... import migrate
 from ...config_nodes import type_name
 
 _ABSENT = object()
-_SET_BY_ANY_DATA = ('ann_file', 'data_root', 'metainfo', 'labels', 'is_smoothed')
+_SET_BY_ANY_DATA = ('ann_file', 'data_root', 'metainfo', 'labels', 'is_smoothed', 'model_input')
 
 
 def _differences(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
