@@ -19,6 +19,7 @@ Results = Dict[str, Any]  # what one step of a pipeline hands to the next
 
 DECODING_BACKEND_ARGS = dict(backend='mmgvt')  # makes LoadImageFromFile read through `DecodingBackend`
 PLACEHOLDER_BACKEND_ARGS = dict(backend='mmgvt_placeholder')
+OWN_BACKEND_ARGS = (DECODING_BACKEND_ARGS, PLACEHOLDER_BACKEND_ARGS)
 _DEVIATIONS = 8  # whatever the distribution, under 2% of the values lie further from the mean
 
 

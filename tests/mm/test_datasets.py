@@ -57,6 +57,13 @@ def test_test_refuses_other_depths(grey_run, shapes, trained, tmp_path, capsys):
         assert 'uint16' in capsys.readouterr().err
 
 
+def test_a_published_file_keeps_the_record(grey_run, tmp_path):
+    assert mmgvt('publish', grey_run, '--out', tmp_path / 'model.safetensors') == 0
+    cfg = load_config(tmp_path / 'model.safetensors')
+    assert model_input_of(cfg).to_dict() == ModelInput(1).to_dict()
+    assert cfg.test_dataloader.dataset.pipeline[:2] == load_config(grey_run).test_dataloader.dataset.pipeline[:2]
+
+
 @pytest.mark.parametrize('has_data', [True, False])
 def test_a_run_without_a_record_gets_one(grey_run, tmp_path, has_data):
     cfg = Config.fromfile(grey_run / 'segmentor.py')

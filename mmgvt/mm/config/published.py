@@ -21,7 +21,7 @@ from ...weights.read import read_checkpoint
 from ...weights.work_dir import is_remote
 from .. import migrate
 from ..config_nodes import dicts_in, inner_dataset, loaders_of, type_name
-from ..datasets import DECODING_BACKEND_ARGS
+from ..datasets import OWN_BACKEND_ARGS
 from ..tasks import toolbox_task_of
 from .fitting import record_changes, unfit
 from .fitting.base import refitted
@@ -85,7 +85,7 @@ def _shareable(cfg: Config, kept: Mapping[str, Any]) -> dict[str, Any]:
         for key in _OF_THE_OLD_RUN:
             node.pop(key, None)
         for key in 'backend_args', 'file_client_args':
-            if node.get(key) != DECODING_BACKEND_ARGS:
+            if node.get(key) not in OWN_BACKEND_ARGS:
                 node.pop(key, None)
         if any(type_name(start) in ('Pretrained', 'Inherit') for start in dicts_in(node.get('init_cfg'))):
             node['init_cfg'] = None

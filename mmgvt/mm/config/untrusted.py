@@ -19,7 +19,7 @@ from ...utils.chatter import without_chatter
 from ...utils.sharing import public_metadata
 from .. import compat
 from ..config_nodes import TOOLBOXES, dicts_in
-from ..datasets import DECODING_BACKEND_ARGS
+from ..datasets import OWN_BACKEND_ARGS
 from .fitting.data_folder import FITTERS
 
 _WORD = re.compile(r'[\w-]*', re.ASCII)
@@ -64,7 +64,7 @@ def _problems(value: Any, path: tuple[str | int, ...], scopes: Sequence[str]) ->
     """Yields each setting within `value` that breaks a rule, with the reason."""
     name, key = '.'.join(map(str, path)), next((part for part in reversed(path) if isinstance(part, str)), '')
     if key in ('backend_args', 'file_client_args'):
-        yield from [f'{name} chooses where files are read from'] if value and value != DECODING_BACKEND_ARGS else []
+        yield from [f'{name} chooses where files are read from'] if value and value not in OWN_BACKEND_ARGS else []
     elif isinstance(value, dict):
         for inner, item in value.items():
             if not (isinstance(inner, str) and (_PARAMETER_NAME if key == 'custom_keys' else _KEY).fullmatch(inner)):

@@ -13,7 +13,7 @@ from ....data import DatasetIndex
 from ....data.formats.base import DISTILLATION
 from ....viz.drawing import palette
 from ...config_nodes import dicts_in, inner_dataset, is_wrapper, loaders_of, loads_labels, pipeline_of, type_name
-from ...datasets import DECODING_BACKEND_ARGS, PLACEHOLDER_BACKEND_ARGS, model_input_of
+from ...datasets import DECODING_BACKEND_ARGS, OWN_BACKEND_ARGS, model_input_of
 from .pixels import normalize_by_statistics
 
 _STALE_KEYS = ('data_root', 'dataset_type', 'train_pipeline')
@@ -66,7 +66,7 @@ class ToolboxFitter(Fitter, ABC):
             if type_name(metric) in self.metric_types and 'ann_file' in metric:
                 metric['ann_file'] = str(ann_files['val'])
         for step in steps_of(cfg):
-            if type_name(step) == 'LoadImageFromFile' and step.get('backend_args') != PLACEHOLDER_BACKEND_ARGS:
+            if type_name(step) == 'LoadImageFromFile' and step.get('backend_args') not in OWN_BACKEND_ARGS:
                 step.pop('file_client_args', None)
                 step['backend_args'] = dict(DECODING_BACKEND_ARGS)  # it is to read each image as `mmgvt check` did
 
