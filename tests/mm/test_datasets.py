@@ -10,6 +10,7 @@ from toolbox import mmgvt, small_config
 
 from mmgvt import Predictor
 from mmgvt.data import check_dataset
+from mmgvt.data.io.model_input import ModelInput
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
 from mmgvt.mm.config.fitting.pixels import _statistics
@@ -58,7 +59,7 @@ def test_test_refuses_other_depths(grey_run, shapes, trained, tmp_path, capsys):
 
 
 def test_a_published_file_keeps_the_record(grey_run, tmp_path):
-    assert mmgvt('publish', grey_run, '--out', tmp_path / 'model.safetensors') == 0
+    assert mmgvt('publish', grey_run, tmp_path / 'model.safetensors') == 0
     cfg = load_config(tmp_path / 'model.safetensors')
     assert model_input_of(cfg).to_dict() == ModelInput(1).to_dict()
     assert cfg.test_dataloader.dataset.pipeline[:2] == load_config(grey_run).test_dataloader.dataset.pipeline[:2]
