@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from mmengine.model import revert_sync_batchnorm
 from torch import Tensor, nn
 
-from ...fusion.describe.edits import global_hook
+from ...fusion.describe.edits import edit_of, global_hook
 from ...network import GVT
 from ...ops import backends, choices
 from ...ops.cpu import heads, library
@@ -34,20 +34,15 @@ _TAKE_ANY_LAYOUT = {
 _TOOLBOXES = ('mmcv.', 'mmdet.', 'mmseg.')
 
 
-def _has_user_hook(module: nn.Module) -> bool:
-    """Returns whether the module has a hook, other than those of `guards`, which do not affect this file's work."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any(getattr(hook, '__module__', None) != guards.__name__ for hook in hooks)
-
-
-def _is_unmodified(module: nn.Module, *kinds: type) -> bool:
-    return type(module) in kinds and not _has_user_hook(module) and 'forward' not in vars(module)
+def _is_unedited(module: nn.Module, *kinds: type) -> bool:
+    """Returns whether the module is an unedited one of `kinds`. The hooks of `guards` change nothing here."""
+    return type(module) in kinds and not edit_of(module, type(module), '', harmless_hooks=guards.__name__)
 
 
 def _is_plain_convolution(module: Any) -> bool:
     from mmcv.cnn import Conv2d
 
-    return _is_unmodified(module, nn.Conv2d, Conv2d) and module.padding_mode == 'zeros'
+    return _is_unedited(module, nn.Conv2d, Conv2d) and module.padding_mode == 'zeros'
 
 
 @lru_cache(maxsize=None)
@@ -56,7 +51,7 @@ def _batch_norm_types() -> tuple[type, ...]:
 
 
 def _is_foldable_norm(norm: Any) -> bool:
-    uses_running_stats = _is_unmodified(norm, *_batch_norm_types()) and not norm.training
+    uses_running_stats = _is_unedited(norm, *_batch_norm_types()) and not norm.training
     return uses_running_stats and norm.affine and norm.running_mean is not None
 
 
@@ -107,7 +102,7 @@ def _conv_module_forward(module: Any, layout: torch.memory_format, x: Tensor, *a
     is_foldable = norm is None or _is_foldable_norm(norm)
     if args or kwargs or not is_foldable or not _kernels_support(x, module.conv.weight):
         return type(module).forward(module, x, *args, **kwargs)
-    with_relu = module.with_activation and _is_unmodified(module.activate, nn.ReLU)
+    with_relu = module.with_activation and _is_unedited(module.activate, nn.ReLU)
     out = _convolve(module.conv, x, norm, with_relu).contiguous(memory_format=layout)
     return module.activate(out) if module.with_activation and not with_relu else out
 
@@ -125,20 +120,20 @@ def _roi_align_forward(layer: Any, layout: torch.memory_format, x: Tensor, rois:
 def _faster_forward(module: Any) -> Callable[..., Tensor] | None:
     from mmcv.cnn import ConvModule
 
-    if _is_unmodified(module, ConvModule) and _is_plain_convolution(module.conv):
+    if _is_unedited(module, ConvModule) and _is_plain_convolution(module.conv):
         is_usual = module.order == ('conv', 'norm', 'act') and not module.with_explicit_padding
         return _conv_module_forward if is_usual else None
     if _is_plain_convolution(module):
         return _conv_forward
     is_roi_align = (type(module).__module__, type(module).__name__) == ('mmcv.ops.roi_align', 'RoIAlign')
-    return _roi_align_forward if is_roi_align and 'forward' not in vars(module) else None
+    return _roi_align_forward if is_roi_align and _is_unedited(module, type(module)) else None
 
 
 def _takes_any_layout(module: nn.Module) -> bool:
     package, name = type(module).__module__, type(module).__name__
     is_listed = package.startswith(_TOOLBOXES) and (name in _TAKE_ANY_LAYOUT or '.losses.' in package)
     is_plain = package.startswith(('torch.nn.', 'mmengine.')) or name.endswith(('DataPreprocessor', 'DataPreProcessor'))
-    return (is_listed or is_plain) and _is_unmodified(module, type(module))
+    return (is_listed or is_plain) and _is_unedited(module, type(module))
 
 
 def uses_cpu_kernels(model: nn.Module) -> bool:

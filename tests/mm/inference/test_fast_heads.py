@@ -1,5 +1,6 @@
 """The toolboxes' necks and heads give their own results when they are sped up from outside."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import mmcv._ext
@@ -10,11 +11,14 @@ import torch.nn.functional as F
 from helpers import SMALL, assert_close, shaken, taking
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mmcv.cnn import ConvModule
 from mmcv.ops import RoIAlign
 from toolbox import forget_managers
+from torch import nn
 
-from mmgvt import Predictor
+from mmgvt import GVT, Predictor
 from mmgvt.analysis import whole_models
+from mmgvt.fusion.describe import edits
 from mmgvt.mm.inference import fast_heads
 from mmgvt.ops.cpu import heads, library
 
@@ -106,6 +110,46 @@ def test_a_hook_still_runs_and_mmcvs_own_operator_gets_contiguous_maps(predictor
     )
     assert_same_objects(*both_ways(detector, fast_heads.WINOGRAD))
     assert seen == [True, True]
+
+
+def negated(method):
+    return functools.wraps(method)(lambda *args, **kwargs: -method(*args, **kwargs))
+
+
+@pytest.mark.parametrize('is_seen_before', [False, True])
+@pytest.mark.parametrize(
+    ('target', 'method'),
+    [
+        *((kind, 'forward') for kind in (ConvModule, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, RoIAlign)),
+        (nn.Conv2d, '_conv_forward'),
+        (nn.Conv2d, '__call__'),
+        ('conv', '_conv_forward'),
+        ('activate', 'forward'),
+    ],
+)
+@torch.no_grad()
+def test_a_patched_method_still_runs(monkeypatch, target, method, is_seen_before):
+    model = nn.Module()
+    model.backbone, model.pool = GVT(dict(SMALL, depths=(1, 1, 1, 1)), out_indices=0), RoIAlign(2)
+    model.neck = shaken(ConvModule(4, 4, 3, padding=1, norm_cfg=dict(type='BN')))
+    model.head = mmcv.cnn.Conv2d(4, 4, 1)  # whose `forward` calls torch's
+    x, rois = torch.randn(1, 4, 8, 8), torch.tensor([[0.0, 1, 1, 6, 6]])
+
+    def run():
+        return model.pool(model.head(model.neck(x)), rois)
+
+    model.eval()
+    unpatched = run()
+    monkeypatch.setattr(edits, '_METHODS', {})
+    if is_seen_before:
+        with taking(fast_heads.FOLDED, fast_heads.ROI_ALIGN), fast_heads.fast_heads(model):
+            assert_close(run(), unpatched)
+    target = getattr(model.neck, target) if isinstance(target, str) else target
+    monkeypatch.setattr(target, method, negated(getattr(target, method)))
+    expected = run()
+    with fast_heads.fast_heads(model):
+        assert_close(run(), expected)
+    assert not torch.allclose(expected, unpatched)
 
 
 @pytest.mark.parametrize('level', [library.SLOW_BFLOAT16, library.FAST_BFLOAT16])
