@@ -8,6 +8,8 @@ from . import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
     options.add_training(parser)
+    text = "start from a whole trained model: a run, a file, a URL, or a name in the toolbox's model index"
+    parser.add_argument('--from', dest='source', metavar='SOURCE', help=text)
     options.add_size(parser)
     parser.add_argument('--auto-scale-lr', action='store_true', help='scale the learning rate to the total batch size')
     parser.add_argument('--print-config', action='store_true', help='print the config that would run, and stop')

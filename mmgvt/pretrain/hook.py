@@ -37,6 +37,7 @@ from ..weights.save import cpu_state_dict, save_weights
 from .datasets import dataset_crops, without_masks
 from .distiller import GVTDistiller
 from .donor import checksum, default_donor
+from .estimate import distilling_seconds, fit_seconds
 from .probes import donor_probes
 from .recipe import warm_start_recipe
 from .student import Student
@@ -60,6 +61,7 @@ class InheritHook(Hook):
     """Makes the weights of a backbone with `init_cfg=dict(type='Inherit')`, unless it has loaded a checkpoint."""
 
     priority = 'VERY_LOW'  # after every check that could refuse the run
+    _job: _Job | None = None  # from `estimate`, since planning reads the images
 
     @staticmethod
     def probes(cfg: Config) -> list[Probe]:
@@ -85,20 +87,44 @@ class InheritHook(Hook):
             if isinstance(module, GVTBackbone):
                 module.has_inherit_hook = True
 
+    def estimate(self, runner: Runner) -> dict[str, float]:
+        """Returns the seconds of each phase that `before_train` has yet to do, for EtaHook."""
+        if not (backbone := _waiting_backbone(runner)):
+            return {}
+        device = next(backbone.parameters()).device
+        phases = dict(inheriting=fit_seconds(backbone.architecture.embed_dims, device))
+        if isinstance(unwrap(runner.model), GVTDistiller):
+            return phases
+        job = self._job = _job_of(runner, backbone)
+        is_done, is_fitted = from_main_process(lambda: [files.is_output(path) for path in (job.path, job.progress)])
+        if job.plan.steps:
+            phases['distilling'] = distilling_seconds(job.student, job.plan.size, job.plan.steps, device)
+        return {name: phases[name] for name in phases if not (is_done or (is_fitted and name == 'inheriting'))}
+
     def before_train(self, runner: Runner) -> None:
         """Makes or reuses the weights, and reseeds so that the run draws the same random numbers either way."""
-        model = unwrap(runner.model)
-        students = [module for module in model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
-        if all(student.is_loaded for student in students):
+        model, job, self._job = unwrap(runner.model), self._job, None
+        if not (backbone := _waiting_backbone(runner)):
             return
         if isinstance(model, GVTDistiller):
             _inherit_into_distiller(runner, model)
         else:
-            settings = [each for each in backbones_in(runner.cfg.model) if type_name(each.get('init_cfg')) == 'Inherit']
-            if len(settings) != 1 or len(students) != 1:
-                raise InputError('Only one backbone of a model can inherit. Make weights with `mmgvt inherit` instead.')
-            _inherit_into_backbone(runner, students[0], Student.from_config(runner.cfg, settings[0]))
+            _inherit_into_backbone(runner, backbone, job or _job_of(runner, backbone))
         runner.set_randomness(**{**runner.cfg.get('randomness', {}), 'seed': runner.seed})
+
+
+def _waiting_backbone(runner: Runner) -> GVTBackbone | None:
+    """Returns the backbone that has yet to inherit, if there is one."""
+    students = [module for module in runner.model.modules() if isinstance(module, GVTBackbone) and module.inheritance]
+    if all(student.is_loaded for student in students):
+        return None
+    if not isinstance(unwrap(runner.model), GVTDistiller) and (len(students), len(_inheriting(runner.cfg))) != (1, 1):
+        raise InputError('Only one backbone of a model can inherit. Make weights with `mmgvt inherit` instead.')
+    return students[0]
+
+
+def _inheriting(cfg: Config) -> list[dict]:
+    return [each for each in backbones_in(cfg.model) if type_name(each.get('init_cfg')) == 'Inherit']
 
 
 def _inherit_into_distiller(runner: Runner, model: GVTDistiller) -> None:
@@ -108,15 +134,11 @@ def _inherit_into_distiller(runner: Runner, model: GVTDistiller) -> None:
     model.load_state_dict(from_main_process(lambda: cpu_state_dict(model)))
 
 
-def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, student: Student) -> None:
-    inheritance = cast(Inheritance, backbone.inheritance)
-    donor = inheritance.donor or default_donor(backbone.architecture)
-    plan = from_main_process(lambda: _plan_warm_start(runner, student, donor, inheritance))
-    path = Path(runner.work_dir, FOLDER, f'backbone-{plan.key}.pth')
-    if not from_main_process(lambda: files.is_output(path)):
-        _make_weights(runner, student, donor, plan, path)
-    state = from_main_process(lambda: state_dict_of(read_checkpoint(path)))
-    runner.logger.info(load_state(backbone, state, str(path)))
+def _inherit_into_backbone(runner: Runner, backbone: GVTBackbone, job: _Job) -> None:
+    if not from_main_process(lambda: files.is_output(job.path)):
+        _make_weights(runner, job)
+    state = from_main_process(lambda: state_dict_of(read_checkpoint(job.path)))
+    runner.logger.info(load_state(backbone, state, str(job.path)))
 
 
 class _Plan(NamedTuple):
@@ -125,6 +147,25 @@ class _Plan(NamedTuple):
     size: int
     steps: int
     key: str
+
+
+class _Job(NamedTuple):
+    """What makes a backbone's weights, and the files of the result and of the progress towards it."""
+
+    student: Student
+    donor: str
+    plan: _Plan
+    path: Path
+    progress: Path
+
+
+def _job_of(runner: Runner, backbone: GVTBackbone) -> _Job:
+    inheritance = cast(Inheritance, backbone.inheritance)
+    student = Student.from_config(runner.cfg, _inheriting(runner.cfg)[0])
+    donor = inheritance.donor or default_donor(backbone.architecture)
+    plan = from_main_process(lambda: _plan_warm_start(runner, student, donor, inheritance))
+    path = Path(runner.work_dir, FOLDER, f'backbone-{plan.key}.pth')
+    return _Job(student, donor, plan, path, path.with_name(f'progress-{path.name}'))
 
 
 def _plan_warm_start(runner: Runner, student: Student, donor: str, inheritance: Inheritance) -> _Plan:
@@ -154,7 +195,8 @@ def _plan_warm_start(runner: Runner, student: Student, donor: str, inheritance: 
     return _Plan(size, steps, digest.hexdigest()[:16])
 
 
-def _make_weights(runner: Runner, student: Student, donor: str, plan: _Plan, path: Path) -> None:
+def _make_weights(runner: Runner, job: _Job) -> None:
+    student, donor, plan, path, progress = job
     try:
         local_main_first(lambda: locate(donor))
     except DownloadError as error:
@@ -178,7 +220,6 @@ def _make_weights(runner: Runner, student: Student, donor: str, plan: _Plan, pat
         probes += probes_of_model(model.teacher, torch.bfloat16, training=False)
         report_self_test(runner, probes, torch.bfloat16)
     crops = dataset_crops(runner.train_dataloader, plan.size, reverse_channels=not is_normalized)  # toolboxes load BGR
-    progress = path.with_name(f'progress-{path.name}')
     run_warm_start(model, crops, plan.steps, progress, runner.logger.info)
     if is_main_process():
         save_weights(model.backbone, path)

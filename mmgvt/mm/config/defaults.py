@@ -21,6 +21,7 @@ HOOKS = dict(
     fast_inference='FastInferenceHook',
     preflight='PreflightHook',
     self_test='SelfTestHook',
+    eta='EtaHook',
     inherit='InheritHook',
     validation_details='ValidationDetailsHook',
     run_record='RunRecordHook',

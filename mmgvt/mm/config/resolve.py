@@ -7,23 +7,28 @@ can overwrite them. Resolving writes no file.
 from __future__ import annotations
 
 import copy
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple
 
 from mmengine.config import Config
+from mmengine.dist import is_main_process
 
+from ...data import DatasetIndex
 from ...errors import InputError
 from .. import migrate
-from ..config_nodes import LOADERS, has_index, type_name
+from ..config_nodes import LOADERS, backbones_in, has_index, type_name
 from . import fitting, schedule
+from .choices import Choices, is_own_data, open_choices
 from .defaults import SUBSTITUTIONS, with_defaults
 from .load import config_resumed_by_rank_0, is_saved, is_saved_config_of, load_config
 from .overrides import Override, Overrides, flatten, run_step
 from .precision import CPU_WRAPPER, GPU_WRAPPER, amp_flag, set_precision
-from .size import set_size
+from .size import set_size, size_of
 from .start import INHERIT, RANDOM, set_pretrained, set_start, set_teacher
 from .text import settings_in
+from .trained import set_trained_model
 
 _LENGTH_KEYS = ('train_cfg.max_epochs', 'train_cfg.max_iters')
 _LAUNCH_KEYS = ('work_dir', 'launcher', 'resume', 'load_from')  # for which a flag wins, as in the toolboxes
@@ -38,6 +43,7 @@ class RunRequest(NamedTuple):
     work_dir: str | Path | None = None
     launcher: str = 'none'
     pretrained: str | None = None
+    source: str | None = None  # --from
     resume: bool | str | Path = False
     amp: bool | None = None
     amp_dtype: str | None = None
@@ -49,6 +55,7 @@ class RunRequest(NamedTuple):
     data: str | Path | None = None
     data_reading: Mapping[str, object] = {}  # the arguments of `check_dataset` that were given
     tiles: bool = True
+    is_paper_recipe: bool = False  # whether --data may choose the config's size, length and learning rates
 
 
 class Resolved(NamedTuple):
@@ -70,9 +77,9 @@ def resolve_start(request: RunRequest) -> Start:
     _refuse_contradictions(request)
     options, run = _options_of(request), request.source_run
     cfg = set_launch(load_config(request.config, options), request.work_dir, request.launcher)
-    has_weights = 'load_from' in options or request.pretrained
-    if run and has_weights and 'load_from' not in options:
-        cfg.load_from = None  # where that run itself began
+    has_weights = 'load_from' in options or request.pretrained or request.source
+    if (run or request.source) and has_weights and 'load_from' not in options:
+        cfg.load_from = None  # where the config's own run began
     is_new = request.data is not None or has_weights
     cfg = set_start(cfg, request.resume, None if has_weights else run, None if is_new else run)
     return Start(cfg, config_resumed_by_rank_0(cfg))
@@ -82,7 +89,8 @@ def config_for_self_test(request: RunRequest) -> Config:
     """Returns the config with its starting weights and precision, by what this disk holds before the ranks join."""
     cfg, earlier = resolve_start(request)
     amp = amp_flag(request.amp, request.amp_dtype, request.cfg_options)
-    return set_precision(set_pretrained(cfg, request.pretrained), amp, request.amp_dtype, earlier=earlier)
+    pretrained = RANDOM if request.source and backbones_in(cfg.model) else request.pretrained  # --from distils nothing
+    return set_precision(set_pretrained(cfg, pretrained), amp, request.amp_dtype, earlier=earlier)
 
 
 def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
@@ -99,7 +107,9 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
     if is_refitted:
         launch = {key: cfg[key] for key in _LAUNCH_KEYS if key in cfg}
         cfg = load_config(fitting.unfit(request.config), {**options, **launch})
+        cfg.pop('chosen', None)
     cfg = apply(set_pretrained, request.pretrained)
+    cfg = apply(set_trained_model, request.source, earlier)
     cfg = apply(set_teacher, earlier, keeps_size='model.teacher.size' not in options)
     cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, is_refitted)
     dataset = None
@@ -110,6 +120,8 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
         if not any('filter_cfg' in each.path for each in overrides):
             fitting.drop_coco_filter(cfg)
         cfg = apply(dataset.fit, earlier, is_fitted, removes=True)
+    if choices := _choices_for(request, dataset.index, earlier) if dataset and is_refitted else None:
+        cfg = apply(choices.set_step)
     cfg = fitted = apply(_resize, request.size)  # before tiles are planned for that size
     if dataset:
         if dataset.index and not is_fitted:
@@ -120,8 +132,12 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
     lengths = cfg.train_cfg.get('max_epochs'), cfg.train_cfg.get('max_iters')
     if is_refitted or (has_length and not (is_continued and (request.epochs, request.iters) == lengths)):
         steps_per_epoch = fitting.steps_per_epoch(cfg, dataset)
-        cfg = apply(schedule.stretch, steps_per_epoch, request.epochs, request.iters)
+        iters = request.iters or (choices.iters(steps_per_epoch) if choices else None)
+        cfg = apply(schedule.stretch, steps_per_epoch, request.epochs, iters)
         cfg = apply(schedule.without_empty_schedulers, steps_per_epoch)
+    if choices:
+        cfg = apply(choices.set_rates, steps_per_epoch)
+        print(choices.describe() if is_main_process() else '', end='', file=sys.stderr)
     cfg = apply(_set_format, earlier)
     if dtype := options.get('optim_wrapper.dtype'):  # it outranks the --amp-dtype of a resumed run
         cfg.amp_dtype = dtype
@@ -152,6 +168,22 @@ def _options_of(request: RunRequest) -> dict[str, object]:
     """Returns --cfg-options without a length that repeats its flag, since the flag stretches from the config's."""
     repeated = _LENGTH_KEYS if request.epochs or request.iters else ()
     return {key: value for key, value in (request.cfg_options or {}).items() if key not in repeated}
+
+
+def _choices_for(request: RunRequest, index: DatasetIndex | None, earlier: Config | None) -> Choices | None:
+    """Returns what will choose the settings that the user left open, or None if the config's own are to stay."""
+    if not (request.is_paper_recipe and index):
+        return None
+    if is_own_data(request.config, index) if earlier is None else 'chosen' not in earlier:
+        return None
+    names = open_choices(
+        ['.'.join(map(str, each.path)) for each in flatten(request.cfg_options)],
+        size=request.size,
+        batch_size=request.batch_size,
+        iters=request.iters or request.epochs,
+        lr=request.auto_scale_lr,
+    )
+    return Choices(names, index, None if earlier is None else {'size': size_of(earlier), **earlier.chosen})
 
 
 def _resize(cfg: Config, size: int | None) -> Config:
@@ -210,6 +242,8 @@ def _refuse_contradictions(request: RunRequest) -> None:
     """Refuses a flag and an option that set one thing in two ways, since either would have to be ignored."""
     if request.epochs and request.iters:
         raise InputError('Give the length in epochs or in iterations, not both')
+    if request.source and request.pretrained:
+        raise InputError('--from gives the whole model, and --pretrained its backbone: give one')
     if request.data is None and (request.data_reading or not request.tiles):
         flag = next(iter(request.data_reading), 'no-tiles').replace('_', '-')
         raise InputError(f'--{flag} describes the folder given with --data, and there is none')
@@ -235,6 +269,8 @@ def _contradicting_flag(override: Override, request: RunRequest) -> str | None:
         return '--iters'
     if request.data and override.path[0] in LOADERS and override.key.endswith(('.data_root', '.ann_file')):
         return '--data'
+    if request.source and value and key.startswith(('load_from', 'model.backbone.init_cfg', 'default_hooks.teacher')):
+        return None if key.endswith('init_cfg.size') else '--from'
     if key.startswith('model.backbone.init_cfg') and request.pretrained:
         is_inherit_setting = key.rpartition('.')[2] in ('donor', 'steps', 'size') or value == 'Inherit'
         fits = {INHERIT: is_inherit_setting, RANDOM: value is None}.get(request.pretrained, key.endswith('.prefix'))

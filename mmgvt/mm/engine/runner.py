@@ -27,6 +27,7 @@ from ...utils.files import atomic
 from ...weights.read import Checkpoint, dataset_meta_of, read_checkpoint
 from .. import compat
 from ..backbone import RANDOM_START, GVTBackbone
+from ..class_rows import load_matching_classes
 from ..config.defaults import with_defaults
 from ..config.resolve import resolve_for_script
 from ..config_nodes import backbones_in
@@ -37,7 +38,7 @@ from ..run_folder import LoadedCheckpoint, RunFolder
 from ..tasks import task_of
 from ..terminal import hide_noise, log_file_only
 from . import loops, resuming  # noqa: F401  (the loops register themselves)
-from .dataset_checks import check_dataset_config
+from .dataset_checks import check_class_count, check_dataset_config
 from .hooks.checkpoint import update_manifest
 from .hooks.graceful_stop import start_worker
 from .hooks.self_test import self_test_before_cuda
@@ -231,6 +232,8 @@ class GVTRunner(Runner):
         if source and not state.loaded_from and not self._has_trained:
             if state.is_training and resume:
                 self.resume(source)
+            elif state.is_training and source == (self.cfg.get('from_model') or {}).get('checkpoint'):
+                self._load_by_class_names(source, self.cfg.from_model.classes)
             else:
                 self.load_checkpoint(source, strict=not state.is_training)
         if state.is_training:
@@ -280,6 +283,15 @@ class GVTRunner(Runner):
         if map_location == 'cpu' or callable(map_location):
             return checkpoint
         return apply_to(checkpoint, torch.is_tensor, lambda tensor: tensor.to(map_location))
+
+    def _load_by_class_names(self, source: str, source_classes: Sequence[str]) -> None:
+        """Loads a whole trained model, as --from does. Only the rows of new classes may start fresh."""
+        classes = self.train_dataloader.dataset.metainfo.get('classes') or ()
+        check_class_count(self.cfg.model, classes)
+        weights = model_state(read_checkpoint(source))
+        line = load_matching_classes(unwrap(self.model), weights, source_classes, classes, source)
+        self.state.loaded_from = source
+        self.logger.info(f'The run starts from {source}. {line}')
 
     def _load_weights(self, saved: LoadedCheckpoint, strict: bool, revise_keys: Sequence[tuple[str, str]]) -> None:
         self.call_hook('after_load_checkpoint', checkpoint=saved.checkpoint)

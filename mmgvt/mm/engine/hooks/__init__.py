@@ -6,6 +6,7 @@ since a saved config lists them alphabetically.
 
 from . import (
     checkpoint,
+    eta,
     graceful_stop,
     model,
     preflight,
@@ -19,6 +20,7 @@ from . import (
 
 __all__ = [
     'checkpoint',
+    'eta',
     'graceful_stop',
     'model',
     'preflight',

@@ -24,6 +24,10 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SIGNAL_EXIT_BASE = 128  # plus the signal's number: a shell's exit status
 
 
+class StoppedAndSaved(KeyboardInterrupt):
+    """Ctrl-C has ended a run that saved its last step, and has said so."""
+
+
 @HOOKS.register_module()
 class GracefulStopHook(Hook):
     """On SIGTERM or Ctrl-C to any rank, finishes the step on every rank, saves stopped.pth, and exits."""
@@ -73,7 +77,7 @@ def _stop(runner: Runner, number: int, iteration: int) -> None:
         f'{signal.Signals(number).name} stopped the run after iteration {iteration}, which is saved in '
         f'{Path(folder, STOPPED)}. The same command with --resume continues it.'
     )
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(_SIGNAL_EXIT_BASE + number)
+    raise StoppedAndSaved if number == signal.SIGINT else SystemExit(_SIGNAL_EXIT_BASE + number)
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:

@@ -45,7 +45,7 @@ class PreflightHook(Hook):
         if runner.val_loop is not None:
             _check_classes(runner, runner.val_dataloader)
             if not isinstance(runner.val_dataloader.dataset, IterableDataset):
-                _try_validation(runner)
+                try_validation(runner)
 
     def before_val(self, runner: Runner) -> None:
         _check_classes(runner, runner.val_dataloader)
@@ -72,7 +72,7 @@ def _warn_of_unscaled_lr(runner: Runner) -> None:
             )
 
 
-def _try_validation(runner: Runner) -> None:
+def try_validation(runner: Runner) -> None:
     """Validates two images at most, and leaves the model, the metrics and the random state as they were."""
     model, loader, evaluator = unwrap(runner.model), runner.val_dataloader, runner.val_loop.evaluator
     indices = sorted({0, len(loader.dataset) - 1})[: loader.batch_size or 1]
