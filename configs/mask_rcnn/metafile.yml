@@ -55,3 +55,9 @@ Models:
   - Name: mask-rcnn_swin-t_fpn_1x_coco
     In Collection: GVT Mask R-CNN
     Config: configs/mask_rcnn/mask-rcnn_swin-t_fpn_1x_coco.py
+  - Name: mask-rcnn_gvt-nat-nano_fpn-lite_1x_coco
+    In Collection: GVT Mask R-CNN
+    Config: configs/mask_rcnn/mask-rcnn_gvt-nat-nano_fpn-lite_1x_coco.py
+  - Name: mask-rcnn_swin-t_fpn-lite_1x_coco
+    In Collection: GVT Mask R-CNN
+    Config: configs/mask_rcnn/mask-rcnn_swin-t_fpn-lite_1x_coco.py

@@ -34,3 +34,9 @@ Models:
   - Name: upernet_swin-t_8xb2-160k_ade20k-512x512
     In Collection: GVT UperNet
     Config: configs/upernet/upernet_swin-t_8xb2-160k_ade20k-512x512.py
+  - Name: upernet-lite_gvt-nat-nano_8xb2-160k_ade20k-512x512
+    In Collection: GVT UperNet
+    Config: configs/upernet/upernet-lite_gvt-nat-nano_8xb2-160k_ade20k-512x512.py
+  - Name: upernet-lite_swin-t_8xb2-160k_ade20k-512x512
+    In Collection: GVT UperNet
+    Config: configs/upernet/upernet-lite_swin-t_8xb2-160k_ade20k-512x512.py

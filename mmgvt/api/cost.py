@@ -36,7 +36,8 @@ def cost(
 def preset_table() -> str:
     """Returns a Markdown table of every preset's structure and cost, beside the paper's figures."""
     lines = ['| `block` | `arch` | Width | Depths | MLP ratio | Parameters | Paper | GMACs | Paper |', '|---' * 9 + '|']
-    rows = [(spec.get('block', 'nat'), name, spec) for name, spec in {**presets.STATED, **presets.ORIGINALS}.items()]
+    named = {**presets.NANO, **presets.STATED, **presets.ORIGINALS}
+    rows = [(spec.get('block', 'nat'), name, spec) for name, spec in named.items()]
     rows += [(block, name, spec) for block, matched in presets.MATCHED.items() for name, spec in matched.items()]
     for block, name, preset in rows:
         counted = classifier_cost(arch=name, block=block)

@@ -20,6 +20,9 @@ STATED = {
     'base': _structure(128, (3, 4, 36, 3), 2),
 }
 
+# Our own, and not the paper's. `mmgvt convert` makes its weights, and docs/study.md says how its shape was chosen.
+NANO = {'nano': _structure(64, (2, 2, 4, 2), 1, 2, groups=2, global_groups=0)}
+
 # The ungrouped originals. A preset's block, groups, global_groups and rescale cannot be overridden.
 _SWIN = dict(block='swin', stem='patch', groups=1, global_groups=0, rescale=False)
 _NAT = dict(block='nat', groups=1, global_groups=0, rescale=False)
@@ -84,7 +87,7 @@ PAPER_COSTS = {block: {name: preset['paper'] for name, preset in MATCHED[block].
 
 def for_block(block: str) -> dict[str, Preset]:
     """Returns every preset that a base block can be built with, by name."""
-    return {**STATED, **MATCHED.get(block, {}), **ORIGINALS}
+    return {**STATED, **NANO, **MATCHED.get(block, {}), **ORIGINALS}
 
 
 def is_preset(name: str) -> bool:
