@@ -15,9 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..data.unlabelled import list_images, validation_subset
 from .crops import CropSource, center_crop, crop_source, random_crop, read_rgb
+from .teacher import STRIDES
 from .top1 import imagenet_labels
 
 NO_LABEL = -1
+_IMAGES_MEASURED = 8
+_MIN_CROP_SIZE, _MAX_CROP_SIZE = 64, 224
 _MAX_CROPS_PER_IMAGE = 4
 _PREFETCHED_CROPS = 32  # enough for several steps, since some images take longer to load than others
 _PACKAGES = ('mmengine.', 'mmcv.', 'mmdet.', 'mmseg.', 'mmgvt.')
@@ -124,6 +127,17 @@ class _CropDataset(IterableDataset):
             for _ in range(max(1, min(_MAX_CROPS_PER_IMAGE, image.shape[1:].numel() // (2 * self.size) ** 2))):
                 crop = random_crop(image, self.size, side=self.size)
                 yield crop.flip(0) if self.reverse_channels else crop
+
+
+def first_images(dataset: Any) -> list[Tensor]:
+    """Returns a few of a training dataset's images, as its pipeline gives them."""
+    return [dataset[index]['inputs'] for index in range(min(_IMAGES_MEASURED, len(dataset)))]
+
+
+def crop_size(images: list[Tensor]) -> int:
+    """Returns the side of the crops that suit images like these, for inheriting."""
+    median_side = sorted(min(image.shape[1:]) for image in images)[len(images) // 2]
+    return min(_MAX_CROP_SIZE, max(_MIN_CROP_SIZE, round(median_side / STRIDES[-1]) * STRIDES[-1]))
 
 
 def dataset_crops(loader: DataLoader, size: int, reverse_channels: bool) -> CropSource:

@@ -34,21 +34,19 @@ from ..weights.load import load_state
 from ..weights.locate import locate
 from ..weights.read import state_dict_of
 from ..weights.save import cpu_state_dict, save_weights
-from .datasets import dataset_crops, without_masks
+from .datasets import crop_size, dataset_crops, first_images, without_masks
 from .distiller import GVTDistiller
 from .donor import checksum, default_donor
 from .estimate import distilling_seconds, fit_seconds
 from .probes import donor_probes
 from .recipe import warm_start_recipe
 from .student import Student
-from .teacher import STRIDES
 from .warm_start import BATCH_SIZE, run_warm_start
 
 FOLDER = 'inherited'
-_MIN_CROP_SIZE, _MAX_CROP_SIZE = 64, 224
 _SHARE_OF_RUN = 0.15  # the pixels that the warm start trains on, as a share of the run's
 _MIN_STEPS, _MAX_STEPS = 50, 5000  # fewer steps would not improve on the fit
-_IMAGES_MEASURED, _IMAGES_DIGESTED = 8, 4096
+_IMAGES_DIGESTED = 4096
 _NORMALIZING_STEPS = ('LoadNormalizedImage', 'Normalize')
 _OFFLINE_ADVICE = (
     'This config starts from weights that it inherits from that model. Either copy the file here and give it with '
@@ -172,9 +170,8 @@ def _plan_warm_start(runner: Runner, student: Student, donor: str, inheritance: 
     """Returns the plan that suits the run's images and length. It reseeds the random numbers."""
     cfg, dataset = runner.cfg, runner.train_dataloader.dataset
     set_random_seed(0)  # a pipeline may resize at random, and a run without a seed must find the same plan again
-    images = [dataset[index]['inputs'] for index in range(min(_IMAGES_MEASURED, len(dataset)))]
-    median_side = sorted(min(image.shape[1:]) for image in images)[len(images) // 2]
-    size = inheritance.size or min(_MAX_CROP_SIZE, max(_MIN_CROP_SIZE, round(median_side / STRIDES[-1]) * STRIDES[-1]))
+    images = first_images(dataset)
+    size = inheritance.size or crop_size(images)
     pixels = runner.max_iters * cfg.train_dataloader.get('batch_size', 1) * max(image[0].numel() for image in images)
     steps = min(_MAX_STEPS, round(_SHARE_OF_RUN * pixels / (BATCH_SIZE * size**2)))
     steps = (steps if steps >= _MIN_STEPS else 0) if inheritance.steps is None else inheritance.steps

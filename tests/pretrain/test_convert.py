@@ -3,8 +3,6 @@
 import shutil
 
 import pytest
-import torch
-from helpers import assert_close, shaken
 from mmengine.config import Config
 from toolbox import SHIPPED, mmgvt, scalars, small_config, tool, weights
 
@@ -12,7 +10,6 @@ from mmgvt import api
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
-from mmgvt.pretrain.convert.fold import readers_of, take_heads
 from mmgvt.weights.manifest import read_meta
 
 pytestmark = pytest.mark.integration
@@ -41,42 +38,7 @@ def teacher(tmp_path_factory, data):
 def few_crops(monkeypatch):
     """The fit's own tests are in test_inherit.py."""
     monkeypatch.setattr('mmgvt.pretrain.inherit.fit.TOKENS_PER_STAGE', (512,) * 4)
-    monkeypatch.setattr('mmgvt.pretrain.convert.hook._MAX_BATCHES', 8)
-
-
-class Mixed(torch.nn.Module):
-    """A backbone whose maps are another's, with their channels mixed by a rotation."""
-
-    def __init__(self, backbone):
-        super().__init__()
-        self.inner = backbone
-        self.rotations = [torch.linalg.qr(torch.randn(width, width))[0] for width in backbone.out_channels]
-
-    def forward(self, images):
-        return tuple(torch.einsum('oc,bchw->bohw', *pair) for pair in zip(self.rotations, self.inner(images)))
-
-
-@pytest.mark.parametrize('kind', ['detector', 'segmentor', 'classifier'])
-def test_folding_undoes_a_linear_change_of_the_maps(teacher, kind):
-    cfg = load_config(teacher(kind))
-    trained, student = shaken(build_model(cfg)), build_model(cfg)
-    student.backbone = Mixed(trained.backbone)
-    images = torch.randn(2, 3, 64, 64)
-
-    def outputs(model):
-        features = model.extract_feat(images)
-        return (
-            [model.decode_head(features), model.auxiliary_head(features)]
-            if kind == 'segmentor'
-            else ([model.head(features)] if kind == 'classifier' else features)
-        )
-
-    take_heads(student, trained, readers_of(cfg.model), (torch.randn(16, 3, 64, 64) for _ in range(32)))
-    with torch.no_grad():
-        assert_close(outputs(student), outputs(trained), 0.1)
-        student.backbone = trained.backbone  # which the folded heads no longer suit
-        with pytest.raises(AssertionError):
-            assert_close(outputs(student), outputs(trained), 0.1)
+    monkeypatch.setattr('mmgvt.pretrain.convert.fit._MAX_BATCHES', 4)
 
 
 @pytest.mark.slow

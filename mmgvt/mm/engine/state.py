@@ -42,6 +42,7 @@ class RunState:
     best_iteration: int | None = None
     validation_details: dict = field(default_factory=dict)  # of the present weights, if they were validated
     facts: dict[str, str] = field(default_factory=dict)  # for the terminal and the report
+    comparison: list[list[str]] = field(default_factory=list)  # a conversion's table of its teacher and student
     reported_probes: set[object] = field(default_factory=set)
 
     def begin_training(self) -> None:

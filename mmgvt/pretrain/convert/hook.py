@@ -3,79 +3,97 @@
 from __future__ import annotations
 
 import copy
-import statistics
-import time
 from functools import partial
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any
 
-import torch
 from mmengine.config import Config
-from mmengine.dist import broadcast, is_main_process
+from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook, Hook
 from mmengine.registry import HOOKS
-from mmengine.runner import Runner
+from mmengine.runner import Runner, set_random_seed
 
 from ...errors import InputError
 from ...mm import compat
-from ...mm.distributed import barrier, from_main_process
+from ...mm.class_rows import load_matching_classes
+from ...mm.distributed import from_main_process
 from ...mm.engine.dataset_checks import check_class_order
-from ...mm.engine.hooks.model import one_size_at_a_time
 from ...mm.engine.state import state_of
-from ...mm.inference.fast_heads import fast_heads
 from ...mm.inference.guards import keep_boxes_in_float32
 from ...mm.model import build_model, model_state, unwrap
-from ...mm.tasks import task_of
-from ...mm.terminal import log_file_only, scores_in_a_line, table
-from ...viz.report.page import headline_scores
 from ...weights import read_checkpoint
 from ...weights.manifest import BEST
-from .fold import readers_of, take_heads
+from ...weights.save import cpu_state_dict
+from .comparison import as_lines, compare
+from .config import require_convertible
+from .fit import fit_student
+from .fit_heads import Channels
 from .losses import loss_with_teacher
 
-_MAX_BATCHES = 200  # that the maps between the backbones are fitted on
+_CHANNELS = 'teacher_channels'  # in a checkpoint's meta
 
 
 @HOOKS.register_module()
 class TeacherHook(Hook):
-    """Gives the run's model the heads of a trained one, trains it beside that teacher, and compares the two.
+    """Fits the run's model to a trained one, trains it beside that teacher, and compares the two.
 
     It does nothing in a run that starts from `load_from`, such as one that fine-tunes a converted model.
 
     Args:
         model: The teacher's settings.
         checkpoint: The teacher's weights.
+        fit_only: The teacher only gives the starting weights. The run may then have other classes.
     """
 
-    priority = 92  # after the backbone has been inherited
+    priority = 89  # after every check that could refuse the run, and in place of `InheritHook`
 
-    def __init__(self, model: dict, checkpoint: str) -> None:
-        self.settings, self.checkpoint = model, checkpoint
+    def __init__(self, model: dict, checkpoint: str, fit_only: bool = False) -> None:
+        self.settings, self.checkpoint, self.fit_only = model, checkpoint, fit_only
         self.teacher: Any = None
+        self.channels: Channels = {}
 
     def before_train(self, runner: Runner) -> None:
-        if runner.cfg.get('load_from'):
-            return
         student, state = unwrap(runner.model), state_of(runner)
+        if runner.cfg.get('load_from') or (self.fit_only and state.loaded_from):
+            return
+        require_convertible(self.settings)
         kept = {key: runner.cfg[key] for key in ('default_scope', 'data_preprocessor') if key in runner.cfg}
-        self.teacher = build_model(Config(dict(kept, model=self.settings)), self.checkpoint)
-        self.teacher.requires_grad_(False).to(next(student.parameters()).device)
-        keep_boxes_in_float32(self.teacher)
-        learned, listed = self.teacher.dataset_meta.get('classes'), runner.train_dataloader.dataset.metainfo['classes']
-        if learned and len(learned) != len(listed):
-            raise InputError(f'{self.checkpoint} knows {len(learned)} classes, and the data has {len(listed)}')
-        check_class_order(learned or (), listed, self.checkpoint)
-        readers = readers_of(runner.cfg.model)
-        if not state.loaded_from:
-            if is_main_process():
-                take_heads(student.eval(), self.teacher, readers, _random_batches(runner, student))
-            barrier()
-            for tensor in student.state_dict().values():
-                broadcast(tensor)
-        features = [reader.name for reader in readers if reader.name.startswith(('neck.', 'decode_head.lat'))]
-        features += [name for name in ('decode_head.bottleneck.conv',) if hasattr(student, 'decode_head')]
-        student.loss = partial(loss_with_teacher, student, self.teacher, features)
-        state.cleanup.callback(delattr, student, 'loss')
+        teacher = build_model(Config(dict(kept, model=self.settings)), self.checkpoint)
+        keep_boxes_in_float32(teacher.requires_grad_(False).to(next(student.parameters()).device))
+        learned, listed = teacher.dataset_meta.get('classes') or (), runner.train_dataloader.dataset.metainfo['classes']
+        if not self.fit_only:
+            if learned and len(learned) != len(listed):
+                raise InputError(f'{self.checkpoint} knows {len(learned)} classes, and the data has {len(listed)}')
+            check_class_order(learned, listed, self.checkpoint)
+            learned = listed
+        if state.loaded_from:
+            self.channels = state.resumed_meta.get(_CHANNELS, {})
+        else:
+            self._fit(runner, student, teacher, learned, listed)
+        if not self.fit_only:
+            self.teacher, student.loss = teacher, partial(loss_with_teacher, student, teacher, self.channels)
+            state.cleanup.callback(delattr, student, 'loss')
+
+    def _fit(self, runner: Runner, student: Any, teacher: Any, learned: Any, listed: Any) -> None:
+        """Fits the student on rank 0, and gives its weights to all ranks."""
+
+        def fit() -> tuple[dict, Channels]:
+            runner.logger.info(f'Fitting the model to {self.checkpoint}')
+            set_random_seed(runner.seed)
+            loader, batch_size = runner.train_dataloader, compat.train_batch_size(runner)
+            heads, channels = fit_student(student.eval(), teacher, self.checkpoint, loader, batch_size)
+            summary = load_matching_classes(student, heads, learned, listed, self.checkpoint)
+            if self.fit_only:
+                runner.logger.info(summary)
+            return cpu_state_dict(student), channels
+
+        weights, self.channels = from_main_process(fit)
+        student.load_state_dict(weights)
+        runner.set_randomness(**{**runner.cfg.get('randomness', {}), 'seed': runner.seed})
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        if self.teacher is not None:
+            checkpoint['meta'][_CHANNELS] = self.channels
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Saves and scores the fit alone, so that a run resumes from it and never ends with a worse best.pth."""
@@ -95,31 +113,7 @@ class TeacherHook(Hook):
         student.load_state_dict(
             from_main_process(lambda: model_state(read_checkpoint(best)) if best.exists() else last)
         )
-        rows = dict(Teacher=_summary(runner, self.teacher), Student=_summary(runner, student))
+        table = state_of(runner).comparison = compare(runner, dict(Teacher=self.teacher, Student=student))
         student.load_state_dict(last)
-        state_of(runner).facts.update(rows)
-        runner.logger.info(f'The teacher and the best student, in float32:{table(rows)}')
-
-
-def _random_batches(runner: Runner, model: Any) -> Iterator[torch.Tensor]:
-    """Yields normalised training images. It does not use the run's loader, whose sampler must keep its order."""
-    loader = runner.train_dataloader
-    for indices in torch.randint(len(loader.dataset), (_MAX_BATCHES, compat.train_batch_size(runner))).tolist():
-        yield model.data_preprocessor(loader.collate_fn([loader.dataset[index] for index in indices]), True)['inputs']
-
-
-@torch.no_grad()
-def _summary(runner: Runner, model: Any) -> str:
-    """Validates a model, and returns its scores, its size and its median time for an image."""
-    loader, evaluator, task, seconds = runner.val_dataloader, runner.val_loop.evaluator, task_of(runner.cfg), []
-    with fast_heads(model.eval()), task.low_memory(model), one_size_at_a_time(model, task), log_file_only():
-        for batch in loader:
-            start = time.perf_counter()
-            samples = model.val_step(batch)
-            if next(model.parameters()).is_cuda:
-                torch.cuda.synchronize()
-            seconds.append((time.perf_counter() - start) / len(samples))
-            evaluator.process(data_samples=samples, data_batch=batch)
-        scores = scores_in_a_line(headline_scores(task.scores, evaluator.evaluate(len(loader.dataset))))
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    return f'{scores}; {parameters / 1e6:.1f}M parameters; {1000 * statistics.median(seconds):.0f} ms an image'
+        if is_main_process():
+            runner.logger.info(f'The teacher and the best student on the validation set, in float32:{as_lines(table)}')

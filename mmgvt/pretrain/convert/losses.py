@@ -2,27 +2,46 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from contextlib import ExitStack, contextmanager
-from typing import Any, Callable, Collection, Iterator
+from typing import Any, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..regression import floored_std
+from .heads import (
+    BINARY_LOGITS,
+    CLASS_LOGITS,
+    head_layers,
+    output_layers,
+    recording,
+    roi_extractors,
+    run_heads,
+    short_name,
+)
 
 _TEMPERATURE = 2.0
+_BALANCE = 0.5  # a class's weight is its share of the batch to the power of minus this
+_RAREST = 0.002  # no class counts as rarer than this share
+_FEATURE_LAYERS = ('lateral_convs', '.bottleneck.')
 
 
-def _class_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    log_student, log_teacher = ((logits / _TEMPERATURE).log_softmax(1) for logits in (student, teacher))
-    return _TEMPERATURE**2 * F.kl_div(log_student, log_teacher, reduction='none', log_target=True).sum(1).mean()
+def class_balance(probabilities: Tensor) -> Tensor:
+    """Returns a weight of mean 1 for each position of (B, classes, ...) probabilities. Rare classes weigh more."""
+    by_class = probabilities.movedim(1, -1)
+    weights = by_class @ (by_class.flatten(0, -2).mean(0) + _RAREST) ** -_BALANCE
+    return weights / weights.mean()
 
 
-def _binary_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    entropy = F.binary_cross_entropy_with_logits(teacher, teacher.sigmoid())
-    return F.binary_cross_entropy_with_logits(student, teacher.sigmoid()) - entropy
+def _output_loss(name: str, student: Tensor, teacher: Tensor) -> Tensor:
+    if short_name(name) in CLASS_LOGITS:
+        log_student, log_teacher = ((logits / _TEMPERATURE).log_softmax(1) for logits in (student, teacher))
+        divergence = F.kl_div(log_student, log_teacher, reduction='none', log_target=True).sum(1)
+        return _TEMPERATURE**2 * (divergence * class_balance(teacher.softmax(1))).mean()
+    if short_name(name) in BINARY_LOGITS:
+        entropy = F.binary_cross_entropy_with_logits(teacher, teacher.sigmoid())
+        return F.binary_cross_entropy_with_logits(student, teacher.sigmoid()) - entropy
+    return F.smooth_l1_loss(student, teacher)
 
 
 def _feature_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -30,65 +49,35 @@ def _feature_loss(student: Tensor, teacher: Tensor) -> Tensor:
     return ((student - teacher).movedim(1, -1) / floored_std(variance)).square().mean()
 
 
-# By the toolboxes' names for a head's last layers.
-_OUTPUT_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = dict(
-    conv_seg=_class_loss,
-    fc=_class_loss,
-    fc_cls=_class_loss,
-    fc_reg=F.smooth_l1_loss,
-    conv_logits=_binary_loss,
-    rpn_cls=_binary_loss,
-    rpn_reg=F.smooth_l1_loss,
-)
-
-
-@contextmanager
-def _recording(model: nn.Module, feature_layers: Collection[str]) -> Iterator[dict[str, list[Tensor]]]:
-    """Records the outputs of the feature layers and the heads' last layers, and each RoI extractor's boxes."""
-    recorded: dict[str, list[Tensor]] = defaultdict(list)
-
-    def recorder(name: str, takes_boxes: bool) -> Callable[..., None]:
-        return lambda module, inputs, output: recorded[name].append(inputs[1] if takes_boxes else output)
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            is_output = name.rpartition('.')[2] in _OUTPUT_LOSSES and not name.startswith('backbone.')
-            if is_output or name in feature_layers or hasattr(module, 'roi_layers'):
-                hooks.callback(module.register_forward_hook(recorder(name, hasattr(module, 'roi_layers'))).remove)
-        yield recorded
-
-
-def _run_teacher(teacher: Any, images: Tensor, student_records: dict[str, list[Tensor]]) -> None:
-    """Runs the teacher's heads. A detector's see the boxes that the student sampled."""
-    features = teacher.extract_feat(images)
-    for name in 'decode_head', 'rpn_head', 'head':
-        if getattr(teacher, name, None) is not None:
-            getattr(teacher, name)(features)
-    for name in (name for name in student_records if 'roi_extractor' in name):
-        extractor, head = teacher.get_submodule(name), teacher.get_submodule(name.replace('roi_extractor', 'head'))
-        for boxes in student_records[name]:
-            head(extractor(features[: extractor.num_inputs], boxes))
-
-
 def loss_with_teacher(
-    student: Any, teacher: nn.Module, feature_layers: Collection[str], images: Tensor, samples: list
+    student: Any, teacher: Any, channels: Mapping[str, Sequence[int]], images: Tensor, samples: list
 ) -> dict[str, Any]:
-    """Returns the student's losses on the labels, and its distances from the teacher's features and outputs."""
-    for module in student.modules():  # the heads' statistics are the teacher's, and small batches would spoil them
-        if hasattr(module, 'running_mean'):
+    """Returns the student's losses on the labels, and its distances from the teacher's features and outputs.
+
+    `channels` holds the teacher's channels that each narrower layer kept. A detector's heads are compared on the boxes
+    that the student sampled.
+    """
+    for module in student.modules():  # as in the teacher: small batches and dropout would only add noise
+        if hasattr(module, 'running_mean') or isinstance(module, nn.Dropout2d):
             module.eval()
-    with _recording(student, feature_layers) as student_records:
+    outputs = output_layers(student)
+    features = [name for name in head_layers(student) if any(part in name for part in _FEATURE_LAYERS)]
+    recording_boxes = recording(student, roi_extractors(student), lambda inputs, output: inputs[1])
+    with recording_boxes as boxes, recording(student, features + outputs) as student_records:
         losses = type(student).loss(student, images, samples)
-    with _recording(teacher, feature_layers) as teacher_records, torch.no_grad():
-        _run_teacher(teacher, images, student_records)
-    features: list[Any] = []
-    outputs: list[Any] = []
-    for name in (name for name in teacher_records if 'roi_extractor' not in name):
-        loss = _OUTPUT_LOSSES.get(name.rpartition('.')[2], _feature_loss)
-        pairs = [(x.float(), y.float()) for x, y in zip(student_records[name], teacher_records[name]) if y.numel()]
-        if pairs:
-            (features if loss is _feature_loss else outputs).append(sum(loss(*pair) for pair in pairs) / len(pairs))
-    zero = images.new_zeros(())
-    losses['loss_teacher_features'] = sum(features, zero) / max(1, len(features))
-    losses['loss_teacher_outputs'] = sum(outputs, zero)
+    with recording(teacher, features + outputs) as teacher_records, torch.no_grad():
+        run_heads(teacher, teacher.backbone(images), boxes)
+
+    def distance(name: str) -> Any:
+        kept = channels.get(name, slice(None))
+        pairs = [
+            (x.float(), y[:, kept].float()) for x, y in zip(student_records[name], teacher_records[name]) if len(y)
+        ]
+        each = [_output_loss(name, *pair) if name in outputs else _feature_loss(*pair) for pair in pairs]
+        return sum(each, images.new_zeros(())) / max(1, len(each))
+
+    with torch.autocast(images.device.type, enabled=False):
+        losses['loss_teacher_outputs'] = sum(map(distance, outputs))
+        if features:
+            losses['loss_teacher_features'] = sum(map(distance, features)) / len(features)
     return losses

@@ -7,12 +7,13 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ..regression import covariance, matrix_power, rows, token_rms
+from ..regression import EPS, covariance, matrix_power, rows, token_rms
 
 SHARED = 0.5  # this share of a group's directions are the most important ones, which every group follows
 WHITENING = 0.6  # 0 keeps the directions' variances, and 1 makes them equal
 STREAM_RMS = 0.7  # the root mean square at the stage's start, about a donor's
 ANCHOR = 1.3  # at 1, the anchor has the share of the student's tokens that the mean has of the donor's
+SENSITIVITY_SHARE = 0.8  # of a direction's importance, if the task is known
 _RESERVED = 2
 MIN_GROUP_WIDTH = _RESERVED + 1
 _MAX_ANCHOR_SHARE = 0.7
@@ -26,10 +27,18 @@ class Basis:
         readers: For each state, the weights of the layer that reads it, after its norm.
         groups: The number of the student's groups.
         width: The channels of each group.
+        sensitivity: How much a task's outputs depend on each direction of the stream, as a (channels, channels) matrix.
     """
 
-    def __init__(self, states: Sequence[Tensor], readers: Sequence[Tensor], groups: int, width: int) -> None:
-        directions = _directions_by_importance(states, readers)
+    def __init__(
+        self,
+        states: Sequence[Tensor],
+        readers: Sequence[Tensor],
+        groups: int,
+        width: int,
+        sensitivity: Tensor | None = None,
+    ) -> None:
+        directions = _directions_by_importance(states, readers, sensitivity)
         # A group's norm ignores its mean, so that direction stays empty. One more holds a constant, the anchor.
         followed = width - _RESERVED
         shared, rank = int(SHARED * followed), torch.arange(len(directions))
@@ -55,13 +64,17 @@ class Basis:
         return target.add_(self.anchor * ANCHOR * token_rms(target).median() * (constant / (1 - constant)).sqrt())
 
 
-def _directions_by_importance(states: Sequence[Tensor], readers: Sequence[Tensor]) -> Tensor:
+def _directions_by_importance(
+    states: Sequence[Tensor], readers: Sequence[Tensor], sensitivity: Tensor | None
+) -> Tensor:
     """Returns one row for each direction, ordered by how much of its variance the donor's layers read."""
     covs = [covariance(state / token_rms(state)) for state in states]
     metrics = [reader.T @ reader for reader in readers]
     metric = torch.stack([each / (each * cov).sum() for each, cov in zip(metrics, covs)]).sum(0)
-    root = matrix_power(metric, 0.5, floor=0.05)
     cov = sum(each / each.trace() for each in covs)
+    if sensitivity is not None:
+        metric = metric.lerp(sensitivity * (metric * cov).sum() / ((sensitivity * cov).sum() + EPS), SENSITIVITY_SHARE)
+    root = matrix_power(metric, 0.5, floor=0.05)
     variances, vectors = torch.linalg.eigh((root @ cov @ root).double())
     variances = variances.clamp(min=0) + 1e-3 * variances.mean()
     return ((vectors * variances ** (-WHITENING / 2)).T.to(root.dtype) @ root).flip(0)

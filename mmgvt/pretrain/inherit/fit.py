@@ -43,11 +43,17 @@ def crops_needed(student: Architecture, size: int, effort: float = 1.0) -> list[
 
 @torch.no_grad()
 def fit_to_donor(
-    student: GVT, normalize: Normalizer, donor: Donor, crops: CropSource, counts: Sequence[int]
+    student: GVT,
+    normalize: Normalizer,
+    donor: Donor,
+    crops: CropSource,
+    counts: Sequence[int],
+    sensitivity: Sequence[Tensor | None] = (None,) * STAGES,
 ) -> list[Readout]:
     """Sets the weights of a new `student`, whose images `normalize` prepares. `counts` is from `crops_needed`.
 
-    Returns a readout of the donor's map for each of the student's.
+    `sensitivity` tells `Basis` what a task needs of each stage. Returns a readout of the donor's map for each of the
+    student's.
     """
     groups, readouts = student.architecture.grouping.groups, []
     if student.architecture.embed_dims < MIN_GROUP_WIDTH * groups:
@@ -73,7 +79,7 @@ def fit_to_donor(
         del parts, donor_parts
 
         width = student.architecture.channels(index) // groups
-        basis = _choose_basis(donor_stage, subsample(donor_x, _TOKENS_FOR_BASIS), groups, width)
+        basis = _choose_basis(donor_stage, subsample(donor_x, _TOKENS_FOR_BASIS), groups, width, sensitivity[index])
         if index:
             fit_downsampler(stage.downsample, x, basis.target(donor_x), donor_stage.downsample)
         else:
@@ -116,7 +122,7 @@ def _run_stages(network: GVT, images: Tensor, stages: int) -> Tensor:
     return x
 
 
-def _choose_basis(donor_stage: Stage, state: Tensor, groups: int, width: int) -> Basis:
+def _choose_basis(donor_stage: Stage, state: Tensor, groups: int, width: int, sensitivity: Tensor | None) -> Basis:
     states, readers = [], []
     for block in _blocks(donor_stage):
         middle = in_batches(block.mixer_half, state)
@@ -127,7 +133,7 @@ def _choose_basis(donor_stage: Stage, state: Tensor, groups: int, width: int) ->
     # The stage's output counts for as much as one layer of each block. Its channels count alike.
     output = torch.diag((covariance(state / token_rms(state)).diagonal() + 1e-4) ** -0.5)
     depth = len(donor_stage.blocks)
-    return Basis(states + [state] * depth, readers + [output] * depth, groups, width)
+    return Basis(states + [state] * depth, readers + [output] * depth, groups, width, sensitivity)
 
 
 def _split_evenly(blocks: list[GroupedBlock], steps: int) -> list[list[GroupedBlock]]:

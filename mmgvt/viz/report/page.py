@@ -29,8 +29,18 @@ def headline_scores(scores: Sequence[Score], metrics: Mapping[str, float]) -> di
     return {title: factor * metrics[key] for key, title, factor in scores if key in metrics} or dict(metrics)
 
 
-def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[Score], history: History) -> str:
-    """Returns the page's HTML. `facts` describe the run, and `status` says how far it has come."""
+def render(
+    title: str,
+    status: str,
+    facts: Mapping[str, str],
+    scores: Sequence[Score],
+    history: History,
+    comparison: Sequence[Sequence[str]] = (),
+) -> str:
+    """Returns the page's HTML. `facts` describe the run, and `status` says how far it has come.
+
+    `comparison` is a conversion's table of its teacher and student, with its heading first.
+    """
     validations = [(iteration, headline_scores(scores, metrics)) for iteration, metrics in history.validations]
     last = validations[-1][1] if validations else {}
     by_score = [(name, [(step, each[name]) for step, each in validations if name in each]) for name in last]
@@ -43,6 +53,7 @@ def render(title: str, status: str, facts: Mapping[str, str], scores: Sequence[S
         title=title,
         status=status,
         facts=facts,
+        comparison=comparison,
         last=last,
         last_iteration=validations[-1][0] if validations else None,
         curves=list(filter(None, curves)),

@@ -89,7 +89,8 @@ class ReportHook(Hook):
             self.history.write(self._history_path)
             facts = {**state_of(runner).facts, **self._best_scores(runner), **_stored_threshold(runner)}
             title = public_name(Path(runner.work_dir).resolve())
-            files.write_text(self._path, render(title, status, facts, task_of(runner.cfg).scores, self.history))
+            page = render(title, status, facts, task_of(runner.cfg).scores, self.history, state_of(runner).comparison)
+            files.write_text(self._path, page)
         except Exception as error:  # a config may have any metrics
             runner.logger.warning(f'The report is incomplete: {error!r}')
 

@@ -29,7 +29,7 @@ def _captions(paths: Sequence[str]) -> list[str]:
     return [f'{public_name(image.parent)}/{public_name(image)}' for image in images]
 
 
-class _RankDetails:
+class RankDetails:
     """The accumulator and the gallery of one validation, on this rank."""
 
     def __init__(self, runner: Runner, task: ToolboxTask) -> None:
@@ -52,7 +52,7 @@ class _RankDetails:
         self._remaining -= len(samples)
 
 
-def _merged(shares: Sequence[Any], classes: Sequence[str], metrics: dict[str, Any]) -> dict[str, Any]:
+def merged_details(shares: Sequence[Any], classes: Sequence[str], metrics: dict[str, Any]) -> dict[str, Any]:
     (accumulator, gallery), *others = shares
     for other_accumulator, other_gallery in others:
         accumulator.merge(other_accumulator)
@@ -70,7 +70,7 @@ class ValidationDetailsHook(Hook):
     priority = 89  # before any hook that saves the best checkpoint
 
     def __init__(self) -> None:
-        self._local: _RankDetails | None = None
+        self._local: RankDetails | None = None
 
     @contextmanager
     def _only_warning(self, runner: Runner) -> Iterator[None]:
@@ -87,7 +87,7 @@ class ValidationDetailsHook(Hook):
         task, state_of(runner).validation_details = task_of(runner.cfg), {}
         if state_of(runner).is_training and isinstance(task, ToolboxTask):
             with self._only_warning(runner):
-                self._local = _RankDetails(runner, task)
+                self._local = RankDetails(runner, task)
 
     def after_val_iter(self, runner: Runner, outputs: Sequence[BaseDataElement] = (), **_: Any) -> None:
         if self._local:
@@ -100,7 +100,7 @@ class ValidationDetailsHook(Hook):
         shares = all_gather_object(local and (local.accumulator, local.gallery)) if state.is_training else []
         if is_main_process() and local and all(shares):
             with self._only_warning(runner):
-                state.validation_details = _merged(shares, local.meta['classes'], metrics or {})
+                state.validation_details = merged_details(shares, local.meta['classes'], metrics or {})
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         if best := state_of(runner).validation_details.get('best_f1'):
