@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
@@ -13,7 +13,7 @@ from mmengine.dist import is_main_process
 from ..mm.config import ConfigSource, Overrides, config_text, load_config
 from ..mm.config.choices import is_paper_recipe
 from ..mm.config.published import require_data
-from ..mm.config.resolve import RunRequest, config_for_self_test, resolve, resolve_start
+from ..mm.config.resolve import Resolved, RunRequest, Start, config_for_self_test, resolve, resolve_start
 from ..mm.distributed import start_distributed
 from ..mm.engine.hooks.graceful_stop import StoppedAndSaved
 from ..mm.run_folder import RunFolder
@@ -62,46 +62,59 @@ def train(
     """
     reading: dict[str, object] = dict(format=format, images=images, labels=labels, channels=channels)
     reading.update(ignore_label=ignore_label, crowds=None if crowds == 'auto' else crowds)
-    with redirect_stdout(sys.stderr) if print_config else nullcontext():
+    with _output_kept_free(print_config):
         loaded = load_config(config)
-        request = RunRequest(
-            loaded,
-            cfg_options,
-            source_run=Path(str(config)).expanduser() if is_run(config) else None,
-            work_dir=work_dir,
-            launcher=launcher,
-            pretrained=str(pretrained) if pretrained else None,
-            source=str(source) if source else None,
-            resume=resume,
-            amp=amp,
-            amp_dtype=amp_dtype,
-            batch_size=batch_size,
-            auto_scale_lr=auto_scale_lr,
-            epochs=epochs,
-            iters=iters,
-            size=size,
-            data=data,
-            data_reading={key: value for key, value in reading.items() if value is not None},
-            tiles=tiles,
-            is_paper_recipe=not isinstance(config, Config) and is_paper_recipe(loaded.filename),
-        )
-        if launcher != 'none':
+    request = RunRequest(
+        loaded,
+        cfg_options,
+        source_run=Path(str(config)).expanduser() if is_run(config) else None,
+        work_dir=work_dir,
+        launcher=launcher,
+        pretrained=str(pretrained) if pretrained else None,
+        source=str(source) if source else None,
+        resume=resume,
+        amp=amp,
+        amp_dtype=amp_dtype,
+        batch_size=batch_size,
+        auto_scale_lr=auto_scale_lr,
+        epochs=epochs,
+        iters=iters,
+        size=size,
+        data=data,
+        data_reading={key: value for key, value in reading.items() if value is not None},
+        tiles=tiles,
+        is_paper_recipe=not isinstance(config, Config) and is_paper_recipe(loaded.filename),
+    )
+    return run_request(request, print_config)
+
+
+def run_request(
+    request: RunRequest, print_config: bool = False, resolver: Callable[[RunRequest, Start], Resolved] = resolve
+) -> Run:
+    """Trains the config that `resolver` makes of the request, or prints it. The ranks have joined when it is called."""
+    with _output_kept_free(print_config):
+        if request.launcher != 'none':
             join_ranks(config_for_self_test(request))
         elif not print_config:
-            start_distributed(launcher, {})  # which refuses GPUs that torch cannot use
+            start_distributed(request.launcher, {})  # which refuses GPUs that torch cannot use
         start = resolve_start(request)
-        require_data(start.config, data, 'train_dataloader')
-        resolved = resolve(request, start) if print_config else None
+        require_data(start.config, request.data, 'train_dataloader')
+        resolved = resolver(request, start) if print_config else None
     if resolved:
         print(config_text(resolved.config) if is_main_process() else '', end='')
         return Run(Path(start.config.work_dir), None)
     folder = RunFolder(start.config)
     with _reporting_ctrl_c(folder):
         folder.require_free(start.config.get('resume', False), start.config.get('load_from'))  # the data may take long
-        cfg, annotations = resolve(request, start)
+        cfg, annotations = resolver(request, start)
         with folder.lock() if is_main_process() else nullcontext(), runner_for(cfg, annotations) as runner:
             runner.train()
     return Run(Path(cfg.work_dir), next(iter(folder.checkpoints()), None))
+
+
+def _output_kept_free(print_config: bool) -> ContextManager[object]:
+    """Sends what the toolboxes print to standard error, if standard output is to hold only the config."""
+    return redirect_stdout(sys.stderr) if print_config else nullcontext()
 
 
 @contextmanager
