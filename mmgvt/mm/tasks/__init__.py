@@ -36,4 +36,6 @@ def metainfo_from_config(cfg: Config) -> dict:
     """Returns what the test dataset would say of its classes, without reading any data."""
     init_default_scope(cfg.default_scope)
     dataset = inner_dataset(cfg.test_dataloader.dataset)
-    return {**getattr(DATASETS.get(dataset['type']), 'METAINFO', {}), **(dataset.get('metainfo') or {})}
+    with DATASETS.switch_scope_and_registry(dataset.get('_scope_')) as registry:  # the root one has no toolbox's types
+        kind = registry.get(dataset['type']) if isinstance(dataset['type'], str) else dataset['type']
+    return {**getattr(kind, 'METAINFO', {}), **(dataset.get('metainfo') or {})}
