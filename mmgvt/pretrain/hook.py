@@ -34,6 +34,7 @@ from ..weights.load import load_state
 from ..weights.locate import locate
 from ..weights.read import state_dict_of
 from ..weights.save import cpu_state_dict, save_weights
+from .convert.hook import TeacherHook
 from .datasets import crop_size, dataset_crops, first_images, without_masks
 from .distiller import GVTDistiller
 from .donor import checksum, default_donor
@@ -46,6 +47,7 @@ from .warm_start import BATCH_SIZE, run_warm_start
 FOLDER = 'inherited'
 _SHARE_OF_RUN = 0.15  # the pixels that the warm start trains on, as a share of the run's
 _MIN_STEPS, _MAX_STEPS = 50, 5000  # fewer steps would not improve on the fit
+_CONVERTING_SHARE = 0.6  # the time of a conversion's fit, as a share of inheriting's
 _IMAGES_DIGESTED = 4096
 _NORMALIZING_STEPS = ('LoadNormalizedImage', 'Normalize')
 _OFFLINE_ADVICE = (
@@ -93,6 +95,8 @@ class InheritHook(Hook):
         phases = dict(inheriting=fit_seconds(backbone.architecture.embed_dims, device))
         if isinstance(unwrap(runner.model), GVTDistiller):
             return phases
+        if any(isinstance(hook, TeacherHook) for hook in runner.hooks):  # which makes the weights first
+            return dict(converting=_CONVERTING_SHARE * phases['inheriting'])
         job = self._job = _job_of(runner, backbone)
         is_done, is_fitted = from_main_process(lambda: [files.is_output(path) for path in (job.path, job.progress)])
         if job.plan.steps:

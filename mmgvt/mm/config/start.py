@@ -71,6 +71,8 @@ def set_pretrained(cfg: Config, source: str | None) -> Config:
         raise InputError('--pretrained needs a config with a GVTBackbone')
     if cfg.get('load_from') and not cfg.get('resume'):
         raise InputError(f'load_from={cfg.load_from!r} would overwrite --pretrained: give only one')
+    if not cfg.get('resume'):
+        (cfg.get('default_hooks') or {}).pop('teacher', None)  # a converted run's, which would fit the model again
     for backbone in backbones_in(cfg.model):
         given = backbone.pop('init_cfg', None)  # mmengine would refuse to override a None with a dict
         if source == INHERIT:

@@ -59,12 +59,12 @@ def set_trained_model(cfg: Config, source: str | None, earlier: Config | None) -
     if trained.config is not None:
         _require_same_input(cfg, trained.config, source)
     cfg.resume = False
-    if not (misfit := _backbone_misfit(cfg.model.backbone, trained)):
-        cfg.load_from, cfg.from_model = trained.path, dict(checkpoint=trained.path, classes=_classes(trained))
-        return cfg
-    model = _teacher_settings(cfg, trained, misfit)
-    cfg.load_from, cfg.model.backbone.init_cfg = None, dict(type='Inherit', donor=trained.path, steps=0)
-    cfg.default_hooks.teacher = dict(type='TeacherHook', model=model, checkpoint=trained.path, fit_only=True)
+    cfg.load_from = trained.path
+    if misfit := _backbone_misfit(cfg.model.backbone, trained):
+        model = _teacher_settings(cfg, trained, misfit)
+        cfg.load_from, cfg.model.backbone.init_cfg = None, dict(type='Inherit', donor=trained.path, steps=0)
+        cfg.default_hooks.teacher = dict(type='TeacherHook', model=model, checkpoint=trained.path, fit_only=True)
+    cfg.from_model = dict(checkpoint=trained.path, classes=_classes(trained))
     return cfg
 
 

@@ -61,7 +61,9 @@ class TeacherHook(Hook):
         teacher = build_model(Config(dict(kept, model=self.settings)), self.checkpoint)
         keep_boxes_in_float32(teacher.requires_grad_(False).to(next(student.parameters()).device))
         learned, listed = teacher.dataset_meta.get('classes') or (), runner.train_dataloader.dataset.metainfo['classes']
-        if not self.fit_only:
+        if self.fit_only:  # the model index knows the classes of a file that does not name them
+            learned = learned or (runner.cfg.get('from_model') or {}).get('classes', ())
+        else:
             if learned and len(learned) != len(listed):
                 raise InputError(f'{self.checkpoint} knows {len(learned)} classes, and the data has {len(listed)}')
             check_class_order(learned, listed, self.checkpoint)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 from helpers import assert_close, shaken
-from toolbox import WIDTHS, mmgvt, small_config, weights
+from toolbox import mmgvt, small_config, weights
 
 from mmgvt import api
 from mmgvt.errors import InputError
@@ -19,6 +19,7 @@ from mmgvt.mm.config import load_config, save_config
 from mmgvt.mm.config.resolve import RunRequest, resolve
 from mmgvt.mm.config_nodes import dicts_in
 from mmgvt.mm.model import build_model, unwrap
+from mmgvt.mm.tasks import metainfo_from_config
 from mmgvt.weights import read_checkpoint
 
 pytestmark = pytest.mark.integration
@@ -61,6 +62,7 @@ def classes_of(data, kind):
     return api.check(data[kind][1], ignore_label=0 if kind == 'segmentor' else None).classes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('kind', ['detector', 'segmentor'])
 def test_a_zoo_model_starts_a_run_that_resumes_without_it(kind, in_zoo, data, tmp_path, monkeypatch, capsys):
     first, *others = classes_of(data, kind)
@@ -93,13 +95,23 @@ def test_a_run_its_checkpoint_and_its_published_file_are_sources(trained, tmp_pa
         assert cfg.load_from.startswith(str(source))
 
 
-def test_a_swin_is_converted_for_a_gvt(in_zoo, data, tmp_path):
-    in_zoo('segmentor', ['kite', 'oven', classes_of(data, 'segmentor')[0]])
-    request = RunRequest(load_config(small_config('segmentor', tmp_path, model__backbone=STUDENT)), source='swin')
-    cfg = resolve(request).config
-    teacher = cfg.default_hooks.teacher
-    assert cfg.model.backbone.init_cfg == dict(type='Inherit', donor=teacher.checkpoint, steps=0) and not cfg.load_from
-    assert teacher.fit_only and teacher.model.decode_head.in_channels == WIDTHS and not teacher.model.backbone.init_cfg
+@pytest.mark.slow
+def test_a_swin_is_converted_for_a_gvt_and_the_run_resumes_without_it(in_zoo, data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr('mmgvt.pretrain.inherit.fit.TOKENS_PER_STAGE', (64, 16, 4, 1))
+    monkeypatch.setattr('mmgvt.pretrain.inherit.fit._MIN_CROPS', 4)
+    monkeypatch.setattr('mmgvt.pretrain.convert.fit._MAX_BATCHES', 2)
+    source = in_zoo('segmentor', ['kite', 'oven', classes_of(data, 'segmentor')[0]])
+    heads = dict(model__decode_head__in_channels=[64, 128, 256, 512], model__auxiliary_head__in_channels=256)
+    config = small_config('segmentor', tmp_path, model__backbone=STUDENT, **heads)
+    command = 'train', config, *data['segmentor'], '--from', 'swin', '--iters', 2, '--work-dir', tmp_path / 'run'
+    assert mmgvt(*command, '--resume') == 0 and 'classes keep their trained rows' in capsys.readouterr().out
+    row = weights(tmp_path / 'run/iter_2.pth')['decode_head.conv_seg.weight'][0].flatten()
+    assert torch.cosine_similarity(row, source.decode_head.conv_seg.weight[2].flatten(), 0) > 0.9
+    (tmp_path / 'run/iter_2.pth').unlink()
+    shutil.rmtree(tmp_path / 'zoo')
+    assert mmgvt(*command, '--resume') == 0
+    request = RunRequest(load_config(tmp_path / 'run'), pretrained='none', work_dir=tmp_path / 'new')
+    assert 'teacher' not in resolve(request).config.default_hooks
 
 
 def test_what_does_not_fit_is_refused_by_name(trained, data, tmp_path, capsys):
@@ -127,11 +139,12 @@ def test_what_does_not_fit_is_refused_by_name(trained, data, tmp_path, capsys):
 
 
 def test_the_installed_indexes_have_their_swin_models():
-    for toolbox, name in [
-        ('mmdet', 'mask-rcnn_swin-t-p4-w7_fpn_1x_coco'),
-        ('mmseg', 'swin-tiny-patch4-window7-in1k-pre_upernet_8xb2-160k_ade20k-512x512'),
+    for toolbox, name, first_class in [
+        ('mmdet', 'mask-rcnn_swin-t-p4-w7_fpn_1x_coco', 'person'),
+        ('mmseg', 'swin-tiny-patch4-window7-in1k-pre_upernet_8xb2-160k_ade20k-512x512', 'wall'),
     ]:
         config, url = zoo.find_in_zoo(name, toolbox)
-        assert load_config(config).model.backbone.type == 'SwinTransformer' and url.endswith('.pth')
+        assert (cfg := load_config(config)).model.backbone.type == 'SwinTransformer' and url.endswith('.pth')
+        assert metainfo_from_config(cfg)['classes'][0] == first_class
         with pytest.raises(InputError, match=f'Did you mean {name}'):
             zoo.find_in_zoo(name[:-1], toolbox)
