@@ -12,6 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--out', help="default: the checkpoint's name with .onnx, or .backbone.onnx beside a whole model's export"
     )
     parser.add_argument('--backbone', action='store_true', help='export the backbone alone')
+    text = 'of a detector that predicts in tiles, export the detector that sees one tile'
+    parser.add_argument('--one-tile', action='store_true', help=text)
     text = 'HEIGHTxWIDTH at which to compare and time the export (default: 224)'
     parser.add_argument('--size', type=options.size, default=argparse.SUPPRESS, help=text)
 
@@ -22,6 +24,8 @@ def run(args: argparse.Namespace) -> None:
     if 'mean' in metadata:
         print(f'Its input is (image - {metadata["mean"]}) / {metadata["std"]}, channels {metadata["channel_order"]}.')
     else:
-        print("Its input is one image's raw (height, width, channels) pixels, in RGB order.")
+        dtype, channels = metadata['tensor']['dtype'], metadata['input']['channels']
+        print(f"Its input is one image's raw pixels, as (height, width, {channels}) {dtype}. Colours are in RGB order.")
+        print(f'Predictor keeps the objects with a score of at least {metadata["score_thr"]:g}.')
     if 'tiles' in metadata:
         print(f'The model was trained on tiles. Give it one at a time: {metadata["tiles"]}.')

@@ -59,7 +59,8 @@ class Graph:
     Asking for the same node twice gives the same value, so what several blocks need is computed once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = 'gvt') -> None:
+        self.prefix = prefix  # of the names, which must differ between two graphs that are joined
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
         self._cache: dict[tuple, Value] = {}
@@ -74,7 +75,7 @@ class Graph:
         names = ['' if each is None else self.value(each).name for each in inputs]
         key = (operator, *names, repr(attributes))
         if key not in self._cache:
-            results = [f'gvt/{operator}_{len(self._cache)}_{index}' for index in range(outputs)]
+            results = [f'{self.prefix}/{operator}_{len(self._cache)}_{index}' for index in range(outputs)]
             self.nodes.append(helper.make_node(operator, names, results, results[0], **attributes))
             self._cache[key] = Value(self, results[-1])
         return self._cache[key]
@@ -87,7 +88,7 @@ class Graph:
         array = array.astype(np.float32 if array.dtype.kind == 'f' else np.int64)
         key = (array.dtype.kind, array.shape, hashlib.sha256(array.tobytes()).digest())
         if key not in self._cache:
-            self._cache[key] = Value(self, f'gvt/constant_{len(self._cache)}')
+            self._cache[key] = Value(self, f'{self.prefix}/constant_{len(self._cache)}')
             self.constants.append(numpy_helper.from_array(array, self._cache[key].name))
         return self._cache[key]
 

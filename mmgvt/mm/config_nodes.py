@@ -77,7 +77,7 @@ def preprocessor_of(cfg: Config) -> dict:
 
 def takes_rgb(preprocessor: dict) -> bool:
     """Whether the model sees RGB. The toolboxes load images as BGR."""
-    return bool(preprocessor.get('bgr_to_rgb') or preprocessor.get('to_rgb'))
+    return any(map(preprocessor.get, ('bgr_to_rgb', 'rgb_to_bgr', 'to_rgb')))  # each reverses the channels
 
 
 def normalization_of(cfg: Config) -> tuple[Sequence[float], Sequence[float], str]:

@@ -11,7 +11,7 @@ from mmengine import load
 from PIL import Image
 from toolbox import metrics, mmgvt
 
-from mmgvt import Predictor
+from mmgvt import Predictor, api
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
 
@@ -74,7 +74,8 @@ def test_export(tmp_path, trained, capfd, kind):
 def test_a_whole_detector_is_exported(tmp_path, trained, shapes, kind):
     onnx, onnxruntime = pytest.importorskip('onnx'), pytest.importorskip('onnxruntime')
     run, path = trained(kind)[0].parent, tmp_path / 'm.onnx'
-    assert mmgvt('export', run, '--out', path, '--size', 64) == 0
+    comparisons = api.export(run, out=path, size=(64, 64)).comparisons
+    assert all(each.matched for each in comparisons) and comparisons[-1].detections < comparisons[-2].detections
     onnx.checker.check_model(path)
     assert {node.domain for node in onnx.load(path).graph.node} == {''}
     assert str(ROOT).encode() not in path.read_bytes()

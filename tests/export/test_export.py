@@ -1,3 +1,5 @@
+import itertools
+
 import onnx
 import onnxruntime
 import pytest
@@ -9,9 +11,10 @@ from hypothesis import strategies as st
 from mmgvt.analysis import runtimes
 from mmgvt.errors import InputError
 from mmgvt.export.blocks import blocks_as_placeholders
-from mmgvt.export.dense import export_onnx
+from mmgvt.export.dense import export_onnx, record_dense, save_if_equal
 from mmgvt.export.graph import Graph, Value
 from mmgvt.export.verify import session_of
+from mmgvt.export.windows import record_sliding
 
 SHALLOW = dict(SMALL, depths=(2, 1, 1, 1))
 ONE_BLOCK = dict(arch=dict(SMALL, depths=(1, 1, 1, 1)), out_indices=0)  # for those that torch's exporter must follow
@@ -21,6 +24,15 @@ VARIANTS = [
     dict(ONE_BLOCK, dilations=(3, 1, 1, 1), position='rope'),
     *(dict(ONE_BLOCK, block=block) for block in ('caformer', 'biformer', 'stvit')),
 ]
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, factor, function=torch.tanh):
+        super().__init__()
+        self.factor, self.function = factor, function
+
+    def forward(self, images):
+        return (self.factor * self.function(images),)
 
 
 @pytest.mark.parametrize(
@@ -44,6 +56,31 @@ def test_a_graph_that_differs_is_not_written(tmp_path):
     with pytest.raises(InputError, match='differs from torch'):
         export_onnx(Fickle(), tmp_path / 'fickle.onnx')
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(('factor', 'message'), [(1e-6, 'differs from torch'), (0.0, 'only zeros')])
+def test_tiny_outputs_do_not_pass_for_equal(tmp_path, factor, message):
+    recorded = record_dense(Scaled(2 * factor), 3)
+    with pytest.raises(InputError, match=message):
+        save_if_equal(recorded, Scaled(factor), tmp_path / 'tiny.onnx', 3, [], {})
+
+
+@pytest.mark.parametrize(('crop', 'stride'), [((8, 6), (5, 6)), ((7, 9), (2, 4))])
+def test_sliding_windows_equal_a_loop_over_them(crop, stride):
+    model = Scaled(1.0, lambda x: x.cumsum(2) + x.cumsum(3))  # which tells where in its window a pixel lies
+    session, rng = session_of(record_sliding(model, 2, crop, stride)), torch.Generator().manual_seed(0)
+    for height, width in [crop, (1, 1), *torch.randint(2, 30, (25, 2), generator=rng).tolist()]:
+        images = torch.randn(2, 2, height, width)
+        total, count = torch.zeros_like(images), torch.zeros(height, width)
+        tops, lefts = (
+            {max(0, min(start, side - window)) for start in range(0, side, step)}
+            for side, window, step in zip((height, width), crop, stride)
+        )
+        for top, left in itertools.product(tops, lefts):
+            window = ..., slice(top, top + crop[0]), slice(left, left + crop[1])
+            total[window] += model(images[window])[0]
+            count[window] += 1
+        assert_close(torch.from_numpy(session.run(None, dict(images=images.numpy()))[0]), total / count)
 
 
 @pytest.mark.slow

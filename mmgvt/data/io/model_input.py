@@ -14,7 +14,7 @@ from .images import Raster, from_pillow, read_raster
 
 ImageSource = Union[str, os.PathLike, np.ndarray, Image.Image]
 
-_USUAL_NODATA = (-9999, -32767, -32768)  # each marks a missing value if it is an image's lowest
+USUAL_NODATA = (-9999, -32767, -32768)  # each marks a missing value if it is an image's lowest
 MAX_VALUE = 1e30  # GIS tools mark missing values with the ends of float32's range
 _MAX_OUTSIDE = 0.01  # the share of an image's values that may lie far outside the model's range, as hot pixels do
 _MIN_UNSCALED_PEAK = 8  # if every training image reached this, an image that stays under 1 has been rescaled
@@ -38,7 +38,7 @@ def as_values(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
         values[~(np.abs(values) < MAX_VALUE)] = np.nan
         if nodata is not None:
             values[values == np.float32(nodata)] = np.nan
-    if (lowest := np.fmin.reduce(values, None)) in _USUAL_NODATA:
+    if (lowest := np.fmin.reduce(values, None)) in USUAL_NODATA:
         values[values == lowest] = np.nan
     return values
 

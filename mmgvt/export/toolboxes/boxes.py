@@ -15,6 +15,7 @@ from ..graph import Graph, Operand, Value
 
 _MAX_LOG_SCALE = -math.log(16 / 1000)  # of a box's side in one step, in mmdet
 _MASKS_AT_ONCE = 10  # each takes an image of floats while it is pasted
+_SPLIT_THRESHOLD = 10000  # mmcv's default
 _DROPPED_SCORE = -1.0  # a score under every threshold
 
 
@@ -38,7 +39,11 @@ def _batched_nms(
     graph: Graph, boxes: Value, scores: Value, classes: Value, frame: Value, cfg: Any, threshold: Operand
 ) -> Value:
     """Runs NMS within each class, by moving the classes apart. It returns the kept indices, highest score first."""
-    shifted = boxes + classes.to(np.float32).unsqueeze(1) * (graph.ReduceMax(frame) + 1.0)
+    gap = graph.ReduceMax(frame) + 1.0
+    if cfg.nms.get('class_agnostic'):  # mmcv keeps the classes apart all the same, from `split_thr` boxes on
+        candidates = graph.ReduceSum((scores > threshold).to(np.float32))
+        gap = gap * (candidates >= float(cfg.nms.get('split_thr', _SPLIT_THRESHOLD))).to(np.float32)
+    shifted = boxes + classes.to(np.float32).unsqueeze(1) * gap
     limits = [cfg.max_per_img], [float(cfg.nms.iou_threshold)], threshold
     return graph.NonMaxSuppression(shifted.unsqueeze(0), scores.unsqueeze(0, 1), *limits).take(2, 1)
 

@@ -8,17 +8,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor, nn
 
-from ...errors import InputError
 from ..trace import placeholder
 from . import boxes as nodes
+from .settings import refuse, require, require_type
 
-_SUPPORTED_TYPES = {
-    'rpn_head': ('RPNHead',),
-    'rpn_head.prior_generator': ('AnchorGenerator',),
-    'rpn_head.bbox_coder': ('DeltaXYWHBBoxCoder',),
-    'roi_head': ('StandardRoIHead', 'CascadeRoIHead'),
-}
-_UNSUPPORTED = 'Only Faster, Mask and Cascade R-CNN are exported whole, and {}. --backbone exports the backbone.'
+_BOX_HEADS = ('BBoxHead', 'ConvFCBBoxHead', 'Shared2FCBBoxHead', 'Shared4Conv1FCBBoxHead')
+_NMS_KEYS = ('type', 'iou_threshold', 'class_agnostic', 'split_thr')
 
 
 def _stages(part: Any) -> list[Any]:
@@ -26,15 +21,49 @@ def _stages(part: Any) -> list[Any]:
 
 
 def require_two_stage(model: Any) -> None:
-    """Refuses a detector of another kind. Any subtler difference shows when the graph is compared with it."""
-    for name, kinds in _SUPPORTED_TYPES.items():
-        part = model
-        for attribute in name.split('.'):
-            part = getattr(part, attribute, None)
-        if type(part).__name__ not in kinds:
-            raise InputError(_UNSUPPORTED.format(f'this model has no {" or ".join(kinds)} as its {name}'))
-    if {model.test_cfg.rpn.nms.get('type', 'nms'), model.test_cfg.rcnn.nms.get('type', 'nms')} != {'nms'}:
-        raise InputError(_UNSUPPORTED.format('only with plain NMS'))
+    """Refuses a detector other than Faster, Mask and Cascade R-CNN, and each setting that `boxes.py` does not obey."""
+    if not (getattr(model, 'with_rpn', False) and getattr(model, 'with_roi_head', False)):
+        remedy = 'Only Faster, Mask and Cascade R-CNN are exported whole. --backbone exports the backbone.'
+        raise refuse('model.type', type(model).__name__, remedy)
+    rpn, roi = model.rpn_head, model.roi_head
+    require_type('model.rpn_head', rpn, ['RPNHead'])
+    require_type('model.rpn_head.anchor_generator', rpn.prior_generator, ['AnchorGenerator'])
+    require('model.rpn_head.loss_cls.use_sigmoid', rpn.use_sigmoid_cls, [True])
+    _require_plain_coder('model.rpn_head.bbox_coder', rpn.bbox_coder)
+    require_type('model.roi_head', roi, ['StandardRoIHead', 'CascadeRoIHead'])
+    if roi.with_shared_head:
+        raise refuse('model.roi_head.shared_head.type', type(roi.shared_head).__name__)
+    for head in _stages(roi.bbox_head):
+        require_type('model.roi_head.bbox_head', head, _BOX_HEADS)
+        require('model.roi_head.bbox_head.with_reg', head.with_reg, [True])
+        _require_plain_coder('model.roi_head.bbox_head.bbox_coder', head.bbox_coder)
+        if head.custom_cls_channels:  # such a loss brings its own way to score
+            raise refuse('model.roi_head.bbox_head.loss_cls.type', type(head.loss_cls).__name__)
+    for name in ('bbox_roi_extractor', *['mask_roi_extractor'] * roi.with_mask):
+        for extractor in _stages(getattr(roi, name)):
+            require_type(f'model.roi_head.{name}', extractor, ['SingleRoIExtractor'])
+            require_type(f'model.roi_head.{name}.roi_layer', extractor.roi_layers[0], ['RoIAlign'])
+            require(f'model.roi_head.{name}.roi_layer.pool_mode', extractor.roi_layers[0].pool_mode, ['avg'])
+    for head in _stages(roi.mask_head) if roi.with_mask else ():
+        require_type('model.roi_head.mask_head', head, ['FCNMaskHead'])
+        if roi.test_cfg.mask_thr_binary < 0:  # which asks for soft masks
+            raise refuse('model.test_cfg.rcnn.mask_thr_binary', roi.test_cfg.mask_thr_binary)
+    _require_plain_nms('model.test_cfg.rpn', rpn.test_cfg)
+    _require_plain_nms('model.test_cfg.rcnn', roi.test_cfg)
+
+
+def _require_plain_coder(name: str, coder: Any) -> None:
+    require_type(name, coder, ['DeltaXYWHBBoxCoder'])
+    require(f'{name}.clip_border', coder.clip_border, [True])
+    require(f'{name}.add_ctr_clamp', coder.add_ctr_clamp, [False])
+
+
+def _require_plain_nms(name: str, settings: Any) -> None:
+    require(f'{name}.nms.type', settings.nms.get('type', 'nms'), ['nms'])
+    for key in sorted(set(settings.nms) - set(_NMS_KEYS)):
+        raise refuse(f'{name}.nms.{key}', settings.nms[key])
+    if settings.max_per_img < 1:
+        raise refuse(f'{name}.max_per_img', settings.max_per_img, 'An export needs a limit.')
 
 
 class TwoStage(nn.Module):
