@@ -38,6 +38,7 @@ class DatasetIndex(Generic[RecordType]):
     is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
     is_test_damaged: bool = False
+    is_held_out: bool = False  # the validation split was taken from the training images
     _problems: Findings = field(default_factory=Findings)
     _notes: Findings = field(default_factory=Findings)
 

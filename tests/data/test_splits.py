@@ -12,6 +12,7 @@ from PIL import Image, ImageFilter
 
 from mmgvt.data import check_dataset
 from mmgvt.data.splits.duplicates import without_likely_duplicates
+from mmgvt.data.splits.holdout import keep_hold_out
 from mmgvt.data.unlabelled import list_images
 from mmgvt.errors import InputError
 
@@ -191,3 +192,80 @@ def test_one_file_for_all_the_images_follows_their_folders(tmp_path):
     for scene in scenes:
         save(tmp_path / f'images/{scene.split}/{scene.name}.png', scene.pixels)
     assert names(sound(tmp_path), 'val') == ['images/val/v0.png', 'images/val/v1.png']
+
+
+def scene(seed):
+    """Has corners and edges, as keypoints need."""
+    random, image = np.random.default_rng(seed), photo(seed, (192, 144))
+    for left, top, width, height, *colour in random.integers(4, (170, 130, 30, 30, 255, 255, 255), (40, 7)).tolist():
+        image.paste(tuple(colour), (left, top, left + width, top + height))
+    return image
+
+
+def with_speck(image):
+    image.paste((255, 255, 255) if np.mean(image.getpixel((92, 72))) < 128 else (0, 0, 0), (90, 70, 95, 75))
+    return image
+
+
+def is_left_out(root, name, image):
+    """Whether a training image is taken for a copy of the validation image a.jpg, which is `scene(0)`."""
+    for seed, other in enumerate(['val/a.jpg', 'train/b.jpg', 'train/c.jpg']):
+        save(root / other, np.array(scene(seed)), quality=95)
+    save(root / 'train' / name, np.array(image))
+    return f'train/{name}' not in names(sound(root), 'train')
+
+
+@pytest.mark.parametrize(
+    ('name', 'change'),
+    [
+        *((f'other.{suffix}', COPIES['same']) for suffix in ('png', 'webp', 'jpg')),
+        *(('other.png', COPIES[kind]) for kind in ('flipped', 'turned', 'darker')),
+        ('other.jpg', lambda image: image.resize((128, 128))),
+        ('a_aug3.jpg', lambda image: image.rotate(20, Image.BICUBIC)),
+        ('a_flipped.jpg', lambda image: COPIES['flipped'](image.crop((30, 10, 192, 130)))),
+    ],
+)
+def test_a_copy_of_a_validation_image_is_left_out(tmp_path, name, change):
+    assert is_left_out(tmp_path, name, change(scene(0)))
+
+
+@pytest.mark.parametrize('name', ['a.jpg', 'a_rot_1.jpg', 'a - Copy.jpg', f'a.rf.{"0" * 32}.jpg'])
+@pytest.mark.parametrize(
+    'image',
+    [scene(9), with_speck(scene(0)), Image.merge('RGB', scene(0).split()[::-1])],
+    ids=['another photo', 'one more small object', 'other colours'],
+)
+def test_no_name_makes_another_image_a_copy(tmp_path, name, image):
+    assert not is_left_out(tmp_path, name, image)
+    train = sorted(tmp_path.glob('train/*'))
+    assert without_likely_duplicates(train, [tmp_path / 'val/a.jpg']) == train
+
+
+def test_a_class_with_a_name_like_a_copys_is_held_out_as_any_other(tmp_path):
+    for number in range(60):
+        for root, name in ('one', 'black_rot'), ('two', 'scab'):
+            save(tmp_path / f'{root}/{name}_{number}.png', photo(number))
+    one, two = ([name.split('_')[-1] for name in names(sound(tmp_path / x), 'val')] for x in ('one', 'two'))
+    assert one == two and 2 < len(one) < 15
+
+
+@pytest.mark.parametrize(
+    ('name', 'kind'),
+    [('{}_flipped.jpg', 'flipped'), ('{}.png', 'same'), ('more/{}.jpg', 'turned'), ('x{}.jpg', 'smaller')],
+)
+def test_adding_copies_moves_no_photo(tmp_path, name, kind):
+    for number in range(60):
+        save(tmp_path / f'{number}.jpg', photo(number), quality=95)
+    before = {int(name[:-4]) for name in names(sound(tmp_path), 'val')}
+    for number in range(60):
+        save(tmp_path / name.format(number), COPIES[kind](photo(number)))
+    assert names(sound(tmp_path), 'val') == sorted(x.format(number) for x in ('{}.jpg', name) for number in before)
+
+
+def test_a_run_keeps_its_hold_out_whatever_the_rule_gives_now(tmp_path):
+    for number in range(30):
+        save(tmp_path / f'{number}.png', photo(number))
+    index = sound(tmp_path)
+    train, val = names(index, 'train'), names(index, 'val')
+    keep_hold_out(index, [*val, *train[3:-1]], train[:3])  # the last image is new
+    assert (names(index, 'train'), names(index, 'val')) == (sorted([*val, *train[3:]]), train[:3])

@@ -116,6 +116,8 @@ def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | D
 
 def map_files(function: Callable[[Job], Result], jobs: Sequence[Job], what: str) -> list[Result | Defect]:
     """Returns `function` of each job, or the `Defect` that it failed with. Many jobs run in several processes."""
+    if not jobs:
+        return []
     processes = min(os.cpu_count() or 1, _MAX_PROCESSES)
     with ProcessPoolExecutor(processes) as pool:
         attempt, batch = partial(_result_or_defect, function), min(_BATCH, len(jobs) // (4 * processes) + 1)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import hashlib
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Collection, Sequence, Tuple
 
 from ..index import DatasetIndex
-from ..io.image_info import ImageInfo, ImageInfoCache
+from ..io.image_info import ImageInfo, ImageInfoCache, Signature
 from ..io.names import TEST, TRAIN, VAL
 from ..records import Record
-from .duplicates import group_duplicates, original_name
+from .duplicates import find_copies, find_lookalikes, group_similar, original_name
 
 SHARE = 0.1
 _MAX_SHARE = 0.25  # that chance may give a small set
+
+SplitKey = Tuple[Tuple[int, ...], bytes]  # an image's `_originality` and its `_split_hash`
 
 
 def _name_hash(image: Path) -> bytes:
@@ -28,17 +30,23 @@ def _split_hash(image: Path, info: ImageInfo) -> bytes:
     return info.split_hash
 
 
-def _group_number(split_hashes: Sequence[bytes]) -> float:
-    """Returns a number from 0 to 1 for a group. One half of a hash picks a member, and the other is its number."""
-    return int.from_bytes(min(split_hashes)[4:], 'big') / 2**32
+def _originality(image: Path, info: ImageInfo) -> tuple[int, ...]:
+    """Returns a key that is least for the likely original among a photo's copies."""
+    is_jpeg = image.suffix.lower() in ('.jpg', '.jpeg')  # cameras write these, and copies are often lossless
+    return bool(original_name(image)), len(image.stem), -info.size[0] * info.size[1], not is_jpeg, len(str(image))
 
 
-def _choose(records: Sequence[Record], groups: Sequence[int], split_hashes: Sequence[bytes]) -> set[int]:
+def _group_number(keys: Sequence[SplitKey]) -> float:
+    """Returns a number from 0 to 1 for a group. It is that of the original, so that adding copies changes nothing."""
+    return int.from_bytes(min(keys)[1][4:], 'big') / 2**32
+
+
+def _choose(records: Sequence[Record], groups: Sequence[int], keys: Sequence[SplitKey]) -> set[int]:
     """Returns the indices of the records to hold out. Each group's hash decides, so more data moves no image."""
     members = defaultdict(list)
     for position, group in enumerate(groups):
         members[group].append(position)
-    numbered = sorted((_group_number([split_hashes[i] for i in group]), group) for group in members.values())
+    numbered = sorted((_group_number([keys[i] for i in group]), group) for group in members.values())
     left = Counter(label for record in records for label in record.usable_labels())
     chosen: set[int] = set()
     shows_something = not left
@@ -54,56 +62,47 @@ def _choose(records: Sequence[Record], groups: Sequence[int], split_hashes: Sequ
     return chosen if shows_something else set()
 
 
-class _Entry(NamedTuple):
-    record: Record
-    image: Path
-    duplicate_group: int  # shared with its duplicates
-    similar_group: int  # shared with the images that look the same too
-    split_hash: bytes
-
-
-def _entries(index: DatasetIndex, image_infos: ImageInfoCache) -> dict[str, list[_Entry]]:
-    listed = [(name, record) for name in (TRAIN, VAL, TEST) for record in index.splits.get(name, [])]
-    images = [Path(*record.image.parts[len(index.root.parts) :]) for _, record in listed]
-    groups = group_duplicates(images, [image_infos[image].signature for image in images])
-    entries: dict[str, list[_Entry]] = {TRAIN: [], VAL: [], TEST: []}
-    first_with: dict[Path, int] = {}  # for one file that is in two splits
-    for (name, record), image, duplicate_group, similar_group in zip(listed, images, *groups):
-        split_hash = _split_hash(image, image_infos[image])
-        duplicate_group = first_with.setdefault(image, duplicate_group)
-        entries[name].append(_Entry(record, image, duplicate_group, similar_group, split_hash))
-    return entries
-
-
 def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) -> None:
-    """Leaves out training images that duplicate a held-out one, and makes a validation split if there is none."""
-    entries, given = _entries(index, image_infos), list(index.splits.get(VAL, []))
-    for name in VAL, TEST:
-        held = {entry.duplicate_group for entry in entries[name]}
-        copies = [entry for entry in entries[TRAIN] if entry.duplicate_group in held]
-        if 2 * len(copies) > len(entries[TRAIN]):
+    """Leaves out training images that are copies of a held-out one, and makes a validation split if there is none."""
+
+    def info(record: Record) -> ImageInfo:
+        return image_infos[_relative(record, index)]
+
+    def signed(split: str) -> list[tuple[Path, Signature]]:
+        return [(record.image, info(record).signature) for record in index.splits[split]]
+
+    splits = index.splits = {name: list(index.splits.get(name, [])) for name in (TRAIN, VAL, TEST)}
+    given = splits[VAL]
+    for name in filter(splits.get, (VAL, TEST)):
+        copies = find_copies(signed(TRAIN), signed(name))
+        if 2 * len(copies) > len(splits[TRAIN]):
             index.note(f'Most training images are in the {name} split too, so that split cannot be trusted.')
-            entries[name] = []
+            splits[name] = []
             continue
-        for entry in copies:
-            index.note(f'Training images are copies of {name} images, and are left out', entry.image)
-        entries[TRAIN] = [entry for entry in entries[TRAIN] if entry.duplicate_group not in held]
-    trained = {entry.similar_group for entry in entries[TRAIN]}
-    for entry in (entry for entry in entries[VAL] if entry.similar_group in trained):
-        remedy = 'Scores may be too high: keep the frames of one scene in one split.'
-        index.note('Validation images look just like training images', entry.image, remedy=remedy)
-    index.splits = {name: [entry.record for entry in split_entries] for name, split_entries in entries.items()}
-    if entries[TRAIN] and not entries[VAL]:
-        _hold_out(index, entries[TRAIN], given)
+        for position in sorted(copies):
+            index.note(f'Training images are copies of {name} images, and are left out', splits[TRAIN][position].image)
+        splits[TRAIN] = [record for position, record in enumerate(splits[TRAIN]) if position not in copies]
+    if splits[VAL]:
+        for position in sorted(find_lookalikes(*([each for _, each in signed(name)] for name in (VAL, TRAIN)))):
+            remedy = 'Scores may be too high: keep the frames of one scene in one split.'
+            index.note('Validation images look just like training images', splits[VAL][position].image, remedy=remedy)
+    elif splits[TRAIN]:
+        _hold_out(index, [info(record) for record in splits[TRAIN]], given)
 
 
-def _hold_out(index: DatasetIndex, training: Sequence[_Entry], given: list[Record]) -> None:
+def _relative(record: Record, index: DatasetIndex) -> Path:
+    return Path(*record.image.parts[len(index.root.parts) :])
+
+
+def _hold_out(index: DatasetIndex, infos: Sequence[ImageInfo], given: list[Record]) -> None:
     """Moves some training images to the validation split. Similar images are parted only if there is no other way."""
-    records, split_hashes = index.splits[TRAIN], [entry.split_hash for entry in training]
-    chosen = _choose(records, [entry.similar_group for entry in training], split_hashes)
-    chosen = chosen or _choose(records, [entry.duplicate_group for entry in training], split_hashes)
+    records = index.splits[TRAIN]
+    images = [_relative(record, index) for record in records]
+    keys = [(_originality(image, info), _split_hash(image, info)) for image, info in zip(images, infos)]
+    same, similar = group_similar(images, [info.signature for info in infos])
+    chosen = _choose(records, similar, keys) or _choose(records, same, keys)
     if not chosen:  # each class has one photo, in however many copies
-        chosen = set() if given else _choose(records, range(len(records)), [_name_hash(x.image) for x in training])
+        chosen = set() if given else _choose(records, range(len(records)), [((), _name_hash(x)) for x in images])
         if not (given or chosen):
             remedy = 'Each class needs two images, or put some in a folder named val.'
             index.problem('There is no validation split, and no image can be held out as one.', remedy=remedy)
@@ -111,5 +110,22 @@ def _hold_out(index: DatasetIndex, training: Sequence[_Entry], given: list[Recor
         index.note('There are too few different photos to validate on new ones, so scores will mean nothing.')
     index.splits[TRAIN] = [record for position, record in enumerate(records) if position not in chosen]
     index.splits[VAL] = [records[position] for position in sorted(chosen)] or given
+    index.is_held_out = bool(chosen)
     if chosen:
         index.note(f'{len(chosen)} training images are held out as the validation split.')
+
+
+def keep_hold_out(index: DatasetIndex, trained_on: Collection[str], held_out: Collection[str]) -> None:
+    """Puts the images that a run has used back in the splits that they had, if the folder has no validation split.
+
+    Both arguments are paths within the folder. An image that is new to the run stays where the usual rule put it.
+    """
+    before = {name: (TRAIN, position) for position, name in enumerate(trained_on)}
+    before.update({name: (VAL, position) for position, name in enumerate(held_out)})
+    now = [(split, record) for split in (TRAIN, VAL) for record in index.splits.get(split, [])]
+    places = [before.get(index.relative(record.image), (split, len(before))) for split, record in now]
+    is_changed = any(split != place[0] for (split, _), place in zip(now, places))
+    if index.is_held_out and is_changed and {split for split, _ in places} == {TRAIN, VAL}:
+        order = sorted(range(len(now)), key=places.__getitem__)
+        index.splits.update({split: [now[i][1] for i in order if places[i][0] == split] for split in (TRAIN, VAL)})
+        index.note('The images stay in the splits that the run began with.')
