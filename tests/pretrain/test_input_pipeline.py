@@ -85,7 +85,7 @@ def test_a_tile_decodes_no_mask(shapes, monkeypatch):
     dataset.pipeline.transforms.insert(0, RandomTile(64))
     record = dataset.get_data_info(0)
     record['instances'][0]['mask'] = dict(size=[record['height'], record['width']], counts='not to be decoded')
-    monkeypatch.setattr(rle, 'decode', None)
+    monkeypatch.setattr(rle, 'runs_of', None)
     assert without_masks(dataset).pipeline(record)['inputs'].any()
 
 

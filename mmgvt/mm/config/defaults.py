@@ -19,6 +19,7 @@ HOOKS = dict(
     cudnn_benchmark='CudnnBenchmarkHook',
     nan_guard='NaNGuardHook',
     fast_inference='FastInferenceHook',
+    tile_cache='TileCacheHook',
     preflight='PreflightHook',
     self_test='SelfTestHook',
     eta='EtaHook',

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ _TARGET_OBJECT_SIDE = 24  # tiles shrink the median object to this many pixels, 
 _MIN_GAIN = 2  # in magnification, for tiles to be worth their time
 _LARGE_PERCENTILE = 95  # objects up to this size are whole in some tile
 _MARGIN, _MIN_OVERLAP, _MAX_OVERLAP = 1.25, 1 / 8, 1 / 2
+_LEVEL_STEP = 4  # by which each level is smaller than the one before
 _MAX_TILE, _STRIDE = 1024, 32
 
 
@@ -50,6 +51,23 @@ def plan_tiles(records: Sequence[AnnotatedImage], scale: Sequence[int]) -> TileP
     cells = [(id(record), (x + w / 2) // window, (y + h / 2) // window) for record, (x, y, w, h) in objects]
     counts = np.unique(np.array(cells), axis=0, return_counts=True)[1]
     return TilePlan(window, overlap, size, side, shrunk, math.ceil(len(counts) / len(records)), 2 * int(counts.max()))
+
+
+class Level(NamedTuple):
+    """The image at one of the sizes at which it is cut into tiles."""
+
+    size: Size
+    min_side: float  # in the image's own pixels; objects whose longer side is shorter are left to the finer levels
+
+
+def levels_of(size: Size, tiles: Mapping[str, Any]) -> list[Level]:
+    """Returns the image at its own size and, if `tiles` has `whole_image`, ever smaller until it fits into one tile."""
+    levels, factor, whole = [Level(size, 0)], 1.0, max(size) / tiles['window']
+    while tiles.get('whole_image') and factor < whole:
+        finer, factor = factor, factor * _LEVEL_STEP if 2 * factor * _LEVEL_STEP <= whole else whole
+        min_side = max(tiles['overlap'] * finer, _MIN_OBJECT_SIDE * factor * tiles['window'] / tiles['size'])
+        levels.append(Level((max(1, round(size[0] / factor)), max(1, round(size[1] / factor))), min_side))
+    return levels
 
 
 def window_starts(length: int, window: int, overlap: int) -> list[int]:

@@ -1,13 +1,14 @@
 """Many objects in an image, small objects in a large one, and many classes over a large one."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from exports import Scene, Thing, coco, decode_mask, save
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmengine.registry import METRICS
 from mmengine.structures import BaseDataElement, InstanceData
@@ -17,6 +18,7 @@ from mmgvt.data.io import rle
 from mmgvt.mm.config import load_config
 from mmgvt.mm.datasets import LoadColourWindow
 from mmgvt.mm.tasks.chunked_argmax import resized_argmax
+from mmgvt.mm.tiles.cache import PixelCache
 from mmgvt.mm.tiles.detector import _tiled_class
 from mmgvt.mm.tiles.plan import window_starts
 from mmgvt.mm.tiles.transforms import RandomTile
@@ -63,7 +65,7 @@ def test_small_objects_are_trained_tested_and_predicted_in_tiles(tmp_path, capsy
     assert mmgvt('train', small_config('detector', tmp_path), '--data', data, '--epochs', 1, '--work-dir', work) == 0
     assert 'from 12 to 4.0 pixels' in capsys.readouterr().err
     model = work / 'detector.py', work / 'epoch_1.pth'
-    assert load_config(model[0]).model.tiles.window == 100
+    assert load_config(model[0]).model.tiles.window == 100 and load_config(model[0]).model.tiles.whole_image
     assert mmgvt('test', *model, '--show-dir', tmp_path / 'shown') == 0 and 'coco/segm_mAP' in metrics(work)
     assert mmgvt('test', *model, '--tta') == 2
     assert mmgvt('train', model[0], '--data', data, '--resume') == 0  # on the same schedule
@@ -106,6 +108,80 @@ def test_tiles_find_each_object_once_and_whole(seed, width, height, size):
     assert sorted(found.bboxes.tolist()) == boxes
     painted = sum(rle.decode(dict(x, counts=x['counts'].decode())).astype(int) for x in found.masks)
     assert (painted == image[0, 0].numpy()).all()
+
+
+def predict_bright(image, **tiles):
+    """Returns the boxes that a perfect detector of tiles finds in (H, W) booleans, and the sum of their masks."""
+    model, sample = _tiled_class(SeesSquares)(), dict(img_shape=image.shape, ori_shape=image.shape)
+    model.tiles = dict(window=48, overlap=16, size=48, max_per_img=999, **tiles)
+    found = model.predict(torch.tensor(image).float()[None, None], [BaseDataElement(metainfo=sample)])[0].pred_instances
+    painted = sum(rle.decode(dict(x, counts=x['counts'].decode())).astype(int) for x in found.masks)
+    return np.array(sorted(found.bboxes.tolist())), painted
+
+
+@settings(max_examples=15)
+@given(st.integers(14, 230), st.integers(14, 200), st.integers(0, 29), st.integers(0, 29), st.booleans())
+def test_an_object_of_any_size_is_found_once(width, height, left, top, whole_image):
+    image, boxes = np.zeros((240, 420), bool), [[left, top, left + width, top + height], [400, 100, 409, 110]]
+    boxes.insert(1, [left + width + 25, top, left + width + 125, top + 60])  # a neighbour, which must stay apart
+    for x0, y0, x1, y1 in boxes:
+        image[y0:y1, x0:x1] = True
+    found, painted = predict_bright(image, whole_image=whole_image)
+    if whole_image:  # a pixel of the shrunk image spans 9
+        assert found.shape == (3, 4) and np.abs(found - boxes).max() <= 9 and (painted != image).mean() < 0.04
+    else:
+        assert found.tolist() == boxes and (painted == image).all()
+
+
+def test_the_whole_image_shows_what_no_tile_can(monkeypatch):
+    """This detector knows only whole objects, as one of round things or of faces would."""
+    predict, image = SeesSquares.predict, np.zeros((400, 500), bool)
+    image[100:300, 150:400] = image[20:30, 20:30] = True
+
+    def only_whole(self, images, samples, rescale):
+        for each in predict(self, images, samples, rescale):
+            boxes, corner = each.pred_instances.bboxes, torch.tensor(each.ori_shape[::-1])
+            each.pred_instances = each.pred_instances[((boxes[:, :2] > 0) & (boxes[:, 2:] < corner)).all(1)]
+        return samples
+
+    monkeypatch.setattr(SeesSquares, 'predict', only_whole)
+    assert len(predict_bright(image)[0]) == 1
+    assert np.abs(predict_bright(image, whole_image=True)[0] - [[20, 20, 30, 30], [150, 100, 400, 300]]).max() <= 6
+
+
+@pytest.mark.parametrize('as_polygon', [True, False])
+def test_training_sees_a_large_object_whole_and_decodes_its_image_once(tmp_path, monkeypatch, as_polygon):
+    np.random.seed(0)
+    things = Thing('house', (80, 40, 200, 120)), Thing('car', (340, 200, 6, 6))
+    instances = [
+        dict(bbox=[x, y, x + w, y + h], ignore_flag=0, name=thing.name, mask=[thing.outline])
+        for thing in things
+        for x, y, w, h in [thing.box]
+    ]
+    if not as_polygon:
+        instances[0]['mask'] = rle.encode(things[0].pixels((400, 240)), 0, 0, (400, 240))
+    path = save(tmp_path / 'a.png', things[0].pixels((400, 240)).astype(np.uint8) * 255)
+    load, step, reads = LoadColourWindow(), RandomTile(40, 10, 40, whole_image=True), []
+    monkeypatch.setattr(load, 'read', lambda image, read=load.read: reads.append(image) or read(image))
+    tiles = [load(step(dict(img_path=path, width=400, height=240, instances=instances))) for _ in range(60)]
+    whole = [tile for tile in tiles if tile['img_shape'] == (24, 40)]
+    assert len(reads) == 1 and 2 < len(whole) < 20
+    for tile in whole:
+        (house,) = tile['instances']
+        assert house['bbox'] == pytest.approx([8, 4, 28, 16])
+        assert (decode_mask(house['mask'], (40, 24)) != (tile['img'][..., 0] > 127)).mean() < 0.02
+    folder = step.cache.folder
+    assert any(folder.iterdir())
+    del step
+    assert not folder.exists()
+
+
+def test_a_full_disk_only_slows_the_tiles(tmp_path, monkeypatch):
+    cache, pixels = PixelCache(), np.arange(8 * 8 * 6, dtype=np.float32).reshape(8, 8, 6)
+    monkeypatch.setattr('shutil.disk_usage', lambda _: SimpleNamespace(free=0))
+    with pytest.warns(UserWarning, match='TMPDIR'):
+        shrunk = cache.load(tmp_path, lambda _: pixels, [(8, 8), (4, 4)], 1)
+    assert np.allclose(shrunk, pixels.reshape(4, 2, 4, 2, 6).mean((1, 3))) and not cache.folder.exists()
 
 
 @given(st.integers(1, 5000), st.integers(16, 900), st.floats(0, 0.5))

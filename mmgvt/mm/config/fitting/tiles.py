@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 from mmengine.config import Config
 
 from ....data import DatasetIndex
 from ....data.records import AnnotatedImage
 from ....errors import InputError
-from ...config_nodes import dicts_in, pipeline_of, replace_steps, type_name
+from ...config_nodes import pipeline_of, replace_steps, type_name
 from ...datasets import split_loading
 from ...tiles.plan import TilePlan, plan_tiles
+from ..size import scale_sizes
 from .max_dets import max_dets_for_image
 
 TILED = 'TiledDetector'
@@ -38,8 +39,9 @@ def fit_tiles(cfg: Config, index: DatasetIndex[AnnotatedImage], is_allowed: bool
         if is_allowed:
             _use_tiles(cfg, plan, plan.size / min(scale))
             index.note(
-                f'{loss} So the model trains, tests and predicts on tiles of {plan.window} pixels, and an epoch takes '
-                f'{plan.per_image} from each image. --no-tiles turns this off.'
+                f'{loss} So the model trains, tests and predicts on tiles of {plan.window} pixels, and on the whole '
+                f'image for large objects. An epoch takes {plan.per_image} tiles from each image. '
+                '--no-tiles turns this off.'
             )
         else:
             index.note(f'{loss} Without tiles, few will be found.')
@@ -53,9 +55,9 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
     """Makes training crop tiles, and multiplies its resize scales by `growth`. Testing then resizes nothing."""
     training = pipeline_of(cfg.train_dataloader)
     replace_steps(training, 'LoadImageFromFile', dict(type='LoadColourWindow'))
-    for step in dicts_in(cfg.train_dataloader.dataset):
-        step.update({key: _scaled(step[key], growth) for key in ('scale', 'scales', 'crop_size') if step.get(key)})
-    training.insert(0, dict(type='RandomTile', window=plan.window))
+    scale_sizes(cfg.train_dataloader.dataset, growth)
+    tiles = dict(window=plan.window, overlap=plan.overlap, size=plan.size, whole_image=True)
+    training.insert(0, dict(type='RandomTile', **tiles))
     cfg.train_dataloader.dataset = dict(
         type='RepeatDataset', times=plan.per_image, dataset=cfg.train_dataloader.dataset
     )
@@ -64,7 +66,7 @@ def _use_tiles(cfg: Config, plan: TilePlan, growth: float) -> None:
         identity_resize = dict(type='Resize', scale_factor=1.0, keep_ratio=True)  # only to set `scale_factor`
         pipeline[:] = [*load, identity_resize, dict(type='LoadAnnotations', with_bbox=True), pack]
     cfg.pop('tta_pipeline', None)
-    tiles = {key: getattr(plan, key) for key in ('window', 'overlap', 'size', 'per_image', 'max_objects')}
+    tiles.update(per_image=plan.per_image, max_objects=plan.max_objects)
     cfg.model.update(type=TILED, detector=type_name(cfg.model), tiles=tiles)
 
 
@@ -77,9 +79,3 @@ def for_one_tile(cfg: Config) -> dict[str, int] | None:
         pipeline_of(cfg.test_dataloader), 'Resize', dict(type='Resize', scale=(tiles.size,) * 2, keep_ratio=True)
     )
     return dict(window=tiles.window, overlap=tiles.overlap)
-
-
-def _scaled(sizes: Any, factor: float) -> Any:
-    if isinstance(sizes, (list, tuple)):
-        return type(sizes)(_scaled(each, factor) for each in sizes)
-    return round(factor * sizes) if isinstance(sizes, int) else sizes  # a float is a ratio
