@@ -141,6 +141,13 @@ def keep_earlier_recipe(cfg: Config, earlier: Config) -> None:
         cfg.find_unused_parameters = earlier.get('find_unused_parameters', False)
 
 
+def keep_earlier_tiles(cfg: Config, earlier: Config | None) -> None:
+    """Takes the pass over the whole image from a resumed run that began without it, and so has not learned it."""
+    if earlier and type_name(earlier.model) == 'TiledDetector' and 'whole_image' not in earlier.model.tiles:
+        for node in dicts_in([cfg.model.get('tiles'), cfg.train_dataloader]):
+            node.pop('whole_image', None)
+
+
 def keep_earlier_data(cfg: Config, earlier: Config, data: str | Path, is_fitted: bool) -> bool:
     """Prepares the config of a resumed run for --data. Returns True if the folder is not to be read again."""
     dataset, root = inner_dataset(earlier.train_dataloader.dataset), Path(data).expanduser().absolute()

@@ -4,18 +4,22 @@ import shutil
 
 import numpy as np
 import pytest
+from exports import save
 from mmengine.config import Config
 from PIL import Image
-from toolbox import mmgvt, small_config
+from toolbox import SHIPPED, mmgvt, small_config
 
 from mmgvt import Predictor
 from mmgvt.data import check_dataset
 from mmgvt.data.io.model_input import ModelInput
 from mmgvt.errors import InputError
+from mmgvt.mm.annotations import listed_images
 from mmgvt.mm.config import load_config
+from mmgvt.mm.config.fitting import DataFolder
 from mmgvt.mm.config.fitting.pixels import _statistics
 from mmgvt.mm.config_nodes import dicts_in
-from mmgvt.mm.datasets import LoadNormalizedImage, model_input_of
+from mmgvt.mm.datasets import LoadNormalizedImage, model_input_of, normalizer_of
+from mmgvt.weights.manifest import FORMAT
 
 pytestmark = pytest.mark.integration
 
@@ -77,6 +81,32 @@ def test_a_run_without_a_record_gets_one(grey_run, tmp_path, has_data):
     for other in grey / 255, grey * np.uint16(257):
         with pytest.raises(InputError):
             model_input.convert(other)
+
+
+def test_a_resumed_run_keeps_its_hold_out_and_its_statistics(tmp_path):
+    def add_images(numbers, level):
+        for number in numbers:
+            pixels = np.random.default_rng(number).integers(0, level, (32, 32, 3), np.uint16)
+            (tmp_path / f'data/{number % 2}').mkdir(parents=True, exist_ok=True)
+            np.save(tmp_path / f'data/{number % 2}/{number}.npy', pixels)
+
+    def fit(earlier):
+        folder = DataFolder(tmp_path / 'data', {})
+        cfg = folder.adapt(folder.fit(config, earlier, is_fitted=False), tiles=True)
+        for path, text in folder.annotations.items():
+            save(path, text)
+        return cfg, *(set(listed_images(cfg, f'{split}_dataloader')) for split in ('train', 'val'))
+
+    config = load_config(SHIPPED['classifier'], dict(work_dir=str(tmp_path / 'run'), work_dir_format=FORMAT))
+    add_images(range(4), 100)
+    first, trained_on, held_out = fit(None)
+    add_images(range(4, 40), 4000)
+    assert held_out < fit(None)[1]  # it was held out only because a run needs one
+    resumed, now_trained_on, now_held_out = fit(first)
+    assert trained_on < now_trained_on and held_out < now_held_out
+    before, after = normalizer_of(first), normalizer_of(resumed)
+    assert (after.mean == before.mean).all() and after.model_input.value_range[1] > 3000
+    assert len(resumed.test_pipeline) == len(first.test_pipeline)
 
 
 def test_missing_values_enter_neither_the_statistics_nor_the_model(shapes, tmp_path):

@@ -26,6 +26,7 @@ from ...config_nodes import LOADERS, inner_dataset, type_name
 from ...distributed import from_main_process
 from ...tasks import task_of, toolbox_task_of
 from ..overrides import Override
+from . import resumed
 from .base import Fitter, ToolboxFitter
 from .classification import ClassificationFitter
 from .detection import DetectionFitter
@@ -59,6 +60,7 @@ class DataFolder:
     def __init__(self, path: str | Path, reading: Mapping[str, Any]) -> None:
         self.path, self.reading = path, dict(reading)
         self.index: DatasetIndex | None = None
+        self.earlier: Config | None = None
         self.annotations: dict[Path, str] = {}
 
     def fit(self, cfg: Config, earlier: Config | None, is_fitted: bool) -> Config:
@@ -69,7 +71,8 @@ class DataFolder:
         cfg = copy.deepcopy(cfg)
         if earlier and migrate.keep_earlier_data(cfg, earlier, self.path, is_fitted):
             return cfg
-        index, fitter = self._check(cfg), _fitter_of(cfg)
+        self.earlier, self.reading = earlier, {**resumed.kept_reading(earlier), **self.reading}
+        index, fitter = self._check(cfg, earlier), _fitter_of(cfg)
         paths = {split: self._add_annotations(cfg, split, fitter.annotations(index, split)) for split in SPLITS}
         (fitter.set_datasets if is_fitted else fitter.fit)(cfg, index, paths)
         cfg.data_reading = self.reading
@@ -77,14 +80,16 @@ class DataFolder:
 
     def adapt(self, cfg: Config, tiles: bool) -> Config:
         """Returns a copy of a fitted config, with what only some data needs: tiles, other channels, no mask head."""
-        cfg = copy.deepcopy(cfg)
-        _fitter_of(cfg).adapt(cfg, cast(DatasetIndex, self.index), tiles)
+        cfg, index = copy.deepcopy(cfg), cast(DatasetIndex, self.index)
+        resumed.keep_normalization(cfg, index, self.earlier)
+        _fitter_of(cfg).adapt(cfg, index, tiles)
+        migrate.keep_earlier_tiles(cfg, self.earlier)
         return cfg
 
     def fit_for_testing(self, cfg: Config, split: str, classes: Sequence[str]) -> Config:
         """Returns a copy of `cfg` that scores one split of the folder, for a trained model with these classes."""
         cfg, fitter = copy.deepcopy(cfg), cast(ToolboxFitter, FITTERS[toolbox_task_of(cfg).name])
-        index = self._check(cfg)
+        index = self._check(cfg, cfg)
         self.print_report()
         chosen = split_for_model(index, split, classes)
         inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they were of the run's own split
@@ -97,9 +102,13 @@ class DataFolder:
         if self.index and is_main_process():
             print(self.index.report(), file=sys.stderr)
 
-    def _check(self, cfg: Config) -> DatasetIndex:
-        task = _fitter_of(cfg).task
-        index = self.index = from_main_process(lambda: check_dataset(self.path, task, **self.reading))
+    def _check(self, cfg: Config, run: Config | None) -> DatasetIndex:
+        def check() -> DatasetIndex:
+            index = check_dataset(self.path, _fitter_of(cfg).task, **self.reading)
+            resumed.keep_splits(index, run, is_resumed=self.earlier is not None)
+            return index
+
+        index = self.index = from_main_process(check)
         if not index.root.is_dir():
             raise InputError(f'The node of rank {get_rank()} has no {index.root}. Each needs the data at that path.')
         if index.problems:

@@ -31,13 +31,19 @@ def _statistics(index: DatasetIndex) -> dict[str, list[float]]:
     return dict(mean=(mean + centre).tolist(), std=np.where(is_varied, deviation, 1).tolist())
 
 
-def normalize_by_statistics(cfg: Config, index: DatasetIndex, steps: Sequence[dict]) -> None:
-    """Makes the pipelines' `steps` normalise the images by their own statistics, and the model take their channels."""
-    load = dict(type='LoadNormalizedImage', **_statistics(index), model_input=index.model_input.to_dict())
-    replace_steps(steps, 'LoadImageFromFile', load)
-    if cfg.get('test_dataloader'):  # the toolboxes' inferencers take this pipeline, and look for their own loader
-        placeholder = dict(type='LoadImageFromFile', backend_args=dict(PLACEHOLDER_BACKEND_ARGS))
-        pipeline_of(cfg.test_dataloader).insert(0, placeholder)
+def normalize_by_statistics(
+    cfg: Config, index: DatasetIndex, steps: Sequence[dict], statistics: dict | None = None
+) -> None:
+    """Makes the pipelines' `steps` normalise the images by their own statistics, and the model take their channels.
+
+    A config that has a `LoadNormalizedImage` already keeps it.
+    """
+    if not any(type_name(step) == 'LoadNormalizedImage' for step in steps):
+        settings = dict(statistics or _statistics(index), model_input=index.model_input.to_dict())
+        replace_steps(steps, 'LoadImageFromFile', dict(type='LoadNormalizedImage', **settings))
+        if cfg.get('test_dataloader'):  # the toolboxes' inferencers take this pipeline, and look for their own loader
+            placeholder = dict(type='LoadImageFromFile', backend_args=dict(PLACEHOLDER_BACKEND_ARGS))
+            pipeline_of(cfg.test_dataloader).insert(0, placeholder)
     for step in steps:
         if step.get('backend') == 'pillow':  # which resizes only uint8 images
             step['backend'] = 'cv2'
