@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
 from ..data.io import rle
 from ..data.io.model_input import read_pixels
@@ -25,6 +25,7 @@ _GOLDEN_ANGLE = 0.381966  # of a turn
 _PIXELS_PER_LINE_WIDTH, _PIXELS_PER_TEXT_ZOOM = 400, 900
 _SIDE_PER_LINE_WIDTH = 16  # pixels of a box
 _BLACK_AND_WHITE_PERCENTILES = (1, 99)
+_VALUES_AT_ONCE = 1 << 17
 _FAR = 1e6  # pixels; an edge beyond is drawn here, so that Pillow's integers hold it
 _OPACITY = 0.45
 _LUMA, _LIGHT = (0.3, 0.59, 0.11), 140  # on a lighter colour, text is black
@@ -53,11 +54,19 @@ def to_rgb_image(image: Path | np.ndarray) -> Image.Image:
     """Converts a file or (H, W, C) pixels, of any depth and any number of channels, to an 8-bit RGB image."""
     pixels = read_pixels(image) if isinstance(image, Path) else image
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
-    if pixels.dtype != np.uint8:
-        finite = pixels[np.isfinite(pixels)]
-        low, high = np.percentile(finite, _BLACK_AND_WHITE_PERCENTILES) if finite.size else (0, 1)
-        pixels = np.nan_to_num(np.clip((pixels - low) / ((high - low) or 1), 0, 1)) * 255
-    return Image.fromarray(np.array(pixels, np.uint8, order='C'))
+    return Image.fromarray(np.ascontiguousarray(pixels if pixels.dtype == np.uint8 else _stretched(pixels)))
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """Maps values of any type to bytes, from black at their 1st percentile to white at their 99th."""
+    step = 1 + int((pixels.size / _VALUES_AT_ONCE) ** 0.5)
+    finite = (sample := pixels[::step, ::step])[np.isfinite(sample)].astype(np.float64)
+    low, high = np.percentile(finite, _BLACK_AND_WHITE_PERCENTILES) if finite.size else (0, 1)
+    stretched, rows = np.empty(pixels.shape, np.uint8), max(1, _VALUES_AT_ONCE // pixels[0].size)
+    for top in range(0, len(pixels), rows):
+        band = (pixels[top : top + rows] - low) / ((high - low) or 1)
+        stretched[top : top + rows] = np.nan_to_num(np.clip(band, 0, 1)) * 255
+    return stretched
 
 
 def encode_jpeg(image: Image.Image) -> bytes:
@@ -71,7 +80,7 @@ def encode_jpeg(image: Image.Image) -> bytes:
 
 def _resized(canvas: Image.Image, width: int | None) -> Image.Image:
     if width is None:
-        return canvas.copy()
+        return canvas
     return canvas.resize((width, max(1, round(canvas.height * width / canvas.width))))
 
 
@@ -89,32 +98,51 @@ def _draw_caption(canvas: Image.Image, text: str, left: float, bottom: float, co
     canvas.paste(tag, (max(0, right - tag.width), max(0, bottom - tag.height)))
 
 
-def _decode_cropped(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
-    """Decodes only the part of an RLE mask inside its box, and returns it with its corner. Whole masks are slow."""
+def decode_cropped(mask: Mask, size: Size) -> tuple[np.ndarray, int, int]:
+    """Decodes only the part of a mask inside its box, and returns it with its corner. Whole masks are slow."""
     if not isinstance(mask, dict):
-        return decode_mask(mask, size), 0, 0
+        polygons = [np.reshape(polygon, (-1, 2)) for polygon in mask]
+        points = np.concatenate(polygons or [np.zeros((1, 2))])
+        corner, end = np.clip([points.min(0) - 1, points.max(0) + 2], 0, size).astype(int)
+        moved: Mask = [(polygon - corner).ravel().tolist() for polygon in polygons]
+        width, height = np.maximum(end - corner, 1).tolist()
+        return decode_mask(moved, (width, height)), int(corner[0]), int(corner[1])
     runs = rle.runs_of(mask['counts'], size[0] * size[1])
     left, top, width, height = map(int, rle.box_of_runs(runs, size[1]))
-    lengths = np.diff(np.clip(runs.cumsum() - left * size[1], 0, width * size[1]), prepend=0)
-    columns = np.repeat(np.arange(len(runs)) % 2 == 1, lengths).reshape(width, size[1])
-    return columns.T[top : top + height], left, top
+    columns, rows = np.divmod(runs.cumsum(), size[1])
+    ends = np.clip((columns - left) * height + np.clip(rows - top, 0, height), 0, width * height)
+    pixels = np.repeat(np.arange(len(runs)) % 2 == 1, np.diff(ends, prepend=0))
+    return pixels.reshape(width, height).T, left, top
+
+
+def _eroded(mask: np.ndarray, radius: int) -> np.ndarray:
+    """Returns the pixels that lie more than `radius` inside a mask. Its time hardly depends on the radius."""
+    core, done = np.pad(mask, radius), 1
+    while step := min(done, 2 * radius + 1 - done):  # each step doubles the square that a pixel stands for
+        core = core[step:] & core[:-step]
+        core, done = core[:, step:] & core[:, :-step], done + step
+    return core
 
 
 def _draw_mask(canvas: Image.Image, mask: Mask, size: Size, colour: Colour, line: int) -> None:
-    (patch, left, top), zoom = _decode_cropped(mask, size), canvas.width / size[0]
+    (patch, left, top), zoom = decode_cropped(mask, size), canvas.width / size[0]
     if not patch.any():
         return
-    stencil = Image.fromarray(patch.astype(np.uint8) * 255)
-    stencil = stencil.resize((max(1, round(stencil.width * zoom)), max(1, round(stencil.height * zoom))))
-    x, y, right, bottom = stencil.getbbox() or (0, 0, 1, 1)
-    stencil = stencil.crop((x - line, y - line, right + line, bottom + line))
-    inside, core = np.asarray(stencil) > 127, np.asarray(stencil.filter(ImageFilter.MinFilter(2 * line + 1))) > 127
-    opacity = np.where(core, 255 * _OPACITY, 255 * inside).astype(np.uint8)
-    canvas.paste(colour, (round(left * zoom) + x - line, round(top * zoom) + y - line), Image.fromarray(opacity))
+    if zoom != 1:
+        stencil = Image.fromarray(patch * np.uint8(255))
+        stencil = stencil.resize((max(1, round(stencil.width * zoom)), max(1, round(stencil.height * zoom))))
+        patch = np.asarray(stencil) > 127
+    at_once = max(8 * line, _VALUES_AT_ONCE // patch.shape[1])  # bands stay in the processor's cache
+    for first in range(0, len(patch), at_once):
+        above = min(first, line)
+        inside = np.ascontiguousarray(patch[first - above : first + at_once + line])
+        opacity = inside * np.uint8(255) - _eroded(inside, line) * np.uint8(255 - int(255 * _OPACITY))
+        corner = round(left * zoom), round(top * zoom) + first
+        canvas.paste(colour, corner, Image.fromarray(opacity[above : above + at_once]))
 
 
 def draw_objects(image: Image.Image, marks: Sequence[Mark], width: int | None = None) -> Image.Image:
-    """Returns a copy, resized to `width`, with each object in a different colour. The first objects go on top."""
+    """Draws each object in its own colour, the first on top. With `width` it draws on a resized copy of the image."""
     canvas = _resized(image, width)
     zoom, widest = canvas.width / image.width, 1 + min(canvas.size) // _PIXELS_PER_LINE_WIDTH
     marks = [x._replace(box=np.clip(x.box, -_FAR, _FAR).tolist()) for x in marks if not np.isnan(x.box).any()]
@@ -136,13 +164,16 @@ def draw_objects(image: Image.Image, marks: Sequence[Mark], width: int | None = 
 def draw_regions(
     image: Image.Image, class_ids: np.ndarray, names: Sequence[str], colours: np.ndarray, width: int | None = None
 ) -> Image.Image:
-    """Returns a copy with each pixel tinted by its class and the larger classes named. Unknown ids stay untinted."""
+    """Tints each pixel by its class, unless that is unknown, and names the larger classes. `width` resizes first."""
     canvas = _resized(image, width)
     rows, columns = (np.arange(new) * old // new for new, old in zip(canvas.size[::-1], class_ids.shape))
-    class_ids = class_ids[rows][:, columns]
-    known = class_ids < len(names)
-    tinted = Image.blend(canvas, Image.fromarray(colours[np.where(known, class_ids, 0)]), _OPACITY)
-    canvas.paste(tinted, mask=Image.fromarray(known))
+    class_ids = class_ids if class_ids.shape == canvas.size[::-1] else class_ids[rows][:, columns]
+    tints = np.zeros((len(names) + 1, 4), np.uint8)  # the last is for unknown ids
+    tints[:-1, :3], tints[:-1, 3] = colours[: len(names)], round(255 * _OPACITY)
+    at_once = max(1, _VALUES_AT_ONCE // canvas.width)
+    for top in range(0, canvas.height, at_once):
+        band = Image.fromarray(tints.take(class_ids[top : top + at_once], 0, mode='clip'))
+        canvas.paste(band, (0, top), band)
     step = max(1, min(canvas.size) // _SAMPLED_SIDE)
     sampled = class_ids[::step, ::step]
     for label, count in zip(*np.unique(sampled, return_counts=True)):
@@ -154,7 +185,7 @@ def draw_regions(
 
 
 def draw_title(image: Image.Image, text: str, colour: Colour, width: int | None = None) -> Image.Image:
-    """Returns a copy with the text in its top left corner."""
+    """Writes the text in the image's top left corner. `width` resizes first."""
     canvas = _resized(image, width)
     _draw_caption(canvas, text, 0, 0, colour)
     return canvas

@@ -13,8 +13,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from toolbox import mmgvt, small_config
 
+from mmgvt.data.io import rle
+from mmgvt.data.validate.geometry import decode_mask
 from mmgvt.utils import files
-from mmgvt.viz.drawing import Mark, draw_objects
+from mmgvt.viz.drawing import Mark, decode_cropped, draw_objects
 from mmgvt.viz.report.accumulators import DetectionMatches
 from mmgvt.viz.report.gallery import Example, Gallery
 from mmgvt.viz.report.history import History, Validation
@@ -98,6 +100,25 @@ def test_objects_of_one_class_differ_in_colour_and_have_an_outline():
     pixels = np.asarray(draw_objects(Image.new('RGB', (110, 80)), marks)).astype(int)
     assert np.abs(pixels[45, 25] - pixels[45, 75]).sum() > 100
     assert pixels[45, 9:12].sum(1).max() > 2 * pixels[45, 25].sum() > 0 == pixels[45, 7].sum()
+
+
+@given(seed=st.integers(0, 10_000))
+def test_a_cropped_mask_is_the_whole_one(seed):
+    random = np.random.default_rng(seed)
+    (left, top), (width, height) = random.integers(0, 6, 2), random.integers(1, 6, 2)
+    runs = rle.encode(random.random((height, width)) < 0.6, left, top, (10, 10))
+    for mask in runs, [[2, 3, 7, 3, 7, 8, 2, 8], [left, top, left + 6, top, left + 6, top + 6, left, top + 6]]:
+        (patch, x, y), whole = decode_cropped(mask, (10, 10)), np.zeros((10, 10), bool)
+        whole[y : y + patch.shape[0], x : x + patch.shape[1]] = patch
+        assert (whole == decode_mask(mask, (10, 10))).all()
+
+
+def test_a_large_masks_outline_is_as_wide_as_the_boxs_line():
+    mask = rle.encode(np.ones((1000, 1000), bool), 100, 100, (1300, 1300))
+    red = np.asarray(draw_objects(Image.new('RGB', (1300, 1300)), [Mark((50, 50, 1250, 1250), '', mask)]))[..., 0]
+    for across in red[600], red[:, 600]:
+        assert np.flatnonzero(across == 255).tolist() == [x + n for x in (50, 100, 1096, 1247) for n in range(4)]
+        assert set(across[104:1096]) == {114}
 
 
 def test_a_change_of_the_validation_set_is_kept_and_shown(tmp_path):
