@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,10 @@ from typing import Any, Sequence
 import numpy as np
 from PIL import Image
 
+from ..data.io.model_input import ModelInput
 from ..data.io.text import to_strict_json
-from ..viz.drawing import encode_jpeg
+from ..errors import InputError
+from ..viz.drawing import encode_jpeg, to_rgb_image
 
 _NOTEBOOK_WIDTHS = (384, 1280)  # the minimum and the maximum
 
@@ -24,6 +27,26 @@ class Result(ABC):
     width: int
     height: int
     classes: Sequence[str] = field(repr=False)
+    _pixels: np.ndarray | None = field(default=None, init=False, repr=False)
+    _released: tuple[Path, ModelInput, int] | None = field(default=None, init=False, repr=False)
+
+    def hold_pixels(self, pixels: np.ndarray) -> None:
+        """Keeps the pixels that the model saw, so that a drawing no longer depends on their file."""
+        self._pixels = pixels
+
+    def release_pixels(self, model_input: ModelInput) -> None:
+        """Frees a file's pixels. `draw` then reads the file again, and refuses it if its pixels have changed."""
+        if isinstance(self.image, Path) and self._pixels is not None:
+            self._released = self.image, model_input, _checksum(self._pixels)
+            self._pixels = None
+
+    def _rgb_image(self) -> Image.Image:
+        if self._released is None:
+            return to_rgb_image(self.image if self._pixels is None else self._pixels)
+        path, model_input, checksum = self._released
+        if _checksum(pixels := model_input.convert(path)) != checksum:
+            raise InputError(f'{path} has changed since the prediction, so the result cannot be drawn on it')
+        return to_rgb_image(pixels)
 
     @abstractmethod
     def draw(self, width: int | None = None) -> Image.Image:
@@ -51,6 +74,10 @@ class Result(ABC):
 
     def _repr_jpeg_(self) -> bytes:
         return self.jpeg(int(np.clip(self.width, *_NOTEBOOK_WIDTHS)))
+
+
+def _checksum(pixels: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(pixels).data, zlib.crc32(repr(pixels.shape).encode()))
 
 
 def caption(name: str, score: float) -> str:

@@ -8,27 +8,25 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..viz.drawing import draw_title, palette, to_rgb_image
-from .base import Result, caption
+from ..viz.drawing import draw_objects, draw_title, palette
+from .base import caption
+from .ranked import RankedResult
 
 TOP_CLASSES = 5
 
 
 @dataclass(eq=False)
-class ClassificationResult(Result):
+class ClassificationResult(RankedResult):
     """The five likeliest classes, in order. `class_ids` are indices into `classes`."""
 
     class_ids: np.ndarray
     scores: np.ndarray
 
-    @property
-    def names(self) -> list[str]:
-        """The names of the likeliest classes."""
-        return [self.classes[index] for index in self.class_ids]
-
     def draw(self, width: int | None = None) -> Image.Image:
+        if not len(self):
+            return draw_objects(self._rgb_image(), [], width)
         colour = palette(len(self.classes))[self.class_ids[0]]
-        return draw_title(to_rgb_image(self.image), caption(self.names[0], self.scores[0]), colour, width)
+        return draw_title(self._rgb_image(), caption(self.names[0], self.scores[0]), colour, width)
 
     def _summary(self) -> dict[str, Any]:
         return dict(classes=[dict(name=name, score=score) for name, score in zip(self.names, self.scores.tolist())])

@@ -11,13 +11,14 @@ from PIL import Image
 
 from ..data.records import Mask
 from ..data.validate.geometry import decode_mask
-from ..viz.drawing import Mark, draw_objects, to_rgb_image
-from .base import Result, caption
+from ..viz.drawing import Mark, draw_objects
+from .base import caption
+from .ranked import RankedResult
 
 
 @dataclass(eq=False)
-class DetectionResult(Result):
-    """The objects of one image, the highest score first.
+class DetectionResult(RankedResult):
+    """The objects of one image, the highest score first. It can be indexed, as in `result[result.scores > 0.8]`.
 
     Attributes:
         boxes: (N, 4): left, top, right and bottom, in the image's pixels.
@@ -33,13 +34,11 @@ class DetectionResult(Result):
     encoded_masks: Sequence[Mask | None] | None = field(repr=False)
     category_ids: Sequence[int] = field(repr=False)
 
-    def __len__(self) -> int:
-        return len(self.boxes)
-
-    @property
-    def names(self) -> list[str]:
-        """The name of each object's class."""
-        return [self.classes[index] for index in self.class_ids]
+    def _keep(self, rows: np.ndarray) -> None:
+        super()._keep(rows)
+        self.boxes = self.boxes[rows]
+        self.encoded_masks = self.encoded_masks and [self.encoded_masks[row] for row in rows]
+        vars(self).pop('masks', None)
 
     @cached_property
     def masks(self) -> np.ndarray | None:
@@ -51,25 +50,26 @@ class DetectionResult(Result):
             mask[:] = decode_mask(encoded or [], (self.width, self.height))
         return masks
 
-    def _objects(self) -> list[tuple[int, float, list[float], Mask | None]]:
+    def objects(self) -> list[tuple[int, float, list[float], Mask | None]]:
+        """Returns each object's class id, score, box and encoded mask."""
         masks = self.encoded_masks or [None] * len(self)
         return list(zip(self.class_ids.tolist(), self.scores.tolist(), self.boxes.tolist(), masks))
 
     def draw(self, width: int | None = None) -> Image.Image:
-        marks = [Mark(box, caption(self.classes[label], score), mask) for label, score, box, mask in self._objects()]
-        return draw_objects(to_rgb_image(self.image), marks, width)
+        marks = [Mark(box, caption(self.classes[label], score), mask) for label, score, box, mask in self.objects()]
+        return draw_objects(self._rgb_image(), marks, width)
 
     def _summary(self) -> dict[str, Any]:
         objects = [
             dict(name=self.classes[label], score=score, box_xyxy=box, **(dict(mask=mask) if mask else {}))
-            for label, score, box, mask in self._objects()
+            for label, score, box, mask in self.objects()
         ]
         return dict(objects=objects)
 
     def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
         """Returns one entry for each object, with the category ids of the training data."""
         entries: list[dict[str, Any]] = []
-        for label, score, (left, top, right, bottom), mask in self._objects():
+        for label, score, (left, top, right, bottom), mask in self.objects():
             box = [left, top, right - left, bottom - top]
             entries.append(dict(image_id=image_id, category_id=self.category_ids[label], bbox=box, score=score))
             entries[-1].update(dict(segmentation=mask) if mask else {})

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ..data.io.images import COLOUR, unpack_colours
-from ..viz.drawing import draw_regions, to_rgb_image
+from ..viz.drawing import draw_regions
 from .base import Result
 
 
@@ -41,23 +41,30 @@ class SegmentationResult(Result):
         return [self.classes[index] for index in np.unique(self.class_ids)]
 
     def draw(self, width: int | None = None) -> Image.Image:
-        return draw_regions(to_rgb_image(self.image), self.class_ids, self.classes, self.colours, width)
+        return draw_regions(self._rgb_image(), self.class_ids, self.classes, self.colours, width)
 
     def _summary(self) -> dict[str, Any]:
         counts = np.bincount(self.class_ids.ravel()).tolist()
         return dict(pixels={name: count for name, count in zip(self.classes, counts) if count})
 
-    def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
-        """Returns one mask for each class, as for COCO's stuff. Its id is its mask value, or for colours its index."""
+    def label_colours(self) -> np.ndarray:
+        """Returns (classes, 3) bytes: the colours of the training masks if those had colours, or else `colours`."""
+        values = np.array(self.values)
+        return unpack_colours(values) if values.max() >= COLOUR else self.colours[: len(values)]
+
+    def encoded_masks(self) -> dict[int, dict[str, Any]]:
+        """Returns the mask of each class that the image shows, in COCO's RLE, by class id."""
         from pycocotools import mask as rle
 
-        entries = []
-        for index in np.unique(self.class_ids).tolist():
-            mask = rle.encode(np.asfortranarray(self.class_ids == index, np.uint8))
-            category = self.values[index] if self.values[index] < COLOUR else index
-            segmentation = dict(size=mask['size'], counts=mask['counts'].decode())
-            entries.append(dict(image_id=image_id, category_id=category, segmentation=segmentation, score=1.0))
-        return entries
+        by_column = np.asfortranarray(self.class_ids)
+        masks = {index: rle.encode((by_column == index).view(np.uint8)) for index in np.unique(by_column).tolist()}
+        return {index: dict(size=mask['size'], counts=mask['counts'].decode()) for index, mask in masks.items()}
+
+    def to_coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
+        """Returns one mask for each class, as for COCO's stuff. Its id is its mask value, or for colours its index."""
+        ids = [value if value < COLOUR else index for index, value in enumerate(self.values)]
+        masks = self.encoded_masks().items()
+        return [dict(image_id=image_id, category_id=ids[index], segmentation=mask, score=1.0) for index, mask in masks]
 
     def to_supervision(self) -> Any:
         """Returns `supervision.Detections`, with one mask for each class."""
