@@ -1,35 +1,37 @@
-"""`api.predict`, which writes overlays and JSON files for images and videos."""
+"""`api.predict`, which writes overlays and JSON files for images and videos, or a labelled data set."""
 
 from __future__ import annotations
 
 import json
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence, Union
+from typing import Any, Callable, Iterator, NamedTuple, Sequence, Union
 
 import numpy as np
 from PIL import Image
 
-from ..data.io.folder import list_files
+from ..data.formats.base import CLASSIFICATION
 from ..data.io.names import is_image, printable
 from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
-from ..mm.predictor import Predictor
+from ..mm.predictor import Predictor, files_in
+from ..mm.tasks.detection import finds_masks
+from ..results.datasets import WRITERS, DatasetWriter
 from ..utils import files
 from ..utils.progress import track
 from ..utils.sharing import public_name
-from ..viz.video import Video, is_video, writing_video
+from ..viz.video import Frame, Video, is_video, writing_video
 
 SUMMARY, OVERLAY, LABELS = '.json', '.overlay.jpg', '.labels.png'  # each follows the image's whole name
 FRAMES, VIDEO_OVERLAY = '.jsonl', '.overlay.mp4'
-_MIN_READABLE_FRAMES = 0.9  # of those that a video's header claims
 
 Paths = Union[str, Path, Sequence[Union[str, Path]]]
 
 
 class Predictions(NamedTuple):
-    """The images and videos whose files were written, and the reason for each that failed."""
+    """The files that were written, and the reason for each image or video that failed."""
 
     written: list[Path]
     failed: dict[Path, str]
@@ -41,66 +43,110 @@ def predict(
     images: Paths | None = None,
     *,
     out: str | Path = 'predictions',
+    save_as: str | None = None,
     score_thr: float | None = None,
+    size: int | None = None,
     device: str | None = None,
     amp: bool | None = None,
     cfg_options: Overrides = None,
 ) -> Predictions:
     """Writes an overlay and a JSON file below `out` for each of `images`, which are images, videos and folders.
 
-    With a work folder, the checkpoint may be left out: `predict(run, images)`.
+    With `save_as`, which is 'coco', 'yolo', 'labelme' or 'masks', it writes the images and their predicted labels as a
+    data set instead. With a work folder or a published file, the checkpoint is left out: `predict(run, images)`.
     """
     if images is None:
         checkpoint, images = None, checkpoint or []
-    paths = _list_inputs([images] if isinstance(images, (str, Path)) else images)
-    stems = {path: Path(out, name) for path, name in zip(paths, files.relative_to_common_folder(paths))}
-    options: dict[str, Any] = dict(device=device, score_thr=score_thr, amp=amp, cfg_options=cfg_options)
+    if save_as not in (None, *WRITERS):
+        raise InputError(f'save_as must be one of {", ".join(WRITERS)}, not {save_as!r}')
+    paths, out = _list_inputs([images] if isinstance(images, (str, Path)) else images), Path(out).expanduser()
+    options: dict[str, Any] = dict(device=device, score_thr=score_thr, size=size, amp=amp, cfg_options=cfg_options)
     predictor = Predictor(config, str(checkpoint) if checkpoint else None, **options)
+    if save_as:
+        return _save_dataset(predictor, paths, WRITERS[save_as](out, paths, predictor.classes))
     image_suffixes = [SUMMARY, OVERLAY, *([LABELS] if predictor.task.has_label_maps else [])]
-    for path, stem in stems.items():
-        suffixes = [FRAMES, VIDEO_OVERLAY] if is_video(path) else image_suffixes
-        files.require_writable(Path(f'{stem}{suffix}') for suffix in suffixes)
-    failed = {}
-    for path in track(paths, f'Predicting {len(paths)} file(s)'):
-        try:
-            (_write_video if is_video(path) else _write_image)(predictor, path, stems[path])
-        except Exception as error:  # one bad file must not lose the rest
-            failed[path] = str(error)
-    return Predictions([path for path in paths if path not in failed], failed)
+    targets = {
+        path: [out / f'{name}{suffix}' for suffix in ([FRAMES, VIDEO_OVERLAY] if is_video(path) else image_suffixes)]
+        for path, name in zip(paths, files.relative_to_common_folder(paths))
+    }
+    files.require_writable(target for each in targets.values() for target in each)
+    written: list[Path] = []
+
+    def write(path: Path) -> None:
+        for target in (_write_video if is_video(path) else _write_image)(predictor, path, targets[path]):
+            written.append(target)  # one by one, since a later step may raise
+
+    return Predictions(written, _attempt_each(paths, write))
 
 
 def _list_inputs(given: Sequence[str | Path]) -> list[Path]:
     paths = []
-    for path in (Path(os.path.abspath(name)) for name in given):
-        inside = (file for file in list_files(path) if is_image(file) or is_video(file)) if path.is_dir() else [Path()]
-        paths += [path / file for file in inside if not file.name.endswith((OVERLAY, LABELS, VIDEO_OVERLAY))]
+    for path in (Path(os.path.abspath(os.path.expanduser(name))) for name in given):
+        if path.is_dir():
+            inside = files_in(path, lambda file: is_image(file) or is_video(file), 'images or videos')
+            paths += [file for file in inside if not file.name.endswith((OVERLAY, LABELS, VIDEO_OVERLAY))]
+        else:
+            paths.append(path)
     if not paths:
         raise InputError(f'There are no images or videos in {", ".join(map(str, given)) or "the arguments"}')
     return list(dict.fromkeys(paths))
 
 
-def _write_image(predictor: Predictor, path: Path, stem: Path) -> None:
+def _attempt_each(paths: Sequence[Path], work: Callable[[Path], None]) -> dict[Path, str]:
+    """Does the work for each file, and returns the reason for each that failed."""
+    failed = {}
+    for path in track(paths, f'Predicting {len(paths)} file(s)'):
+        try:
+            work(path)
+        except Exception as error:  # one bad file must not lose the rest
+            failed[path] = str(error)
+    return failed
+
+
+def _save_dataset(predictor: Predictor, paths: Sequence[Path], writer: DatasetWriter) -> Predictions:
+    if predictor.task.name == CLASSIFICATION:
+        raise InputError(f"--save-as {writer.name} cannot hold a classifier's results. It takes objects and regions.")
+    if video := next(filter(is_video, paths), None):
+        raise InputError(f'--save-as {writer.name} cannot hold the video {video}. Save its frames as images first.')
+    is_segmentor = predictor.task.has_label_maps
+    writer.check_model(is_segmentor, is_segmentor or finds_masks(predictor.model))
+    try:
+        failed = _attempt_each(paths, lambda path: writer.add(path, predictor(path)))
+    finally:
+        writer.finish()  # so that Ctrl-C leaves a whole data set of the images so far
+    for change, count in writer.changes.items():
+        print(f'{count:,} object(s) {change}.', file=sys.stderr)
+    return Predictions(writer.written, failed)
+
+
+def _write_image(predictor: Predictor, path: Path, targets: Sequence[Path]) -> Iterator[Path]:
+    """Writes an image's files, and yields each once it is there."""
     result = predictor(path)
-    summary = dict(image=printable(public_name(path)), **result.to_dict())
-    files.write_text(Path(f'{stem}{SUMMARY}'), json.dumps(summary, indent=1))
-    if predictor.task.has_label_maps:
-        with files.output(Path(f'{stem}{LABELS}')) as partial:
-            Image.fromarray(result.labels).save(partial)
-    with files.output(Path(f'{stem}{OVERLAY}')) as partial:
-        partial.write_bytes(result.jpeg())
+    summary = json.dumps(dict(image=printable(public_name(path)), **result.to_dict()), indent=1)
+    writers = (
+        lambda file: file.write_text(summary),
+        lambda file: file.write_bytes(result.jpeg()),
+        lambda file: Image.fromarray(result.labels).save(file),
+    )
+    for target, write in zip(targets, writers):
+        with files.output(target) as partial:
+            write(partial)
+        yield target
 
 
-def _write_video(predictor: Predictor, path: Path, stem: Path) -> None:
-    video, frames = Video(path), 0
+def _write_video(predictor: Predictor, path: Path, targets: Sequence[Path]) -> Iterator[Path]:
+    """Writes a video's files, and yields them. A damaged video then raises, after the results of its other frames."""
+    video, count = Video(path), 0
     with ExitStack() as stack:
-        lines = stack.enter_context(open(stack.enter_context(files.output(Path(f'{stem}{FRAMES}'))), 'w'))
-        target = stack.enter_context(files.output(Path(f'{stem}{VIDEO_OVERLAY}')))
-        add_frame = stack.enter_context(writing_video(target, video.rate))
-        for result in predictor.stream(track(video, f'The frames of {path.name}')):
-            print(json.dumps(dict(frame=frames, seconds=frames / video.rate, **result.to_dict())), file=lines)
-            add_frame(np.asarray(result.draw()))
-            frames += 1
-        if not frames:
+        lines_path, overlay_path = (stack.enter_context(files.output(target)) for target in targets)
+        lines = stack.enter_context(open(lines_path, 'w'))
+        add_frame = stack.enter_context(writing_video(overlay_path, video.rate))
+        for count, (seconds, pixels) in enumerate(track(video, f'The frames of {printable(path.name)}'), 1):
+            result = predictor(pixels)
+            print(json.dumps(dict(frame=count - 1, seconds=seconds, **result.to_dict())), file=lines)
+            add_frame(Frame(seconds, np.asarray(result.draw())))
+        if not count:
             raise InputError('it has no frame that can be read')
-    if frames < _MIN_READABLE_FRAMES * video.frames:
-        raise InputError(f'only {frames} of its {video.frames} frames could be read. Their results were written.')
+    yield from targets
+    if video.damage:
+        raise InputError(f'{video.damage}. The results of {count:,} frames were written.')

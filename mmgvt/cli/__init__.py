@@ -26,7 +26,7 @@ COMMANDS = {
     'train': 'train a config, on its own data or on yours',
     'convert': 'give a trained Swin or NAT model a GVT backbone',
     'test': 'score a checkpoint',
-    'predict': 'write overlays and JSON for images and videos',
+    'predict': 'write overlays and JSON for images and videos, or pre-label images',
     'check': 'find the problems in a data folder',
     'export': 'write a model as ONNX and verify it',
     'publish': 'write a trained model as one file to share',

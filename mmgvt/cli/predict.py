@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from .. import api
+from ..results.datasets import WRITERS
 from ..weights.work_dir import is_model_file, is_run
 from . import options
 
@@ -13,8 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('images', nargs='+', help='the checkpoint, after a config; then images, videos and folders')
     parser.add_argument('--out', default='predictions', help='folder (default: %(default)s)')
     parser.add_argument(
+        '--save-as', choices=WRITERS, help='write the images and their labels as a data set, in place of overlays'
+    )
+    parser.add_argument(
         '--score-thr', type=float, help="for detections (default: the model's best on validation, or else 0.3)"
     )
+    options.add_size(parser)
     parser.add_argument('--device', help='default: a GPU if there is one')
     options.add_amp_switch(parser)
 
@@ -25,5 +30,5 @@ def run(args: argparse.Namespace) -> int:
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))
     for path, reason in failed.items():
         print(f'FAILED {path}: {reason}', file=sys.stderr)
-    print(f'Wrote predictions for {len(written)} of {len(written) + len(failed)} files to {args.out}')
+    print(f'Wrote {len(written):,} file(s) to {args.out}' + f'; {len(failed):,} input(s) failed' * bool(failed))
     return 1 if failed else 0

@@ -14,7 +14,7 @@ from toolbox import forget_managers, metrics, mmgvt, small_config
 
 from mmgvt import Predictor, api
 from mmgvt.errors import InputError
-from mmgvt.viz.video import Video, writing_video
+from mmgvt.viz.video import Frame, Video, writing_video
 
 pytestmark = pytest.mark.integration
 
@@ -75,20 +75,79 @@ def test_a_segmentors_result(trained, photos):
     assert result.to_supervision().mask.sum() == result.labels.size
 
 
-def test_video(tmp_path, trained, photos, predictor, capsys):
-    with writing_video(tmp_path / 'clip.MP4', 10) as add:
-        for photo in photos:
-            add(np.asarray(Image.open(photo).resize((80, 64))))
-    (tmp_path / 'broken.mp4').write_text('no video')
-    run, out = trained('detector')[0].parent, tmp_path / 'out'
-    assert mmgvt('predict', run, tmp_path / 'clip.MP4', tmp_path / 'broken.mp4', '--out', out, '--score-thr', 0) == 1
-    assert 'broken.mp4' in capsys.readouterr().err
-    frames = [json.loads(line) for line in (out / 'clip.MP4.jsonl').open()]
-    assert [frame['seconds'] for frame in frames] == [0, 0.1, 0.2]
-    for frame, pixels in zip(frames, Video(tmp_path / 'clip.MP4')):
+def test_a_result_is_indexed_and_filtered(predictor, photos, trained):
+    result = predictor(photos[0])
+    masks, is_high = result.masks, result.scores > result.scores[3]
+    for index, rows in (is_high, [0, 1, 2]), (-1, [7]), (slice(1, 6, 2), [1, 3, 5]), ([4, 0], [4, 0]), ([], []):
+        chosen = result[index]
+        assert (chosen.boxes == result.boxes[rows]).all() and (chosen.masks == masks[rows]).all()
+        assert chosen.to_dict()['objects'] == [result.to_dict()['objects'][row] for row in rows]
+        assert chosen.draw().size == (result.width, result.height)
+    assert [each.names for each in result] == [[name] for name in result.names] and len(result.masks) == 8
+    with pytest.raises(TypeError, match='np.isin'):
+        result[result.names == 'disc']
+    classes = Predictor(trained('classifier')[0].parent)(photos[0])
+    assert classes[1].names == classes.names[1:] and classes[classes.scores > 1].draw().size == result.draw().size
+
+
+def test_a_folder_gives_a_result_for_each_image_and_names_the_rest(tmp_path, predictor, photos, capsys, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    (tmp_path / 'in/b').mkdir(parents=True)
+    with pytest.raises(InputError, match='no images in ~/in'):
+        predictor('~/in')
+    paths = [shutil.copy(photo, tmp_path / 'in' / name) for photo, name in zip(photos, ('a.JPG', 'b/a.jpg', 'c.jpg'))]
+    (tmp_path / 'in/clip.mp4').touch()
+    for results in predictor('~/in'), list(predictor.stream(tmp_path / 'in')), predictor([paths[0], paths[1].parent]):
+        assert [result.image for result in results] == paths[: max(2, len(results))]
+        np.testing.assert_allclose(results[1].boxes, predictor(photos[1]).boxes, atol=0.01)
+    assert 'that are not images: .mp4' in capsys.readouterr().err
+
+
+def test_a_result_is_never_drawn_on_another_picture(tmp_path, predictor, photos):
+    path = shutil.copy(photos[0], tmp_path / 'camera.jpg')
+    single, streamed, (listed,) = predictor(path), next(predictor.stream([path])), predictor([path])
+    drawn = listed.draw()
+    shutil.copy(photos[1], path)
+    with pytest.raises(InputError, match='has changed since'):
+        listed[:2].draw()
+    path.unlink()
+    with pytest.raises(InputError, match='Cannot read'):
+        listed.draw()
+    assert single.draw() == streamed[:].draw() == drawn
+
+
+def test_a_published_file_predicts_as_its_run(tmp_path, predictor, trained, photos):
+    published = api.publish(trained('detector')[0].parent, tmp_path / 'model.safetensors')
+    assert Predictor(published)(photos[0], score_thr=0).to_dict() == predictor(photos[0]).to_dict()
+
+
+def test_size_sets_what_the_model_sees(tmp_path, trained, photos):
+    seen, predictor = [], Predictor(*trained('detector'), size=160, score_thr=0)
+    predictor.model.data_preprocessor.register_forward_hook(lambda _, __, batch: seen.append(batch['inputs'].shape))
+    result = predictor(photos[0])
+    assert min(seen[0][2:]) == 160 and result.masks.shape[1:] == Image.open(photos[0]).size[::-1]
+    assert mmgvt('predict', *trained('detector'), photos[0], '--size', 160, '--score-thr', 0, '--out', tmp_path) == 0
+    assert json.loads(next(tmp_path.glob('*.json')).read_text())['objects'] == result.to_dict()['objects']
+
+
+def test_video(tmp_path, trained, photos, predictor, capsys, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    (folder := tmp_path / 'in').mkdir()
+    for name in 'clip.MP4', 'cut.mkv':
+        with writing_video(folder / name, 10) as add:
+            for seconds, photo in zip((0, 0.1, 2), photos):
+                add(Frame(seconds, np.asarray(Image.open(photo).resize((81, 64)))))
+    (folder / 'cut.mkv').write_bytes((folder / 'cut.mkv').read_bytes()[:-200])
+    (folder / 'broken.mp4').write_text('no video')
+    (folder / 'notes.txt').touch()
+    written, failed = api.predict(trained('detector')[0].parent, '~/in', out='~/out', score_thr=0)
+    assert [path.name for path in failed] == ['broken.mp4', 'cut.mkv'] and 'videos: .txt' in capsys.readouterr().err
+    assert written == sorted(tmp_path.glob('out/[!.]*')) and len(written) == 4
+    frames = [json.loads(line) for line in written[0].open()]
+    assert [(frame['frame'], frame['seconds']) for frame in frames] == [(0, 0), (1, 0.1), (2, 2)]
+    for frame, (_, pixels) in zip(frames, Video(folder / 'clip.MP4')):
         np.testing.assert_allclose([each['box_xyxy'] for each in frame['objects']], predictor(pixels).boxes, atol=0.01)
-    drawn = Video(out / 'clip.MP4.overlay.mp4')
-    assert drawn.rate == 10 and [frame.shape for frame in drawn] == [(64, 80, 3)] * 3
+    assert [(seconds, pixels.shape) for seconds, pixels in Video(written[1])] == [(x, (64, 81, 3)) for x in (0, 0.1, 2)]
 
 
 def with_other_ids(source, folder):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toolbox import forget_managers, mmgvt
 
-from mmgvt import Predictor
+from mmgvt import Predictor, api
 from mmgvt.errors import InputError
 from mmgvt.viz.report.accumulators import DetectionMatches
 from mmgvt.weights import read_checkpoint
@@ -61,7 +61,7 @@ def test_a_checkpoint_stores_the_threshold_of_its_own_weights(tmp_path, configur
     assert 'score_thr' not in read_checkpoint(run / 'iter_2.pth')['meta']['dataset_meta']
     assert all(text in (run / 'report.html').read_text() for text in ('>confidence<', 'threshold of 0.7', 'of 0.2.'))
     forget_managers()
-    assert Predictor(run).score_thr == 0.7
+    assert Predictor(run).score_thr == Predictor(api.publish(run, tmp_path / 'm.safetensors')).score_thr == 0.7
 
 
 @pytest.mark.integration

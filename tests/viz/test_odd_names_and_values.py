@@ -19,7 +19,7 @@ from mmgvt.viz.report.accumulators import ConfusionMatrix, DetectionMatches
 from mmgvt.viz.report.gallery import Example, Gallery
 from mmgvt.viz.report.history import History, Step, Validation
 from mmgvt.viz.report.page import Score, render
-from mmgvt.viz.video import Video, writing_video
+from mmgvt.viz.video import Frame, Video, writing_video
 
 LATIN_1 = 'caf\udce9'  # as os.fsdecode gives the bytes caf\xe9
 NAMES = [LATIN_1, 'half \ud83d', '猫', 'two\nlines', 'nul\0', '', '{0}%s', pytest.param('x' * 2_000_000, id='long')]
@@ -153,7 +153,7 @@ def test_check_reports_masks_that_it_cannot_draw(tmp_path, capsys, values):
 @needs_byte_names
 def test_a_video_may_have_any_name(tmp_path):
     with writing_video(tmp_path / f'{LATIN_1}.mp4', 5) as add:
-        add(PIXELS)
+        add(Frame(0, PIXELS))
     assert os.listdir(os.fsencode(tmp_path)) == [b'caf\xe9.mp4'] and len(list(Video(tmp_path / f'{LATIN_1}.mp4'))) == 1
 
 

@@ -49,6 +49,11 @@ def _as_xywh(rows: Sequence[Sequence[float]]) -> np.ndarray:
     return array
 
 
+def finds_masks(model: BaseModel) -> bool:
+    """Returns whether a detector's objects have masks. Each of mmdet's families names their head differently."""
+    return any(name.endswith(('mask_head', 'panoptic_head', 'rtm_kernel')) for name, _ in model.named_modules())
+
+
 class Detection(ToolboxTask):
     name, scope = DETECTION, 'mmdet'
     scores = (

@@ -108,6 +108,6 @@ def test_the_functions_give_what_the_commands_print(halfway, shapes, tmp_path):
     metrics = api.test(cfg, checkpoint.with_name('iter_4.pth'), work_dir=tmp_path)
     assert metrics['aAcc'] == scalars(checkpoint.parent, 'aAcc')[4]
     written, failed = api.predict(cfg, checkpoint, shapes[1] / 'images/validation', out=tmp_path / 'out')
-    assert (len(written), failed) == (3, {})
+    assert (sorted(written), failed) == (sorted(tmp_path.glob('out/[!.]*')), {}) and len(written) == 9
     assert api.check(shapes[1], ignore_label=0).classes == ['background', 'disc', 'box', 'triangle']
     assert all(callable(getattr(api, name)) for name in api.__all__)
