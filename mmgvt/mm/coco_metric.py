@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import nullcontext, redirect_stdout
 from io import StringIO
 from typing import Any
@@ -17,6 +18,7 @@ from .terminal import log_file_only
 COCO_MAX_DETS = 100  # detections of one class in one image, beyond which COCO's mAP does not look
 NAME = 'GVTCocoMetric'
 _ITEMS = ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
+_MAP_AT_100 = re.compile(r'.*\(AP\).*0\.50:0\.95 \| area= +all \| maxDets=100 .*\n')  # a line that ignores max_dets
 _BY_CLASS = '_precision'  # follows a class's name, in the key of its AP
 
 
@@ -43,7 +45,8 @@ def coco_metric(max_dets: int | None = None, **settings: Any) -> BaseMetric:
                 with redirect_stdout(StringIO()) as printed:
                     for self.metrics in [[kind] for kind in kinds] if self.classwise else [kinds]:  # noqa: B020
                         scores.update(self._scores(results, has_boxes='bbox' in kinds))
-                print_log(f"COCO's summary:\n{printed.getvalue().rstrip()}", 'current')
+                summary = _MAP_AT_100.sub('', printed.getvalue()) if max_dets else printed.getvalue()
+                print_log(f"COCO's summary:\n{summary.rstrip()}", 'current')
             self.metrics = kinds
             return scores
 

@@ -15,6 +15,7 @@ from mmengine.structures import BaseDataElement, InstanceData
 from toolbox import metrics, mmgvt, small_config
 
 from mmgvt.data.io import rle
+from mmgvt.mm import coco_metric
 from mmgvt.mm.config import load_config
 from mmgvt.mm.datasets import LoadColourWindow
 from mmgvt.mm.tasks.chunked_argmax import resized_argmax
@@ -35,7 +36,7 @@ def write(root, size, things):
     return root
 
 
-def test_a_crowded_image_raises_the_caps_and_a_perfect_detector_scores_one(tmp_path, capsys):
+def test_a_crowded_image_raises_the_caps_and_a_perfect_detector_scores_one(tmp_path, capsys, monkeypatch):
     things = [Thing('speck', (2 + 10 * x, 2 + 10 * y, 8, 8)) for x in range(12) for y in range(12)]
     flags = (
         '--data',
@@ -56,7 +57,10 @@ def test_a_crowded_image_raises_the_caps_and_a_perfect_detector_scores_one(tmp_p
     found = dict(bboxes=boxes, scores=torch.rand(144), labels=torch.zeros(144).long())
     (image,) = json.loads((tmp_path / 'run/data/val.json').read_text())['images']
     metric.process({}, [dict(pred_instances=found, img_id=image['id'], ori_shape=(124, 124))])
+    logged = []
+    monkeypatch.setattr(coco_metric, 'print_log', lambda text, _: logged.append(text))
     assert metric.evaluate(1)['coco/bbox_mAP'] == 1
+    assert {line[-5:] for line in logged[0].splitlines() if '(AP)' in line and 'all |' in line} == {'1.000'}
 
 
 def test_small_objects_are_trained_tested_and_predicted_in_tiles(tmp_path, capsys):
