@@ -33,6 +33,7 @@ from ..results import SegmentationResult
 from ..utils import files
 from ..utils.files import relative_to_common_folder
 from ..viz.drawing import SCORE_THRESHOLD
+from ..weights.read import dataset_meta_of, read_checkpoint
 from ..weights.work_dir import checkpoint_for
 from .launch import join_ranks, runner_for
 from .predict import OVERLAY
@@ -77,7 +78,8 @@ def test(
     flags = dict(format=format, images=images, labels=labels, ignore_label=ignore_label, crowds=crowds)
     reading = {key: value for key, value in flags.items() if value is not None}
     cfg, annotations = _with_data(cfg, cfg_options, data, split, reading)
-    hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir))] if show_dir else []
+    hooks = [_drawing_hook(toolbox_task_of(cfg), Path(show_dir).expanduser(), cfg.load_from)] if show_dir else []
+    out = out and Path(out).expanduser()
     with ExitStack() as writing:
         if out and toolbox_task_of(cfg).has_label_maps:
             hooks.append(_label_map_hook(toolbox_task_of(cfg), Path(out)))
@@ -113,12 +115,14 @@ def _with_data(cfg: Config, options: Overrides, data: str | Path | None, split: 
     return Resolved(cfg, {})
 
 
-def _drawing_hook(task: ToolboxTask, folder: Path) -> SavePerImageHook:
+def _drawing_hook(task: ToolboxTask, folder: Path, checkpoint: str) -> SavePerImageHook:
+    threshold = dataset_meta_of(read_checkpoint(checkpoint)).get('score_thr', SCORE_THRESHOLD)
+
     def names(images: Sequence[Path]) -> list[Path]:
         return [Path(f'{path}{OVERLAY}') for path in relative_to_common_folder(images)]
 
     def write(sample: BaseDataElement, meta: dict, path: Path) -> None:
-        path.write_bytes(task.result(Path(sample.img_path), sample, meta, SCORE_THRESHOLD).jpeg())
+        path.write_bytes(task.result(Path(sample.img_path), sample, meta, threshold).jpeg())
 
     return SavePerImageHook(folder, names, write)
 

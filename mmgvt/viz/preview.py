@@ -53,7 +53,7 @@ def draw_labels(index: DatasetIndex, folder: Path) -> None:
     """Writes SPLIT/IMAGE.jpg below `folder`, for some images of each split."""
     colours = np.array(palette(len(index.classes)), np.uint8)
     targets = {
-        folder / split / _preview_path(Path(index.relative(record.image))): record
+        folder.expanduser() / split / _preview_path(Path(index.relative(record.image))): record
         for split, records in index.splits.items()
         for record in _choose_records(records)
     }

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import probes  # noqa: F401
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from toolbox import forget_managers, mmgvt
@@ -62,6 +63,20 @@ def test_a_checkpoint_stores_the_threshold_of_its_own_weights(tmp_path, configur
     assert all(text in (run / 'report.html').read_text() for text in ('>confidence<', 'threshold of 0.7', 'of 0.2.'))
     forget_managers()
     assert Predictor(run).score_thr == Predictor(api.publish(run, tmp_path / 'm.safetensors')).score_thr == 0.7
+
+
+@pytest.mark.integration
+def test_predict_and_tests_drawings_use_the_stored_threshold(tmp_path, trained, shapes, monkeypatch):
+    monkeypatch.setenv('HOME', str(tmp_path))
+    (config, weights), image = trained('detector'), min((shapes[0] / 'val2017').iterdir())
+    saved, found = read_checkpoint(weights), Predictor(config, weights)(image, score_thr=0)
+    saved['meta']['dataset_meta']['score_thr'] = float(found.scores[1:3].mean())
+    torch.save(saved, tmp_path / 'a.pth')
+    assert mmgvt('predict', config, tmp_path / 'a.pth', image, '--out', '~/out') == 0
+    assert mmgvt('test', config, tmp_path / 'a.pth', '--work-dir', '~/work', '--show-dir', '~/shown') == 0
+    assert (tmp_path / 'work').is_dir()
+    for folder in 'out', 'shown':
+        assert (tmp_path / folder / f'{image.name}.overlay.jpg').read_bytes() == found[:2].jpeg()
 
 
 @pytest.mark.integration

@@ -7,6 +7,7 @@ can overwrite them. Resolving writes no file.
 from __future__ import annotations
 
 import copy
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -200,6 +201,7 @@ def set_launch(cfg: Config, work_dir: str | Path | None, launcher: str) -> Confi
     cfg = copy.deepcopy(cfg)
     cfg.launcher = launcher
     cfg.work_dir = str(work_dir or cfg.get('work_dir') or Path('work_dirs', Path(cfg.filename or 'config').stem))
+    cfg.work_dir = os.path.expanduser(cfg.work_dir)
     return cfg
 
 
