@@ -67,7 +67,8 @@ def test_a_run_that_inherits_asks_for_all_its_probes_at_once(tmp_path, data, don
     start = dict(type='Inherit', donor=donor, steps=2)
     config = small_config('segmentor', tmp_path, model__backbone__arch=SHALLOW, model__backbone__init_cfg=start)
     train = 'train', config, *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
-    printed = rehearse(tmp_path, '--self-test', 'failed', *train)
+    printed = rehearse(tmp_path, '--self-test', 'failed', *train, '--cfg-options', 'default_hooks.eta.after=0')
+    assert 'a rough estimate' in printed
     (log,) = (tmp_path / 'run').glob('*/*.log')
     assert log.read_text().count(self_test.FALLBACK) == printed.count(self_test.FALLBACK) == 2  # float16 and bfloat16
     assert 'Distilling, step 2 of 2' in printed and 'use --amp' not in printed

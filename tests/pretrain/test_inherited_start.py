@@ -103,9 +103,10 @@ def test_grey_images_inherit_too(donor, data, tmp_path):
 def test_two_ranks_start_from_the_same_weights(donor, data, tmp_path):
     probes = dict(custom_imports=dict(imports=['mmgvt', 'probes']), custom_hooks=[dict(type='SaveEachRank')])
     flags = *data['segmentor'], '--iters', 1, '--work-dir', tmp_path / 'run'
-    config = inheriting_config('segmentor', tmp_path, donor, steps=2, **probes)
+    config = inheriting_config('segmentor', tmp_path, donor, steps=2, default_hooks__eta__after=0, **probes)
     printed = tool('dist_train.sh', config, 2, *flags)
     first, second = (weights(tmp_path / f'run/rank_{rank}.pth') for rank in (0, 1))
+    assert printed.count('ETA: about') == 2  # from a trial step, and from the first
     assert 'on 16 crops' in printed and all(torch.equal(first[key], second[key]) for key in first)
 
 
