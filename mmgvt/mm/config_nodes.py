@@ -65,6 +65,14 @@ def backbones_in(model: object) -> list[dict]:
     return [node for node in dicts_in(model) if type_name(node) == 'GVTBackbone']
 
 
+def drop_starting_weights(settings: object) -> None:
+    """Removes, in place, each setting that names pretrained or inherited weights to start from."""
+    for node in dicts_in(settings):
+        node.pop('pretrained', None)
+        if any(type_name(start) in ('Pretrained', 'Inherit') for start in dicts_in(node.get('init_cfg'))):
+            node['init_cfg'] = None
+
+
 def pipeline_of(dataloader: dict) -> list:
     """Returns the pipeline of a dataloader's dataset, looking through any wrappers."""
     return inner_dataset(dataloader['dataset'])['pipeline']

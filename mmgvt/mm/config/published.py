@@ -20,7 +20,7 @@ from ...weights.manifest import FORMAT
 from ...weights.read import read_checkpoint
 from ...weights.work_dir import is_remote
 from .. import migrate
-from ..config_nodes import dicts_in, inner_dataset, loaders_of, type_name
+from ..config_nodes import dicts_in, drop_starting_weights, inner_dataset, loaders_of, type_name
 from ..datasets import OWN_BACKEND_ARGS
 from ..tasks import toolbox_task_of
 from .fitting import record_changes, unfit
@@ -48,7 +48,7 @@ _FOR_TRAINING: dict[str, Any] = {
     'env_cfg': dict.fromkeys(('cudnn_benchmark', 'mp_cfg', 'dist_cfg')),
 }
 _KEPT = {**_FOR_PREDICTING, **_FOR_TRAINING}
-_OF_THE_OLD_RUN = ('pretrained', 'ann_file', 'outfile_prefix', 'output_dir', 'collect_dir', 'format_only')
+_OF_THE_OLD_RUN = ('ann_file', 'outfile_prefix', 'output_dir', 'collect_dir', 'format_only')
 _DATASET = 'ListedDataset'  # stands in for the run's dataset, until --data gives one
 _TUPLE = '__tuple__'  # JSON has no tuples, and the toolboxes tell them from lists
 
@@ -87,8 +87,7 @@ def _shareable(cfg: Config, kept: Mapping[str, Any]) -> dict[str, Any]:
         for key in 'backend_args', 'file_client_args':
             if node.get(key) not in OWN_BACKEND_ARGS:
                 node.pop(key, None)
-        if any(type_name(start) in ('Pretrained', 'Inherit') for start in dicts_in(node.get('init_cfg'))):
-            node['init_cfg'] = None
+    drop_starting_weights(settings)
     require_safe(settings)
     return settings
 

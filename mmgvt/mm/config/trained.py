@@ -16,7 +16,7 @@ from ...network import GVT
 from ...weights.load import load_state
 from ...weights.read import Checkpoint, dataset_meta_of, read_checkpoint, state_dict_of
 from ...weights.work_dir import checkpoint_in, is_remote, is_run
-from ..config_nodes import dicts_in, preprocessor_of, takes_rgb, type_name
+from ..config_nodes import drop_starting_weights, preprocessor_of, takes_rgb, type_name
 from ..distributed import from_main_process, local_main_first
 from ..run_folder import RunFolder
 from ..tasks import metainfo_from_config, toolbox_task_of
@@ -137,10 +137,7 @@ def _teacher_settings(cfg: Config, trained: _Trained, misfit: CheckpointError) -
             '`mmgvt convert ITS_CONFIG FILE --iters 0`, and start from that run.'
         )
     model = trained.config.to_dict()['model']
-    for node in dicts_in(model):
-        node.pop('pretrained', None)
-        if any(type_name(start) in ('Pretrained', 'Inherit') for start in dicts_in(node.get('init_cfg'))):
-            node['init_cfg'] = None
+    drop_starting_weights(model)
     if not trained.is_trusted:
         try:
             require_safe(dict(default_scope=cfg.default_scope, model=model))
