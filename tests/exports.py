@@ -155,7 +155,7 @@ def roboflow_coco(root, scenes, names):
             save(folder / f'{scene.name}.png', scene.pixels)
 
 
-def _yolo_lines(scene, names, polygons):
+def yolo_lines(scene, names, polygons):
     lines = []
     for thing in scene.things:
         x, y, w, h = thing.box
@@ -172,7 +172,7 @@ def yolo_boxes(root, scenes, names):
     save(root / 'data.yaml', f'path: /elsewhere/mine\ntrain: images/train\nval: images/val\ntest:\nnames:\n{listed}')
     for scene in scenes:
         save(root / f'images/{scene.split}/{scene.name}.png', scene.pixels)
-        save(root / f'labels/{scene.split}/{scene.name}.txt', _yolo_lines(scene, names, False))
+        save(root / f'labels/{scene.split}/{scene.name}.txt', yolo_lines(scene, names, False))
 
 
 def yolo_polygons(root, scenes, names):
@@ -183,7 +183,7 @@ def yolo_polygons(root, scenes, names):
     for scene in scenes:
         folder = root / scene.split.replace('val', 'valid')
         save(folder / f'images/{scene.name}.png', scene.pixels)
-        save(folder / f'labels/{scene.name}.txt', _yolo_lines(scene, names, True))
+        save(folder / f'labels/{scene.name}.txt', yolo_lines(scene, names, True))
 
 
 def darknet(root, scenes, names):
@@ -193,7 +193,7 @@ def darknet(root, scenes, names):
         save(root / f'{split}.txt', ''.join(f'data/obj_data/{scene.name}.png\n' for scene in split_scenes))
     for scene in scenes:
         save(root / f'obj_data/{scene.name}.png', scene.pixels)
-        save(root / f'obj_data/{scene.name}.txt', _yolo_lines(scene, names, False))
+        save(root / f'obj_data/{scene.name}.txt', yolo_lines(scene, names, False))
 
 
 def _voc_images(root, scenes, image_set):

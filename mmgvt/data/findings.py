@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 _MAX_EXAMPLES = 3
 _MAX_DETAIL_LENGTH = 160
@@ -44,3 +46,18 @@ class Findings(dict):
         finding.count += 1
         if location and len(finding.examples) < _MAX_EXAMPLES:
             finding.examples.append(f'{location}, {str(detail)[:_MAX_DETAIL_LENGTH]}' if detail != '' else location)
+
+
+class Candidate(NamedTuple):
+    """One way to read a folder, as the values of --format, --images and --labels."""
+
+    format: str
+    images: list[str]
+    labels: list[str]
+    summary: str
+
+    def __str__(self) -> str:
+        flags = ['--format', self.format]
+        for flag, patterns in ('--images', self.images), ('--labels', self.labels):
+            flags += [word for x in patterns for word in (flag, f'./{x}' if x.startswith('-') else x)]
+        return f'{shlex.join(flags)}  # {self.summary}'

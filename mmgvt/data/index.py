@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Iterator, TypeVar
+from typing import Any, Generic, Iterable, Iterator, TypeVar
 
-from .findings import Defect, Findings
+from .findings import Candidate, Defect, Findings
 from .io.model_input import ModelInput
 from .io.names import TEST, TRAIN, VAL, printable
 from .records import Record
@@ -16,6 +16,8 @@ from .records import Record
 SPLITS = (TRAIN, VAL)  # that a run reads
 _CLASSES_SHOWN, _ROWS_SHOWN = 20, 200
 _FEW, _FEW_SHARE = 3, 0.1
+IMAGE, LABEL, LIST = 'images', 'labels', 'lists'  # the roles of the files that are used
+NO_IMAGE, OUTSIDE_IMAGES = 'labels whose image is missing', 'outside --images, or the labels of such images'
 
 RecordType = TypeVar('RecordType', bound=Record)
 
@@ -39,6 +41,15 @@ class DatasetIndex(Generic[RecordType]):
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
     is_test_damaged: bool = False
     is_held_out: bool = False  # the validation split was taken from the training images
+    is_format_given: bool = False  # by --format
+    roles: dict[Path, str] = field(default_factory=dict)  # of each file: IMAGE, LABEL, LIST, or why it is ignored
+    labelled: set[Path] = field(default_factory=set)  # the images that have labels
+    lost_classes: set[str] = field(default_factory=set)  # of which something was left out
+    read_as_training: dict[Path, str] = field(default_factory=dict)  # with no training split, each image's own split
+    candidates: list[Candidate] = field(default_factory=list)  # the ways to read a folder that is in doubt
+    rival_lists: list[Path] = field(default_factory=list)  # the files of which one may name the classes
+    has_class_names: bool = True  # and not only numbers
+    has_doubts: bool = False
     _problems: Findings = field(default_factory=Findings)
     _notes: Findings = field(default_factory=Findings)
 
@@ -68,6 +79,30 @@ class DatasetIndex(Generic[RecordType]):
             self.note(f'In the test split: {what}', file, detail, remedy)
         else:
             self._problems.add(what, self.relative(file) if file else '', detail, remedy)
+
+    def doubt(self, what: str, file: Path | None = None, detail: object = '', remedy: str = '') -> None:
+        """Records a problem that --format, --images and --labels may settle."""
+        self.has_doubts |= file not in self.test_files
+        self.problem(what, file, detail, remedy)
+
+    def offer(self, candidates: list[Candidate]) -> None:
+        """Adds the flags of each way to read the folder to the last problem."""
+        self.candidates = candidates
+        if candidates:
+            last = list(self._problems.values())[-1]
+            lines = ''.join(f'\n  {candidate}' for candidate in candidates)
+            last.remedy = f'{last.remedy} To say what is where, pass the flags of one of these lines:{lines}'.strip()
+
+    def assign(self, role: str, files: Iterable[Path]) -> None:
+        """Records what the files are used as, or why they are ignored."""
+        self.roles.update(dict.fromkeys(files, role))
+
+    def account(self) -> dict[str, list[Path]]:
+        """Returns all files by their role: 'images', 'labels', 'lists', and then each reason for ignoring some."""
+        files = defaultdict(list, {IMAGE: [], LABEL: [], LIST: []})
+        for file, role in self.roles.items():
+            files[role].append(file)
+        return dict(files)
 
     def add_defect(self, defect: Defect, file: Path) -> None:
         self.problem(defect.what, file, defect.detail, defect.remedy)
@@ -112,7 +147,17 @@ class DatasetIndex(Generic[RecordType]):
         """Returns what `mmgvt check --json` prints."""
         splits = {x: dict(images=len(self.splits.get(x, [])), objects=self.counts(x)) for x in self._shown_splits()}
         summary = dict(task=self.task, layout=self.format, other_tasks=self.other_tasks, classes=self.classes)
-        return dict(summary, channels=self.channels, splits=splits, notes=self.notes, problems=self.problems)
+        files = {role: len(files) for role, files in self.account().items()}
+        found = dict(files=files, notes=self.notes, problems=self.problems)
+        candidates = [candidate._asdict() for candidate in self.candidates]
+        return dict(summary, channels=self.channels, splits=splits, **found, candidates=candidates)
+
+    def _account_lines(self) -> list[str]:
+        lines = [f'{len(self.roles)} files:']
+        for role, files in ((role, files) for role, files in self.account().items() if files):
+            examples = files[0].as_posix() + ', ...' * (len(files) > 1)
+            lines.append(f'{len(files):>9}  {"ignored: " * (role not in (IMAGE, LABEL, LIST))}{role} ({examples})')
+        return lines
 
     def _table(self) -> list[str]:
         counts = {split: self.counts(split) for split in self._shown_splits()}
@@ -129,6 +174,7 @@ class DatasetIndex(Generic[RecordType]):
             f'{self.root}: {self.task} data; {sizes} images; {self.channels} channel(s); format: {self.format}',
             *(f'It also serves {task} ({name}): the config decides.' for task, name in self.other_tasks.items()),
             *([f'{len(self.classes)} classes: {names}', *self._table()] if self.classes else []),
+            *self._account_lines(),
             *(f'NOTE {note}' for note in self.notes),
             *(f'PROBLEM {problem}' for problem in self.problems),
             f'{len(self.problems)} kind(s) of problem found.' if self.problems else 'No problems found.',

@@ -13,7 +13,7 @@ from .index import SPLITS, DatasetIndex
 from .io.folder import Folder
 from .io.names import TEST, TRAIN, VAL, words
 from .records import Record
-from .splits.declared import assign_unknown_splits, listed_splits
+from .splits.declared import leave_out_unsplit, listed_splits
 from .splits.holdout import ensure_validation_split
 from .validate.images import check_images
 
@@ -22,18 +22,25 @@ _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the t
 
 
 def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
-    """Returns each image's split, as the names, lists and label files of any format say. It opens no image."""
+    """Returns each image's split, as the names, lists and label files of any format say. It opens few images."""
     listed = {**listed_splits(folder, index), **listed_splits(folder, index, 'Segmentation')}
     listed.update({**yolo.described_splits(folder, index), **held_out_images(folder, index)})
-    by_class = class_folders.split_by_name(folder) if class_folders.FORMAT.recognises(folder) else None
-    has_folders = any((by_class[x] if by_class else folder.split_of(x)) == TRAIN for x in folder.photos)
-    named = {}
-    for image in class_folders.readable_images(folder.photos, index):
-        split = listed.get(image) or (by_class[image] if by_class else folder.split_of(image))
+    by_class = class_folders.split_by_name(folder) if class_folders.FORMAT.recognises(folder) else {}
+    suspected = set() if folder.given_images else set(folder.suspected_masks)
+    index.assign('images that look like masks', suspected)
+    by_name = {x: by_class[x] if x in by_class else folder.split_of(x) for x in folder.photos if x not in suspected}
+    has_folders, splits = TRAIN in by_name.values(), {}
+    for image in class_folders.readable_images(by_name, index):
+        split = listed.get(image) or by_name[image]
         is_extra = not has_folders or any(_MORE_TO_TRAIN_ON & set(words(name)) for name in image.parts[:-1])
-        named[image] = TRAIN if split is None and is_extra else split
-    splits = assign_unknown_splits(named, index)
-    for count, what in ((len(folder.images) - len(folder.photos), 'masks'), (len(index.test_files), 'test images')):
+        if split or is_extra or folder.given_images:
+            splits[image] = split or TRAIN
+        else:
+            leave_out_unsplit(image, index)
+    index.test_files.update(image for image, split in splits.items() if split == TEST)
+    index.assign('test images', index.test_files)
+    masks = len(folder.images) - len(folder.all_photos) + len(suspected)
+    for count, what in (masks, 'masks'), (len(index.test_files), 'test images'):
         if count:
             index.note(f'{count} {what} are left out.')
     return splits
@@ -62,6 +69,9 @@ def _fill_splits(index: DatasetIndex[Record], folder: Folder, splits: dict[Path,
         index.splits[VAL] += [record for record in index.splits[TRAIN] if record.image in more]
         index.splits[TRAIN] = [record for record in index.splits[TRAIN] if record.image not in more]
         ensure_validation_split(index, folder.image_infos)  # their copies go too
+    index.assign(
+        'validation images beyond those that are scored', (x.image.relative_to(folder.root) for x in index.splits[VAL])
+    )
     index.splits[VAL] = validation_subset(index.splits[VAL])
 
 
@@ -79,8 +89,8 @@ def _read(index: DatasetIndex[Record], folder: Folder, options: ReadOptions) -> 
 def list_images(root: str | Path, holdout: Callable[[list[Path]], set[Path]] | None = None) -> dict[str, list[Path]]:
     """Returns the training and the validation images below a folder.
 
-    If the folder has a validation split, no image is opened. If it has none, `holdout` may choose the validation
-    images from the training images, instead of the usual rule.
+    If the folder has a validation split, only a few images are opened. If it has none, `holdout` may choose the
+    validation images from the training images, instead of the usual rule.
     """
     folder = Folder(root)
     index: DatasetIndex[Record] = DatasetIndex(folder.root)

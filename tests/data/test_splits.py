@@ -48,12 +48,14 @@ def test_usual_names_are_splits_and_an_unknown_one_is_never_merged_in(tmp_path, 
     for folder in (*folders, 'batch2'):
         for name in 'car', 'train':
             save(tmp_path / f'my test project/{folder}/{name}/0.png', noise(RANDOM))
-    for task in 'classification', 'distillation':
-        index = sound(tmp_path, task)
+    stopped = check_dataset(tmp_path)
+    assert 'no known split (2): my test project/batch2' in stopped.problems[0]
+    without, with_batch = (check_dataset(tmp_path, format=x.format, images=x.images) for x in stopped.candidates)
+    for index in without, sound(tmp_path, 'distillation'):
         for split, folder in zip(('train', 'val'), folders):
             assert names(index, split) == [f'my test project/{folder}/{name}/0.png' for name in ('car', 'train')]
-        assert any('no known split' in note and 'batch2' in note for note in index.notes)
-    assert sound(tmp_path).to_dict()['splits']['test'] == dict(images=2, objects=dict(car=1, train=1))
+    assert without.to_dict()['splits']['test'] == dict(images=2, objects=dict(car=1, train=1))
+    assert with_batch.counts('train') == dict(car=2, train=2) and names(with_batch, 'val') == names(without, 'val')
 
 
 def test_list_files_give_the_splits(tmp_path):

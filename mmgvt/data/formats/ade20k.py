@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ..index import DatasetIndex
+from ..index import LIST, DatasetIndex
 from ..io.folder import Folder
-from ..io.pairing import CLASSES
+from ..io.masks import CLASSES
 from ..io.text import read_lines
 from ..records import MaskedImage
 from ..validate.class_lists import ClassList, find_class_list
@@ -30,6 +30,7 @@ def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
     """Returns the 150 classes. Each has the first of its names, or all of them if another class has that one too."""
     names = {label: f'label {label}' for label in range(1, CLASS_COUNT + 1)}
     for file in folder.named(_TABLE)[:1]:
+        index.assign(LIST, [file])
         with index.reading(file) as path:
             rows = [row for row in map(_ROW.fullmatch, read_lines(path)) if row]
             firsts = [row[2].split(',')[0] for row in rows]
@@ -38,7 +39,7 @@ def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
 
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
-    pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
+    pairs = pair_with_masks(CLASSES, folder, index)
     listed = find_class_list(folder, index) or _classes(folder, index)
     read_semantic(pairs, folder, index, MaskConvention(listed, options.ignore_label or '0'))
 

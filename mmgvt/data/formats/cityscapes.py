@@ -6,12 +6,13 @@ from pathlib import Path
 
 from ..index import DatasetIndex
 from ..io.folder import Folder
+from ..io.masks import CLASSES
 from ..io.names import TEST, folded
-from ..io.pairing import CLASSES
 from ..records import MaskedImage
 from ..validate.class_lists import ClassList, find_class_list
+from ..validate.label_files import one_for_each
 from ..validate.mask_classes import MaskConvention
-from ..validate.semantic import pair_with_masks, read_semantic
+from ..validate.semantic import read_semantic
 from .base import SEGMENTATION, Format, ReadOptions
 
 # By label id, in the order of their training ids.
@@ -34,6 +35,8 @@ def _recognises(folder: Folder) -> bool:
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     by_label_id, by_training_id = _masks_with(_LABEL_IDS, folder), _masks_with(_TRAINING_IDS, folder)
+    if not (by_label_id or by_training_id):  # --format says that masks of other names hold label ids
+        by_label_id = folder.masks.by_image[folder.masks.kind_for(CLASSES)]
     class_list = find_class_list(folder, index)  # CVAT writes this format for any classes, numbered as its list is
     is_trained = len(by_training_id) >= len(by_label_id) if class_list is None else not by_label_id
     ending, masks = (_TRAINING_IDS, by_training_id) if is_trained else (_LABEL_IDS, by_label_id)
@@ -42,7 +45,7 @@ def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions
         listed = ClassList(Path('Cityscapes'), list(NAMES.values()), list(range(len(NAMES)) if is_trained else NAMES))
     orphans = [mask for mask in folder.masks.orphans[CLASSES] if folded(mask.stem).endswith(ending)]
     convention = MaskConvention(class_list or listed, options.ignore_label, not (class_list or is_trained))
-    read_semantic(pair_with_masks(masks, orphans, folder, index), folder, index, convention)
+    read_semantic(one_for_each(masks, orphans, folder, index, 'masks'), folder, index, convention)
 
 
 FORMAT = Format('Cityscapes', SEGMENTATION, _recognises, _read)

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from pathlib import Path
-from typing import Iterable, Mapping, NamedTuple
+from typing import Dict, NamedTuple, Optional
 
 from ...utils.progress import track
 from ..findings import Defect
-from ..index import DatasetIndex
+from ..index import LABEL, DatasetIndex
+from ..io.contents import COCO
 from ..io.folder import Folder
-from ..io.image_finder import ImageFinder
+from ..io.image_finder import AMBIGUOUS, ImageFinder
 from ..io.names import TEST, TRAIN, match_classes, printable
-from ..records import AnnotatedImage
-from ..splits.declared import assign_unknown_splits, listed_splits
+from ..records import AnnotatedImage, Size
+from ..splits.declared import assign_unknown_splits, given_splits
+from ..validate.geometry import upright_box
 from ..validate.images import check_images, has_size
 from ..validate.label_files import note_unlabelled
 from ..validate.objects import ObjectCollector
 from .base import DETECTION, Format, ReadOptions
-from .coco_files import CocoFile, annotation_files, class_names, load, normalize_id
+from .coco_files import CocoFile, class_names, load, name_of, normalize_id, only_split
 
 _YES = ('1', '1.0', 'true')
 _NO_MASK: tuple[object, ...] = (None, [], [[]], {}, '')
@@ -30,18 +32,23 @@ class _Listed(NamedTuple):
     size: tuple[object, object]
 
 
-def _listed_images(
-    file: CocoFile, split: str | None, find: ImageFinder, index: DatasetIndex
-) -> dict[object, _Listed | None]:
-    """Returns a file's images by their ids, with None for an image that has a problem."""
-    listed: dict[object, _Listed | None] = {}
-    for entry, found in zip(file.images, find([str(entry['file_name']) for entry in file.images], file.path, split)):
+_Images = Dict[object, Optional[_Listed]]  # by id, with None for an image that is left out
+
+
+def _listed_images(file: CocoFile, find: ImageFinder, folder: Folder, index: DatasetIndex) -> _Images:
+    """Returns a file's images by their ids."""
+    listed: _Images = {}
+    split = only_split(file.path, folder)
+    for entry, found in zip(file.images, find(list(map(name_of, file.images)), file.path, split)):
         key = normalize_id(entry['id'])
         if key in listed:
             index.problem('Image ids appear twice', file.path, f'id {key}', 'Give each image a different id.')
             listed[key] = None
         elif isinstance(found, Defect):
-            index.add_defect(found, file.path)
+            report = index.doubt if found.what == AMBIGUOUS else index.problem
+            report(found.what, file.path, found.detail, found.remedy)
+            listed[key] = None
+        elif found in folder.outside:
             listed[key] = None
         else:
             listed[key] = _Listed(found, (entry.get('width'), entry.get('height')))
@@ -53,13 +60,14 @@ def _is_set(flag: object) -> bool:
 
 
 def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, str]], index: DatasetIndex) -> set[str]:
-    """Returns the classes whose crowds are single objects: CVAT marks every mask painted with a brush as a crowd.
+    """Returns the classes whose crowds are single objects: some tools mark every mask in RLE as a crowd.
 
-    A real crowd is rare, and comes with single objects of its class.
+    CVAT does so for what a brush paints, and supervision for a mask with a hole or in two parts. A real crowd is rare,
+    and comes with single objects of its class.
     """
     painted: Counter[str | None] = Counter()
     single: Counter[str | None] = Counter()
-    is_cvats = False
+    is_known_tool = any(x.get('supercategory') == 'common-objects' for file in files for x in file.categories)
     for file in files:
         for annotation in file.annotations:
             name = names[file.path].get(normalize_id(annotation.get('category_id')))
@@ -67,14 +75,28 @@ def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, st
                 single[name] += 1
             elif isinstance(annotation.get('segmentation'), dict):
                 painted[name] += 1
-                is_cvats |= isinstance(annotation.get('attributes'), dict) and 'occluded' in annotation['attributes']
-    brushed = {name for name in painted if name and (is_cvats or painted[name] > _CROWDS_PER_SINGLE * single[name])}
+                is_known_tool |= (
+                    isinstance(annotation.get('attributes'), dict) and 'occluded' in annotation['attributes']
+                )
+    brushed = {
+        name for name in painted if name and (is_known_tool or painted[name] > _CROWDS_PER_SINGLE * single[name])
+    }
     if brushed:
         index.note(
-            f'{sum(painted[name] for name in brushed)} masks have iscrowd=1, as CVAT marks all that a brush paints. '
+            f'{sum(painted[name] for name in brushed)} masks have iscrowd=1, as CVAT and supervision mark all in RLE. '
             'They are learned as single objects. If they are real crowds, pass --crowds ignore.'
         )
     return brushed
+
+
+def _box(annotation: dict, size: Size) -> object:
+    """Returns the box of an object with no mask. CVAT gives a turned box unturned, with its `rotation` in degrees."""
+    attributes = annotation.get('attributes')
+    fields = {**annotation, **attributes} if isinstance(attributes, dict) else annotation
+    if angle := fields.get('angle') or fields.get('theta'):
+        raise Defect('Boxes have an angle, whose unit is unknown', angle, 'Give it as `rotation`, in degrees.')
+    degrees = fields.get('rotation')
+    return upright_box(annotation.get('bbox'), degrees, size) if degrees else annotation.get('bbox')
 
 
 def _add_objects(
@@ -88,17 +110,22 @@ def _add_objects(
     title = f'Checking {len(file.annotations)} annotations in {printable(file.path.name)}'
     for annotation in track(file.annotations, title):
         image, category = normalize_id(annotation.get('image_id')), normalize_id(annotation.get('category_id'))
-        with objects.dropping(file.path, f'annotation {annotation.get("id")}'):
+        label = labels.get(category)
+        name = objects.index.classes[label] if label is not None else ''
+        with objects.dropping(file.path, f'annotation {annotation.get("id")}', name):
             if image not in records or category not in labels:
                 unknown = f'image_id {image}' if image not in records else f'category_id {category}'
                 raise Defect('Objects have an id that the file does not list', unknown)
-            record, label, mask = records[image], labels[category], annotation.get('segmentation')
+            record, mask = records[image], annotation.get('segmentation')
             if record and label is not None:  # if not, that has been reported
                 is_crowd = _is_set(annotation.get('iscrowd')) and label not in learned
                 is_crowd |= _is_set(annotation.get('ignore'))
                 area = annotation.get('area')
                 area = area if isinstance(area, (int, float)) and area < float('inf') else 0
-                objects.add(record, label, annotation.get('bbox'), None if mask in _NO_MASK else mask, is_crowd, area)
+                box, mask = (
+                    (_box(annotation, record.size), None) if mask in _NO_MASK else (annotation.get('bbox'), mask)
+                )
+                objects.add(record, label, box, mask, is_crowd, area)
         annotation.clear()
 
 
@@ -112,49 +139,99 @@ def _labels(file: CocoFile, names: dict[object, str], index: DatasetIndex) -> di
     return labels
 
 
-def _splits_of_images(images: Iterable[Path], folder: Folder, index: DatasetIndex) -> Mapping[Path, str]:
-    """Returns each image's split by the list files and its folders, for COCO files that name no split."""
-    splits = {**{image: folder.split_of(image) or TRAIN for image in images}, **listed_splits(folder, index)}
-    return splits if TRAIN in splits.values() else {}
+def _images_of(listed: _Images) -> set[Path]:
+    return {entry.image for entry in listed.values() if entry}
+
+
+def _objects_by_image(file: CocoFile, listed: _Images) -> dict[Path, list[str]]:
+    """Returns each image's objects as text, which is the same in two files that label the image alike."""
+    names = {normalize_id(category['id']): category['name'] for category in file.categories}
+    found: dict[Path, list[str]] = {image: [] for image in _images_of(listed)}
+    for each in file.annotations:
+        if entry := listed.get(normalize_id(each.get('image_id'))):
+            name, mask = names.get(normalize_id(each.get('category_id'))), each.get('segmentation')
+            found[entry.image].append(str((name, each.get('bbox'), hash(str(mask)), _is_set(each.get('iscrowd')))))
+    return {image: sorted(objects) for image, objects in found.items()}
+
+
+def _without_copies(
+    files: list[CocoFile], listed: dict[Path, _Images], folder: Folder, index: DatasetIndex
+) -> list[CocoFile]:
+    """Leaves out a file whose labels are all in others: in those of its split, or in any if it is of no one split."""
+    splits = {file.path: only_split(file.path, folder) for file in files}
+    holders: dict[Path, list[CocoFile]] = {}
+    objects: dict[Path, dict[Path, list[str]]] = {}
+    for file in sorted(files, key=lambda file: splits[file.path] is None):
+        split, images = splits[file.path], _images_of(listed[file.path])
+        others = {x: [each for each in holders.get(x, ()) if split in (None, splits[each.path])] for x in images}
+        if images and all(others.values()):
+            for each in (file, *(each[0] for each in others.values())):
+                objects[each.path] = objects.get(each.path) or _objects_by_image(each, listed[each.path])
+            if all(objects[file.path][x] == objects[each[0].path][x] for x, each in others.items()):
+                index.assign('COCO files whose labels are all in the others too', [file.path])
+                continue
+        for image in images:
+            holders.setdefault(image, []).append(file)
+    return [file for file in files if index.roles[file.path] == LABEL]
+
+
+def _splits(
+    named: dict[Path, str | None], listed: dict[Path, _Images], folder: Folder, index: DatasetIndex
+) -> dict[Path, dict[Path, str]]:
+    """Returns the split of each file's images: by the file's name, or if that says none, by their folders and lists."""
+    images = {path: sorted(_images_of(listed[path])) for path in named}
+    if not any(named.values()):
+        splits = given_splits([image for each in images.values() for image in each], folder, index)
+        return {path: {image: splits[image] for image in each if image in splits} for path, each in images.items()}
+    for path, found in ((path, set(map(folder.split_of, images[path]))) for path in named if not named[path]):
+        named[path] = found.pop() if len(found) == 1 else None
+    splits = assign_unknown_splits(named, index, bool(folder.given_labels))
+    index.read_as_training = {image: split for path, split in index.read_as_training.items() for image in images[path]}
+    index.test_files.update(image for path, split in splits.items() if split == TEST for image in images[path])
+    return {path: dict.fromkeys(images[path], split) for path, split in splits.items()}
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    named = {path: folder.split_of(path, with_name=True) for path in annotation_files(folder)}
-    files = []
-    for path, split in assign_unknown_splits(named, index).items():
+    named = {path: folder.split_of(path, with_name=True) for path in folder.label_files(COCO)}
+    index.assign(LABEL, named)
+    if {TRAIN, None} & set(named.values()):
+        index.test_files.update(path for path, split in named.items() if split == TEST)
+    files, find = [], ImageFinder(folder)
+    for path in named:
         with index.reading(path):
-            files.append(load(path, split, folder.root))
-    if not any(file.split == TRAIN for file in files):
-        if not index.problems:
-            index.problem('No COCO file is of a training split.', remedy='Is it empty, or not named as train.json is?')
+            files.append(load(path, folder.root))
+    if index.problems:
         return
+    listed = {file.path: _listed_images(file, find, folder, index) for file in files}
+    index.labelled.update(*map(_images_of, listed.values()))
+    files = _without_copies(files, listed, folder, index)
+    named = {file.path: named[file.path] for file in files}
+    splits = _splits(named, listed, folder, index)
+    files = [file for file in files if file.path in splits]
     names = {file.path: class_names(file, index) for file in files}
-    trained = [name for file in files if file.split == TRAIN for name in names[file.path].values()]
-    index.classes = list(dict.fromkeys(trained))
+    trained = [file for file in files if TRAIN in splits[file.path].values()] or files
+    index.classes = list(dict.fromkeys(name for file in trained for name in names[file.path].values()))
     brushed = _brushed_categories(files, names, index) if options.crowds == 'auto' else set()
     learned = {label for label, name in enumerate(index.classes) if name in brushed or options.crowds == 'train'}
 
-    find, objects = ImageFinder(folder), ObjectCollector(index)
-    listed = {file.path: _listed_images(file, named[file.path], find, index) for file in files}
-    images = {entry.image: file.split for file in files for entry in listed[file.path].values() if entry}
-    moved = _splits_of_images(images, folder, index) if set(named.values()) == {None} else {}
-    index.test_files.update(image for image, split in images.items() if moved.get(image, split) == TEST)
-    note_unlabelled(images, folder, index)
-    image_infos, seen = check_images(images, folder, index), set()
+    note_unlabelled((), folder, index)
+    image_infos = check_images((image for each in splits.values() for image in each), folder, index)
+    objects, seen = ObjectCollector(index), set()
     for file in files:
         records: dict[object, AnnotatedImage | None] = dict.fromkeys(listed[file.path])
         for key, (image, size) in ((key, entry) for key, entry in listed[file.path].items() if entry):
-            if (image, file.split) in seen:
-                index.problem('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
-            elif image in image_infos and has_size(image, image_infos[image], size, file.path, index):
-                records[key] = record = objects.add_image(image, image_infos[image].size, moved.get(image, file.split))
+            split = splits[file.path].get(image)
+            if (image, named[file.path] or split) in seen:
+                index.doubt('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
+            elif split and image in image_infos and has_size(image, image_infos[image], size, file.path, index):
+                records[key] = record = objects.add_image(image, image_infos[image].size, split)
                 record.coco_id = key
-            seen.add((image, file.split))
+            seen.add((image, named[file.path] or split))
         labels = _labels(file, names[file.path], index)
         category_ids = {index.classes[label]: key for key, label in labels.items() if label is not None}
-        index.category_ids.setdefault(file.split, category_ids)
+        index.category_ids.setdefault(named[file.path] or TRAIN, category_ids)
         _add_objects(file, records, labels, learned, objects)
     objects.finish()
 
 
-FORMAT = Format('COCO', DETECTION, lambda folder: bool(annotation_files(folder)), _read)
+FORMAT = Format('COCO', DETECTION, lambda folder: bool(folder.label_files(COCO)), _read)

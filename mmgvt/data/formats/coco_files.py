@@ -5,25 +5,22 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from contextlib import suppress
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import NamedTuple
 
 from ..findings import Defect
 from ..index import DatasetIndex
+from ..io.contents import COCO, OTHER_COCO_TASK
 from ..io.folder import Folder
 from ..io.image_finder import AMBIGUOUS, ImageFinder
-from ..io.names import TRAIN, clean_name, stem_of, words
+from ..io.names import TRAIN, clean_name, words
 from ..io.text import read_json
 
 MAX_FILE_BYTES = 1 << 33  # bytes; COCO's training file has a sixteenth of that
-_OTHER_TASKS = {'captions', 'keypoints', 'stuff', 'panoptic', 'info'}
-_FEW_FILES = 8  # with more, they are likely to be one for each image
 
 
 class CocoFile(NamedTuple):
     path: Path
-    split: str
     images: list[dict]
     annotations: list[dict]
     categories: list[dict]
@@ -32,25 +29,14 @@ class CocoFile(NamedTuple):
         return {normalize_id(annotation.get('category_id')) for annotation in self.annotations}
 
 
-def _lists_images(path: Path) -> bool:
-    """Returns whether a JSON file lists images. It does not parse, so that a truncated file is recognised too."""
-    with suppress(OSError, ValueError), open(path, 'rb') as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
-        keys = '"images"', '"file_name"'
-        return any(all(text.find(key.encode(code)) >= 0 for key in keys) for code in ('utf-8', 'utf-16-le'))
-    return False
+def name_of(image: dict) -> str:
+    """Returns the name of an image's file. LVIS gives only a link."""
+    return str(image.get('file_name') or image.get('coco_url'))
 
 
-def _files_with_images(folder: Folder) -> list[Path]:
-    candidates = folder.with_suffix('.json')
-    stems = {stem_of(image.name) for image in folder.images} if len(candidates) > _FEW_FILES else set()
-    return [path for path in candidates if stem_of(path.name) not in stems and _lists_images(folder.root / path)]
-
-
-def annotation_files(folder: Folder) -> list[Path]:
-    """Returns the folder's COCO files of objects, without those of captions, keypoints and other tasks."""
-    files = [path for path in _files_with_images(folder) if not _OTHER_TASKS & set(words(path.name))]
-    named = [path for path in files if 'instances' in words(path.name)]  # Datumaro writes labels_train.json beside it
-    return [path for path in files if not (named and words(path.name)[:1] == ('labels',))]
+def only_split(path: Path, folder: Folder) -> str | None:
+    """Returns the split that a file's name or folder says, or None if it says none, or two as `trainval` does."""
+    return None if 'trainval' in words(path.name) else folder.split_of(path, with_name=True)
 
 
 def normalize_id(value: object) -> object:
@@ -70,15 +56,15 @@ def _compact(entry: dict) -> dict:
     return entry
 
 
-def load(path: Path, split: str, root: Path) -> CocoFile:
+def load(path: Path, root: Path) -> CocoFile:
     """Reads a COCO file. Raises a `Defect` unless it lists images, annotations and categories."""
     document = read_json(root / path, MAX_FILE_BYTES, _compact)
-    for key, needed in ('images', {'id', 'file_name'}), ('categories', {'id', 'name'}), ('annotations', set()):
+    for key, needed in ('images', {'id'}), ('categories', {'id', 'name'}), ('annotations', set()):
         entries = document.get(key)
         if not isinstance(entries, list) or not all(isinstance(e, dict) and e.keys() >= needed for e in entries):
             detail = f'"{key}" must be a list of objects' + (f' with {sorted(needed)}' if needed else '')
             raise Defect('Files lack a part that COCO has', detail)
-    return CocoFile(path, split, document['images'], document['annotations'], document['categories'])
+    return CocoFile(path, document['images'], document['annotations'], document['categories'])
 
 
 def _is_parent(category: dict, groups: Counter) -> bool:
@@ -108,7 +94,8 @@ def class_names(file: CocoFile, index: DatasetIndex) -> dict[object, str]:
 
 def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     """Returns the split of each image that a validation or a test file lists. All splits may share one folder."""
-    splits = {path: folder.split_of(path, with_name=True) for path in _files_with_images(folder)}
+    others = [path for path, name in folder.contents.unread.items() if name == OTHER_COCO_TASK]
+    splits = {path: folder.split_of(path, with_name=True) for path in (*folder.label_files(COCO), *others)}
     held_out = {path: split for path, split in splits.items() if split and split != TRAIN}
     find, found = ImageFinder(folder), {}
     for path, split in held_out.items():
@@ -116,9 +103,23 @@ def held_out_images(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
         with index.reading(path) as full_path:
             images = read_json(full_path, MAX_FILE_BYTES, _compact).get('images')
         entries = images if isinstance(images, list) else []
-        for image in find([str(entry.get('file_name')) for entry in entries if isinstance(entry, dict)], path, split):
+        for image in find([name_of(entry) for entry in entries if isinstance(entry, dict)], path, split):
             if isinstance(image, Path):
                 found[image] = split
             elif image.what == AMBIGUOUS:  # either might be trained on
                 index.add_defect(image, path)
+    return found
+
+
+def named_images(folder: Folder) -> dict[Path, dict[str, list[Path]]]:
+    """Returns, for each COCO file that can be read, the images that each of its names may mean."""
+    find, found = ImageFinder(folder), {}
+    for path in folder.label_files(COCO):
+        with suppress(Defect):
+            names = list(map(name_of, load(path, folder.root).images))
+            images = zip(names, find(names, path, only_split(path, folder)))
+            found[path] = {
+                name: [image] if isinstance(image, Path) else find.namesakes(name) * (image.what == AMBIGUOUS)
+                for name, image in images
+            }
     return found

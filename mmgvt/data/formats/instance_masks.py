@@ -7,7 +7,7 @@ class in the value. With neither, all objects are of one class.
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from ..io import rle
 from ..io.folder import Folder
 from ..io.image_info import map_files
 from ..io.images import COLOUR, read_label_map
+from ..io.masks import CLASSES, INSTANCES
 from ..io.names import folded
-from ..io.pairing import CLASSES, INSTANCES
 from ..records import RLE, AnnotatedImage
 from ..splits.declared import listed_splits
 from ..validate import mask_values
@@ -33,6 +33,7 @@ from . import cityscapes, voc_masks
 from .base import DETECTION, Format, ReadOptions
 
 _PER_CLASS = 1000  # Cityscapes' value is the class times this, plus the object's number
+_CLASS_FACTORS, _MAX_NUMBER = (_PER_CLASS, 256), 100  # as in MOTS, and as in KITTI and Mapillary
 _BACKGROUND = (0, COLOUR)
 _NO_CLASS = ('background', '_background_', '__background__', 'void', 'ignored')
 
@@ -72,14 +73,30 @@ def _parse_mask(paths: tuple[Path, Path | None]) -> _ParsedMask:
 
 
 def hold_instance_ids(folder: Folder) -> bool:
-    """Returns whether masks that are named as semantic ones hold instance ids. A list of classes says they do not."""
-    masks = [candidates[0] for candidates in folder.masks.by_image.get(CLASSES, {}).values()]
-    if not masks or folder.masks.by_image.get(INSTANCES) or listed_class_names(folder):
+    """Returns whether masks that are named as semantic ones number objects. A list of classes says they do not."""
+    masks = [candidates[0] for candidates in folder.masks.by_image[CLASSES].values()]
+    if not masks or folder.masks.by_image[INSTANCES]:
         return False
     try:
-        return are_instance_ids(read_mask_values(folder.root / mask) for mask in sample_of(masks))
+        values = [read_mask_values(folder.root / mask) for mask in sample_of(masks)]
     except Exception:  # whichever format reads the mask will say what is wrong with it
         return False
+    names = [name for name in listed_class_names(folder) if folded(name) not in _NO_CLASS]
+    return len(names) < 2 and are_instance_ids(values)
+
+
+def _require_plain_numbers(masks: Mapping[Path, MaskValues], has_classes: bool, index: DatasetIndex) -> None:
+    """Records a problem if the masks' values say more than which pixels are one object, or if 0 is no background."""
+    values = {value for mask in masks.values() for value in mask.counts} - set(_BACKGROUND)
+    remedy = 'Leave 0 where there is no object, number the objects, and give their classes in semantic masks.'
+    for base in _CLASS_FACTORS if values and 2 * len(values) < max(values) < COLOUR else ():
+        numbers = {value % base for value in values if value >= base}
+        holds_classes = len({value // base for value in values}) > 1 and 1 in numbers and max(numbers) < _MAX_NUMBER
+        has_areas = 0 in numbers or min(values) < base  # such as the road, which would become objects
+        if holds_classes and (has_areas or not has_classes):
+            return index.problem(f'Instance masks hold a class times {base}, plus a number', min(masks), remedy=remedy)
+    if masks and not has_classes and all(mask.counts.keys().isdisjoint(_BACKGROUND) for mask in masks.values()):
+        index.problem('Instance masks have no background of 0', min(masks), remedy=remedy)
 
 
 def _class_name(found: _Object, parsed: _ParsedMask, listed: ClassList | None) -> str | None:
@@ -102,11 +119,11 @@ def _class_name(found: _Object, parsed: _ParsedMask, listed: ClassList | None) -
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    kind = INSTANCES if folder.masks.by_image.get(INSTANCES) else CLASSES
-    pairs = pair_with_masks(folder.masks.by_image[kind], folder.masks.orphans[kind], folder, index)
-    is_cityscapes = cityscapes.FORMAT.recognises(folder)
-    semantic = folder.masks.by_image.get(CLASSES, {}) if kind == INSTANCES and not is_cityscapes else {}
-    class_masks = {image: min(masks, key=lambda x: x.suffix.lower() == '.npy') for image, masks in semantic.items()}
+    pairs = pair_with_masks(INSTANCES, folder, index)
+    is_cityscapes = bool(pairs) and all(folded(mask.stem).endswith('_instanceids') for mask in pairs.values())
+    has_classes = folder.masks.files(INSTANCES) and folder.masks.files(CLASSES) and not is_cityscapes
+    class_masks = pair_with_masks(CLASSES, folder, index) if has_classes else {}
+    index.labelled = set(pairs)
     listed = None if is_cityscapes else find_class_list(folder, index) or voc_masks.official_classes(folder)
     splits = listed_splits(folder, index, voc_masks.IMAGE_SET)
     found, objects = list(read_labelled_images(pairs, folder, index, splits)), ObjectCollector(index)
@@ -128,8 +145,10 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
                         name = _class_name(each, parsed, listed)
                     if name:
                         objects.add(record, objects.label_for(name), mask=each.mask, crowd=is_crowd, area=each.area)
-    if not is_cityscapes and (smoothing := mask_values.find_smoothing(values, folder.root)):
+    used = {} if is_cityscapes else {path: mask for path, mask in values.items() if path not in index.test_files}
+    if smoothing := mask_values.find_smoothing(used, folder.root):
         index.add_defect(mask_values.SMOOTHED, smoothing[0])
+    _require_plain_numbers(used, bool(class_masks), index)
     objects.finish(list(cityscapes.THINGS.values()) if is_cityscapes else listed.names if listed else ())
 
 

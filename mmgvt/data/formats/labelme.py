@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import io
 import math
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,22 @@ from PIL import Image
 from ..findings import Defect
 from ..index import DatasetIndex
 from ..io import rle
+from ..io.contents import LABELME
 from ..io.folder import Folder
 from ..io.images import require_readable_size
-from ..io.names import clean_name, stem_of
+from ..io.names import clean_name
 from ..io.text import read_json
 from ..records import AnnotatedImage, Size
 from ..validate.class_lists import listed_class_names
 from ..validate.geometry import decode_mask, parse_numbers
 from ..validate.images import has_size
-from ..validate.label_files import pair_with_images, read_labelled_images, sample_of
+from ..validate.label_files import pair_with_images, read_labelled_images
 from ..validate.objects import ObjectCollector
 from .base import DETECTION, Format, ReadOptions
 
-_NO_CLASS = ('__ignore__', '_background_')
-_WITH_AREA = ('polygon', 'rectangle', 'circle', 'mask', 'rotation', 'oriented_rectangle')
+_IGNORED, _BACKGROUND = '__ignore__', ('_background_', '__background__')  # which is painted over earlier shapes
+_WITH_AREA = ('polygon', 'rectangle', 'circle', 'mask', 'rotation', 'oriented_rectangle', 'quadrilateral')
+_WITHOUT_AREA = ('point', 'points', 'line', 'linestrip')
 _CIRCLE_CORNERS = 48
 
 
@@ -39,20 +40,6 @@ def _parse(path: Path) -> dict[str, Any]:
     return document
 
 
-def _candidates(folder: Folder) -> list[Path]:
-    files = folder.with_suffix('.json')
-    stems = {stem_of(image.name) for image in folder.photos} if files else set()
-    homes = {file.parent for file in files if stem_of(file.name) in stems}
-    return [file for file in files if file.parent in homes]
-
-
-def _recognises(folder: Folder) -> bool:
-    for file in sample_of(_candidates(folder)):
-        with suppress(Defect):
-            return bool(_parse(folder.root / file))
-    return False
-
-
 def _points(shape: dict[str, Any]) -> list[float]:
     points = shape.get('points')
     if not isinstance(points, list) or len(points) < 2 or not all(isinstance(x, list) and len(x) == 2 for x in points):
@@ -61,7 +48,9 @@ def _points(shape: dict[str, Any]) -> list[float]:
 
 
 def _outline(shape: dict[str, Any]) -> list[float]:
-    points, kind = _points(shape), shape.get('shape_type')
+    points, kind = _points(shape), shape.get('shape_type') or 'polygon'
+    if kind not in _WITH_AREA:
+        raise Defect('Shapes are of an unknown type', kind, 'Draw them as polygons or rectangles.')
     if kind == 'rectangle':
         left, top, right, bottom = min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
         return [left, top, right, top, right, bottom, left, bottom]
@@ -84,41 +73,57 @@ def _decode_painted(shape: dict[str, Any], size: Size) -> np.ndarray:
     return np.asarray(canvas) > 0
 
 
-def _shape_of(shapes: list[dict[str, Any]], size: Size) -> dict[str, Any]:
+def _pixels(shapes: list[dict[str, Any]], size: Size) -> np.ndarray:
+    pixels = decode_mask([_outline(shape) for shape in shapes if shape.get('shape_type') != 'mask'], size)
+    for shape in (shape for shape in shapes if shape.get('shape_type') == 'mask'):
+        pixels |= _decode_painted(shape, size)
+    return pixels
+
+
+def _shape_of(shapes: list[dict[str, Any]], holes: list[dict[str, Any]], size: Size) -> dict[str, Any]:
     outlines = [_outline(shape) for shape in shapes if shape.get('shape_type') != 'mask']
     if all(shape.get('shape_type') == 'rectangle' for shape in shapes):
         xs, ys = ([value for outline in outlines for value in outline[axis::2]] for axis in (0, 1))
         return dict(box=[min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)])
-    if len(outlines) == len(shapes):
+    if len(outlines) == len(shapes) and not holes:
         return dict(mask=outlines)
-    pixels = decode_mask(list(outlines), size)
-    for shape in (shape for shape in shapes if shape.get('shape_type') == 'mask'):
-        pixels |= _decode_painted(shape, size)
-    return dict(mask=rle.encode(pixels, 0, 0, size))
+    return dict(mask=rle.encode(_pixels(shapes, size) & ~_pixels(holes, size), 0, 0, size))
+
+
+def _is_ignored(shape: dict[str, Any]) -> bool:
+    """Returns whether a shape is marked as difficult or as a crowd, as X-AnyLabeling and ISAT do."""
+    fields = (each for each in (shape, shape.get('flags'), shape.get('attributes')) if isinstance(each, dict))
+    return any(each.get(key) in (True, '1', 'true') for each in fields for key in ('difficult', 'iscrowd', 'ignore'))
 
 
 def _add_objects(shapes: list[dict[str, Any]], record: AnnotatedImage, file: Path, objects: ObjectCollector) -> None:
-    grouped: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    grouped: dict[tuple[str, str], list[int]] = {}
+    backgrounds = []
     for position, shape in enumerate(shapes):
         name, group = clean_name(str(shape.get('label') or '')), shape.get('group_id')
-        if (shape.get('shape_type') or 'polygon') not in _WITH_AREA:
+        if shape.get('shape_type') in _WITHOUT_AREA:
             objects.index.note('Points and lines are no objects, and are left out', file, shape['shape_type'])
-        elif name not in _NO_CLASS:
-            grouped.setdefault((name, f'shape {position + 1}' if group is None else f'group {group}'), []).append(shape)
-    for (name, location), parts in grouped.items():
-        parts = [shape for shape in parts if shape.get('shape_type') != 'rectangle'] or parts  # which is their box
-        with objects.dropping(file, location):
-            objects.add(record, objects.label_for(name), **_shape_of(parts, record.size))
+        elif name in _BACKGROUND:
+            backgrounds.append(position)
+        elif name != _IGNORED:
+            location = f'shape {position + 1}' if group in (None, '') else f'group {group}'
+            grouped.setdefault((name, location), []).append(position)
+    for (name, location), positions in grouped.items():
+        parts, holes = [shapes[x] for x in positions], [shapes[x] for x in backgrounds if x > positions[0]]
+        outlines = [shape for shape in parts if shape.get('shape_type') != 'rectangle'] or parts  # which is their box
+        with objects.dropping(file, location, name):
+            shape = _shape_of(outlines, holes, record.size)
+            objects.add(record, objects.label_for(name), crowd=any(map(_is_ignored, parts)), **shape)
 
 
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
-    labels_of, objects = pair_with_images(_candidates(folder), folder, index), ObjectCollector(index)
+    labels_of, objects = pair_with_images(folder.label_files(LABELME), folder, index), ObjectCollector(index)
     for image, info, split in read_labelled_images(labels_of, folder, index):
         with index.reading(file := labels_of[image]) as path:
             document = _parse(path)
             if has_size(image, info, (document.get('imageWidth'), document.get('imageHeight')), file, index):
                 _add_objects(document['shapes'], objects.add_image(image, info.size, split), file, objects)
-    objects.finish(listed_class_names(folder))
+    objects.finish(listed_class_names(folder, index))
 
 
-FORMAT = Format('labelme', DETECTION, _recognises, _read)
+FORMAT = Format('labelme', DETECTION, lambda folder: bool(folder.label_files(LABELME)), _read)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..index import DatasetIndex
 from ..io.folder import Folder
-from ..io.pairing import CLASSES
+from ..io.masks import CLASSES
 from ..records import MaskedImage
 from ..validate.class_lists import find_class_list
 from ..validate.mask_classes import MaskConvention
@@ -13,7 +13,7 @@ from .base import SEGMENTATION, Format, ReadOptions
 
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
-    pairs = pair_with_masks(folder.masks.by_image[CLASSES], folder.masks.orphans[CLASSES], folder, index)
+    pairs = pair_with_masks(CLASSES, folder, index)
     convention = MaskConvention(find_class_list(folder, index), options.ignore_label)
     read_semantic(pairs, folder, index, convention)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
@@ -30,41 +31,51 @@ class ImageFinder:
     @cached_property
     def _by_tail(self) -> dict[tuple[str, ...], list[Path]]:
         by_tail = defaultdict(list)
-        for path in self._folder.photos:
+        for path in self._folder.all_photos:
+            folders = tuple(map(folded, path.parts[:-1]))
             for name in {folded(path.name), stem_of(path.name)}:
-                for tail in {(name,), (*map(folded, path.parts[-2:-1]), name)}:
-                    by_tail[tail].append(path)
+                for start in range(len(folders) + 1):
+                    by_tail[(*folders[start:], name)].append(path)
         return by_tail
+
+    def _parts(self, name: str) -> list[str]:
+        """Splits a path, or else a link as Label Studio writes them: /data/local-files/?d=batch%5C0.jpg."""
+        parts = parts_of(name)
+        if (folded(parts[-1]),) in self._by_tail:
+            return parts
+        link, _, query = name.partition('?')
+        return parts_of(unquote(next(iter(re.findall('(?:^|&)d=([^&]*)', query)), link)))
 
     def _matches(self, parts: list[str]) -> tuple[list[Path], bool]:
         """Returns the images whose paths end most like `parts`, and whether a folder's name matched too."""
-        name = folded(parts[-1])
-        name = name if (name,) in self._by_tail else folded(unquote(parts[-1]))  # as Label Studio writes them
-        in_folder = self._by_tail.get((folded(parts[-2]), name)) if len(parts) > 1 else None
-        if not in_folder:
-            return self._by_tail.get((name,), []), False
-        for depth in range(3, len(parts) + 1):
-            wanted = folded(parts[-depth])
-            deeper = [path for path in in_folder if len(path.parts) >= depth and folded(path.parts[-depth]) == wanted]
-            if not deeper:
-                break
-            in_folder = deeper
-        return in_folder, True
+        names = tuple(map(folded, parts))
+        tail = next((names[start:] for start in range(len(names)) if names[start:] in self._by_tail), ())
+        return self._by_tail.get(tail, []), len(tail) > 1
+
+    def namesakes(self, name: str) -> list[Path]:
+        """Returns all the images that a name could mean."""
+        return self._matches(self._parts(name))[0]
 
     def _home(self, candidates: Sequence[list[Path]], source: Path, split: str | None) -> Callable[[Path], bool]:
-        """Returns a test for where the images of `source` lie: in its folder, in its split's, or in no split's."""
+        """Returns a test for where the images of `source` lie: in its folder, its split's, or one named like it."""
         parent, split_of = source.parts[:-1], self._folder.split_of
+        folders = {path.parts[:-1] for paths in candidates if len(paths) > 1 for path in paths}
+        likeness = max((len(set(parent) & set(each)) for each in folders), default=0)
         homes: list[Callable[[Path], bool]] = [
             lambda path: len(parent) > self._folder.wrapper_depth and path.parts[: len(parent)] == parent,
             lambda path: split is not None and split_of(path) == split,
-            lambda path: split is None or split_of(path) is None,
+            lambda path: split is None and len(set(parent) & set(path.parts[:-1])) >= likeness,
+            lambda path: split_of(path) is None,
             lambda path: split_of(path) == TRAIN,  # a validation list that was cut from the training images
         ]
         return next((home for home in homes if any(any(map(home, paths)) for paths in candidates)), homes[1])
 
     def __call__(self, names: Sequence[str], source: Path, split: str | None) -> list[Path | Defect]:
-        """Returns the image of each of the `names` that the file `source` lists, or why there is none."""
-        wanted = list(map(parts_of, names))
+        """Returns the image of each of the `names` that the file `source` lists, or why there is none.
+
+        An image may lie outside --images.
+        """
+        wanted = list(map(self._parts, names))
         matches = list(map(self._matches, wanted))
         is_at_home = self._home([paths for paths, _ in matches], source, split)
         folders_exist = any(by_folder for _, by_folder in matches)
@@ -73,6 +84,7 @@ class ImageFinder:
             if not by_folder:
                 paths = [] if len(parts) > 1 and folders_exist else list(filter(is_at_home, paths))
             if len(paths) > 1:
+                paths = [path for path in paths if path not in self._folder.outside] or paths
                 paths = list(filter(is_at_home, paths)) or paths
                 paths = [path for path in paths if path in (Path(*parts), source.parent.joinpath(*parts))] or paths
                 paths = [path for path in paths if path.name == parts[-1] or not is_image(Path(parts[-1]))] or paths

@@ -20,6 +20,9 @@ MASK_WORDS = frozenset(
     {'ann', 'anns', 'annot', 'annotation', 'annotations', 'mask', 'masks', 'label', 'labels', 'seg', 'gt', 'gtfine'}
     | {'segmentation', 'segmentations', 'segmentationclass', 'segmentationobject', 'instance', 'instances', 'semantic'}
 )
+PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
+COLOUR_LISTS, CLASS_TABLES = ('labelmap.txt', 'label_colors.txt'), ('_classes.csv', 'class_dict.csv')
+_LIST_WORDS = {'list', 'files', 'ids', 'split', 'images', 'set'}  # as in train_list.txt
 
 READABLE_SUFFIXES = ('.jpg', '.jpeg', '.jpe', '.jfif', '.png', '.bmp', '.gif', '.tif', '.tiff', '.webp', '.jp2')
 READABLE_SUFFIXES += ('.ppm', '.pgm', '.pbm', '.pnm', '.tga', '.npy')  # type: ignore[assignment]
@@ -78,3 +81,15 @@ def split_of(parts: Iterable[str]) -> str | None:
 def is_split_folder(name: str) -> bool:
     """Returns whether a name says nothing but a split, as `val2017` does."""
     return len(words(name)) == 1 and split_of([name]) is not None
+
+
+def is_class_list(path: PurePath) -> bool:
+    """Returns whether a file is named as a list of classes."""
+    return folded(path.name) in (*PLAIN_LISTS, *COLOUR_LISTS) or path.suffix.lower() == '.names'
+
+
+def is_split_list(path: PurePath) -> bool:
+    """Returns whether a file is named as the list of a split's images, as val.txt is."""
+    name_words = [word for word in words(path.stem) if word not in _LIST_WORDS]
+    is_split = len(name_words) == 1 and is_split_folder(name_words[0]) and not re.search(r'[_-]\d+$', path.stem)
+    return is_split and path.suffix.lower() == '.txt'

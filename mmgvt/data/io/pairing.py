@@ -2,107 +2,132 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
-from functools import lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Sequence, Tuple
+from typing import Callable, Dict, Hashable, List, Optional, Sequence
 
-from .names import IMAGE_WORDS, MASK_WORDS, folded, is_split_folder, split_of, stem_of, words
+from .appearance import by_folder_and_type
+from .names import IMAGE_WORDS, MASK_WORDS, folded, is_split_folder, stem_of, words
 
-CLASSES, INSTANCES, PREVIEW = 'classes', 'instances', 'preview'  # what a mask's values are
-_INSTANCE_WORDS = {'object', 'objects', 'instance', 'instances', 'inst', 'segmentationobject', 'instanceids'}
-_PREVIEW_WORDS = {'visualization', 'visualisation', 'vis', 'viz', 'overlay', 'overlays', 'preview'}
-_LABEL_FILE_WORDS = {'xml', 'xmls', 'json', 'jsons', 'txt'}
-_ENDING = r'masks?|labels?|seg|segmentation|gt|instances?|inst|gt(?:fine|coarse)_[a-z]+'
-_ENDING_BESIDE, _ENDING_APART = re.compile(rf'[_.-]({_ENDING})$'), re.compile(rf'[_.-]({_ENDING}|l)$')
+_ENDINGS = r'masks?|labels?|seg|segmentation|gt|instances?|inst|gt(?:fine|coarse)_[a-z]+'
+MASK_ENDING, _ENDING_APART = re.compile(rf'[_.-]({_ENDINGS})$'), re.compile(rf'[_.-]({_ENDINGS}|l)$')
 _CITYSCAPES_ENDING = '_leftimg8bit'
+_MAX_CUT = 4  # words and numbers at either end of a name
+_MAX_NAMESAKES = 64  # that are compared with one label file
 
-Key = Tuple[str, ...]
-
-
-class Masks(NamedTuple):
-    """The image files of a folder that are masks of other images."""
-
-    by_image: dict[str, dict[Path, list[Path]]]  # by kind of mask, each image's masks
-    orphans: dict[str, list[Path]]  # by kind, the masks whose image is missing
-
-    def files(self) -> set[Path]:
-        """Returns every mask, with or without an image."""
-        paired = (mask for pairs in self.by_image.values() for masks in pairs.values() for mask in masks)
-        return {*paired, *(mask for masks in self.orphans.values() for mask in masks)}
+Pairs = Dict[Path, List[Path]]  # each label file's images: none if it is missing, and several if it is in doubt
+SplitOf = Callable[[Path], Optional[str]]
 
 
-@lru_cache(maxsize=4096)
-def _folder_key(folders: tuple[str, ...]) -> Key:
-    """Returns what the folders of an image and of its labels have in common: the split, and any further names."""
-    roles = IMAGE_WORDS | MASK_WORDS | _LABEL_FILE_WORDS
-    rest = (folded(name) for name in folders if not (is_split_folder(name) or roles & set(words(name))))
-    return (split_of(folders) or '', *rest)
+def is_in_images_folder(image: Path) -> bool:
+    """Returns whether one of a file's folders has a name such as `images`."""
+    return any(IMAGE_WORDS & set(words(name)) for name in image.parts[:-1])
 
 
-@lru_cache(maxsize=4096)
-def _mask_folder(folders: tuple[str, ...]) -> tuple[str, ...]:
-    """Returns the path down to the last folder with a name such as `masks`, or () if one such as `images` follows."""
-    for depth in range(len(folders), 0, -1):
-        if MASK_WORDS & set(words(folders[depth - 1])):
-            return folders[:depth]
-        if IMAGE_WORDS & set(words(folders[depth - 1])):
-            break
-    return ()
+def _stem(path: Path) -> str:
+    return stem_of(path.name).replace(_CITYSCAPES_ENDING, '')
 
 
-def _key(path: Path, wrapper_depth: int) -> Key:
-    return (*_folder_key(path.parts[wrapper_depth:-1]), stem_of(path.name).replace(_CITYSCAPES_ENDING, ''))
+def _stems(file: Path) -> list[str]:
+    """Returns the names that a label file's image may have: its own, or that without an ending such as _mask."""
+    stem = _stem(file)
+    return [stem, stem[: found.start()]] if (found := _ENDING_APART.search(stem)) else [stem]
 
 
-def _kind(folder: str, ending: str) -> str:
-    name_words = {*words(folder), *ending.split('_')}
-    return PREVIEW if name_words & _PREVIEW_WORDS else INSTANCES if name_words & _INSTANCE_WORDS else CLASSES
+def _cores(group: Sequence[Path]) -> list[list[tuple[str, ...]]]:
+    """Returns the files' names in each way of cutting off a start and an end that all share, the smallest cut first."""
+    names = [tuple(re.findall(r'\d+|[^\W\d_]+', _stem(file))) for file in group]
+    cuts = []
+    for ends in names, [name[::-1] for name in names]:
+        shared = os.path.commonprefix(ends)[:_MAX_CUT]
+        is_number = [len(group) == 1 and word.isdecimal() for word in shared]  # one file shares all with itself
+        cuts.append(range(1 + [*is_number, True].index(True)))
+    both = sorted(((start, end) for start in cuts[0] for end in cuts[1]), key=sum)
+    return [[name[start : len(name) - end] for name in names] for start, end in both]
 
 
-def find_masks(images: Sequence[Path], wrapper_depth: int) -> Masks:
-    """Finds the images that are masks, and pairs them with their images.
+def _folder_words(folders: tuple[str, ...]) -> list[str]:
+    found = (word for name in folders for word in re.findall(r'[^\W_]+', folded(name)))
+    return [word for word in found if not (word in IMAGE_WORDS or word in MASK_WORDS or is_split_folder(word))]
 
-    A name alone is no evidence: a folder, or a name's ending, holds masks only if one of them has its image.
-    The first `wrapper_depth` folders of each path are ignored.
+
+class _Pairing:
+    """Finds a label file's image by its name, and by its place: the words that the folders of both have in common."""
+
+    def __init__(self, images: Sequence[Path], files: Sequence[Path], split_of: SplitOf) -> None:
+        self.images, self.split_of = images, split_of
+        sides = [{path.parts[:-1]: path for path in side} for side in (images, files)]
+        said = {key: (split_of(path), *_folder_words(key)) for side in sides for key, path in side.items()}
+        shared = set.intersection(*({word for key in side for word in said[key] if word} for side in sides))
+        self.places = {key: tuple(dict.fromkeys(x for x in each if x in shared)) for key, each in said.items()}
+        self.by_key: dict[Hashable, list[Path]] = defaultdict(list)
+        for image in images:
+            self._add(image, _stem(image))
+
+    def _add(self, image: Path, name: Hashable) -> None:
+        for key in (*self._keys(image, name), name):
+            self.by_key[key].append(image)
+
+    def _keys(self, path: Path, name: Hashable) -> tuple[Hashable, Hashable]:
+        return (0, path.parts[:-1], name), (1, self.places[path.parts[:-1]], name)
+
+    def _in_split(self, file: Path, images: Sequence[Path]) -> list[Path]:
+        split = self.split_of(file)
+        return [image for image in images[:_MAX_NAMESAKES] if not split or self.split_of(image) in (None, split)]
+
+    def in_place(self, file: Path, names: Sequence[Hashable]) -> list[Path]:
+        """Returns the images of one of these names that lie beside a file, or else in the matching folder."""
+        found = (self._in_split(file, self.by_key.get(key, ())) for name in names for key in self._keys(file, name))
+        return next(filter(None, found), [])
+
+    def anywhere(self, file: Path, names: Sequence[Hashable], taken: set[tuple[str, ...]]) -> list[Path]:
+        """Returns the images of one of these names, except those in the `taken` folders and in other splits."""
+        found = (self._in_split(file, self.by_key.get(name, ())) for name in names)
+        return [image for image in next(filter(None, found), []) if image.parts[:-1] not in taken]
+
+    @cached_property
+    def are_names_unique(self) -> bool:
+        return len(set(map(_stem, self.images))) == len(self.images)
+
+    def add_cores(self) -> None:
+        """Lets images be found by their names without what all in their folder start or end with."""
+        for group in by_folder_and_type(self.images):
+            for image, *cores in zip(group, *_cores(group)):
+                for core in set(filter(None, cores)):
+                    self._add(image, core)
+
+
+def pair_by_name(images: Sequence[Path], files: Sequence[Path], split_of: SplitOf, is_loose: bool = False) -> Pairs:
+    """Returns each label file's images. A missing image is not replaced by a namesake from another folder.
+
+    With `is_loose`, the files are known to label these images. What all the names of a folder start or end with is
+    then no part of a name, so mask_1 labels img_1; and if no two images share a name, folders do not matter.
     """
-    plain: dict[Key, list[Path]] = defaultdict(list)
-    candidates = []
-    for path in images:
-        folder = _mask_folder(path.parts[wrapper_depth:-1])
-        if folder or (_ENDING_BESIDE.search(stem_of(path.name)) and path.suffix.lower() not in ('.jpg', '.jpeg')):
-            candidates.append((path, folder))
-        else:
-            plain[_key(path, wrapper_depth)].append(path)
-    groups: dict[tuple[str, str], list[tuple[Path, list[Path]]]] = defaultdict(list)
-    for path, folder in candidates:
-        key, ending = _key(path, wrapper_depth), ''
-        if (key not in plain or not folder) and (found := _ENDING_APART.search(key[-1])):
-            key, ending = (*key[:-1], key[-1][: found.start()]), found[1]
-        folder_name = folder[-1] if folder else ''
-        group = ' '.join(sorted(MASK_WORDS & set(words(folder_name)))) or ending
-        groups[group, _kind(folder_name, ending)].append((path, plain.get(key, [])))
-    masks = Masks(defaultdict(dict), defaultdict(list))
-    for (_, kind), members in groups.items():
-        if any(photos for _, photos in members):
-            masks.orphans[kind] += [mask for mask, photos in members if not photos]
-            for mask, photo in ((mask, photo) for mask, photos in members for photo in photos):
-                masks.by_image[kind].setdefault(photo, []).append(mask)
-    return masks
+    if not (images and files):
+        return {file: [] for file in files}
+    pairing = _Pairing(images, files, split_of)
+    pairs = {file: pairing.in_place(file, _stems(file)) for file in files}
+    taken = {image.parts[:-1] for found in pairs.values() for image in found}
 
+    def unpaired_folders() -> list[list[Path]]:
+        return [group for group in by_folder_and_type(files) if not any(pairs[file] for file in group)]
 
-def pair_label_files(images: Sequence[Path], files: Sequence[Path], wrapper_depth: int) -> dict[Path, list[Path]]:
-    """Returns each label file's candidate images: beside it, in the matching folder, or else anywhere by name."""
-    beside, alike, by_stem = defaultdict(list), defaultdict(list), defaultdict(list)
-    for image in images:
-        beside[image.parent, stem_of(image.name)].append(image)
-        alike[_key(image, wrapper_depth)].append(image)
-        by_stem[stem_of(image.name)].append(image)
-    pairs = {x: beside.get((x.parent, stem_of(x.name))) or alike.get(_key(x, wrapper_depth), []) for x in files}
-    if not any(pairs.values()):  # or a missing image would be replaced by a namesake from another folder
-        for file in files:
-            split = split_of(file.parts[wrapper_depth:-1])
-            namesakes = by_stem.get(stem_of(file.name), [])
-            pairs[file] = [x for x in namesakes if not split or split_of(x.parts[wrapper_depth:-1]) in (None, split)]
-    return pairs
+    for group in unpaired_folders():
+        pairs.update({file: pairing.anywhere(file, _stems(file), taken) for file in group})
+    if is_loose and pairing.are_names_unique:
+        for file in (file for file in files if not pairs[file]):
+            pairs[file] = next(filter(None, map(pairing.by_key.get, _stems(file))), [])
+    if is_loose and (groups := unpaired_folders()):
+        pairing.add_cores()
+        for group in groups:
+            for names in _cores(group):
+                found = [pairing.in_place(x, [y]) or pairing.anywhere(x, [y], taken) for x, y in zip(group, names)]
+                if 2 * sum(map(bool, found)) > len(group):
+                    pairs.update(zip(group, found))
+                    break
+    return {
+        x: list(filter(is_in_images_folder, found)) or found if len(found) > 1 else found for x, found in pairs.items()
+    }

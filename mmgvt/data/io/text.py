@@ -23,15 +23,15 @@ def read_bytes(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> bytes:
         raise Defect('Files are damaged or unreadable', error.strerror) from error
 
 
-def read_lines(path: Path) -> list[str]:
-    """Returns the lines of a UTF-8 file that are not empty, without the spaces around them."""
+def read_lines(path: Path, keep_blank: bool = False, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
+    """Returns the lines of a UTF-8 file without the spaces around them, and by default without blank ones."""
     try:
-        text = read_bytes(path).decode('utf-8-sig')
+        text = read_bytes(path, max_bytes).decode('utf-8-sig')
         if '\0' in text:
             raise UnicodeError
     except UnicodeError as error:
         raise Defect('Text files are not in UTF-8', remedy='Save them as UTF-8.') from error
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [line.strip() for line in text.splitlines() if keep_blank or line.strip()]
 
 
 def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES, object_hook: Callable[[dict], Any] | None = None) -> dict:

@@ -7,24 +7,18 @@ from pathlib import Path
 from typing import Callable, Iterable, Mapping
 
 from ..findings import Defect
-from ..index import DatasetIndex
+from ..index import LIST, DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import AMBIGUOUS, ImageFinder
-from ..io.names import TEST, TRAIN, VAL, folded, is_split_folder, split_of, stem_of, words
+from ..io.names import TEST, TRAIN, VAL, folded, is_split_list, split_of, stem_of, words
 from ..io.text import read_lines
 
-_LIST_WORDS = {'list', 'files', 'ids', 'split', 'images', 'set'}  # as in train_list.txt
 _IMAGE_THEN_MORE = re.compile(r'(.+?\.(?:jpe?g|png|bmp|tiff?|webp))[\s,;].*', re.IGNORECASE)  # a label, or a mask
-
-
-def _is_list(path: Path) -> bool:
-    name_words = [word for word in words(path.stem) if word not in _LIST_WORDS]
-    return len(name_words) == 1 and is_split_folder(name_words[0]) and not re.search(r'[_-]\d+$', path.stem)
 
 
 def find_list_files(folder: Folder, image_set: str = 'Main') -> list[Path]:
     """Returns the list files, such as val.txt. Of the folders in VOC's ImageSets, `image_set` is preferred."""
-    lists = list(filter(_is_list, folder.with_suffix('.txt')))
+    lists = list(filter(is_split_list, folder.with_suffix('.txt')))
     if lists:
         stems = {stem_of(image.name) for image in folder.images}  # train.txt may be the labels of train.jpg
         lists = [path for path in lists if stem_of(path.name) not in stems]
@@ -36,13 +30,14 @@ def find_list_files(folder: Folder, image_set: str = 'Main') -> list[Path]:
 def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, index: DatasetIndex) -> list[Path]:
     """Returns the images that a list file names, one on each line, with or without their folders and suffixes."""
     lines = []
+    index.assign(LIST, [path])
     with index.reading(path) as full_path:
         lines = read_lines(full_path)
     names = [(match[1] if (match := _IMAGE_THEN_MORE.fullmatch(line)) else line).strip('"') for line in lines]
     found = find(names, path, split)
     for defect in (entry for entry in found if isinstance(entry, Defect)):
         if split != TEST and defect.what == AMBIGUOUS:
-            index.add_defect(defect, path)
+            index.doubt(defect.what, path, defect.detail, defect.remedy)
         else:
             index.note('Lines of list files name no image that is here', path, defect.detail)
     return [entry for entry in found if isinstance(entry, Path)]
@@ -59,13 +54,31 @@ def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') 
     return listed
 
 
-def assign_unknown_splits(named: Mapping[Path, str | None], index: DatasetIndex) -> dict[Path, str]:
-    """Decides on the files of no known split: they are left out if there is a training split, and else form it."""
+def leave_out_unsplit(path: Path, index: DatasetIndex) -> None:
+    """Records that a file is left out since it belongs to no split."""
+    index.assign('in no split', [path])
+    remedy = 'To use them, move them into a split or add them to its list.'
+    index.note('Files belong to no known split, and are left out', path, remedy=remedy)
+
+
+def assign_unknown_splits(named: Mapping[Path, str | None], index: DatasetIndex, are_chosen: bool) -> dict[Path, str]:
+    """Decides on the labelled files of no known split. If there is no training split, they form it.
+
+    Beside a training split they are in doubt, unless flags say that they `are_chosen`. If all files are of other
+    splits, they are read as training files would be, and `index.read_as_training` keeps their splits.
+    """
+    if not {TRAIN, None} & set(named.values()):
+        index.read_as_training.update({path: str(split) for path, split in named.items()})
+        return dict.fromkeys(named, TRAIN)
     has_training = TRAIN in named.values()
     for path in (path for path, split in named.items() if split is None and has_training):
-        remedy = 'To use them, move them into a split or add them to its list.'
-        index.note('Files belong to no known split, and are left out', path, remedy=remedy)
-    splits = {path: split or TRAIN for path, split in named.items() if split or not has_training}
+        if are_chosen:
+            index.note('Files of no known split are trained on, since the flags name them', path)
+        else:
+            index.doubt(
+                'Labelled files belong to no known split', path, remedy='Name their folder as a split, such as val.'
+            )
+    splits = {path: split or TRAIN for path, split in named.items() if split or are_chosen or not has_training}
     index.test_files.update(path for path, split in splits.items() if split == TEST)
     return splits
 
@@ -80,5 +93,16 @@ def given_splits(
     """Returns each image's split: by the list files, or where a split has no list, by the names of its folders."""
     listed = listed_splits(folder, index) if listed is None else listed
     have_lists, by_name = set(listed.values()), by_name or folder.split_of
-    named = {image: listed.get(image) or (None if by_name(image) in have_lists else by_name(image)) for image in images}
-    return assign_unknown_splits(named, index)
+    named = {image: listed.get(image) or by_name(image) for image in images}
+    homes = {image.parts[:-1] for image in listed} if TRAIN in have_lists else set()
+    for image in [image for image in named if image not in listed]:
+        if named[image] in have_lists or (named[image] is None and image.parts[:-1] in homes):
+            if named.pop(image) == TEST or index.is_format_given:
+                leave_out_unsplit(image, index)
+            else:
+                index.doubt(
+                    "Labelled images are in no split's list",
+                    image,
+                    remedy='Add them to one, or --format leaves them out.',
+                )
+    return assign_unknown_splits(named, index, bool(folder.given_images))

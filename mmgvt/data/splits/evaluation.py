@@ -33,7 +33,7 @@ def split_for_model(index: DatasetIndex, split: str, classes: Sequence[str]) -> 
             f'It knows {list(classes[:_NAMES_SHOWN])}{" and more" * (len(classes) > _NAMES_SHOWN)}.{remedy}'
         )
     relabelled = [record.relabelled(class_ids) for record in records]
-    category_ids = index.category_ids.get(split) or index.category_ids.get(TRAIN, {})
+    category_ids = index.category_ids.get(split) or index.category_ids.get(TRAIN) or index.category_ids.get(VAL, {})
     renamed = {classes[class_id]: category_ids.get(name) for name, class_id in matched.items()}
     return replace(
         index,

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import csv
 import re
+from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from ..findings import Defect
-from ..index import DatasetIndex
+from ..index import LIST, DatasetIndex
+from ..io.contents import YOLO
 from ..io.folder import Folder
 from ..io.images import pack_colours
-from ..io.names import clean_name, folded, is_image
+from ..io.names import (
+    CLASS_TABLES,
+    COLOUR_LISTS,
+    PLAIN_LISTS,
+    clean_name,
+    folded,
+    is_class_list,
+    is_image,
+    is_split_list,
+)
 from ..io.text import read_lines
 
-PLAIN_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', 'obj.names', 'classes.names', '_darknet.labels')
-_COLOUR_LISTS, _TABLES = ('labelmap.txt', 'label_colors.txt'), ('_classes.csv', 'class_dict.csv')
 _NAME_THEN_COLOUR = re.compile(r'([^:]*):([^:]*)(?::.*)?')  # CVAT's name:red,green,blue:parts:actions
 _COLOUR_THEN_NAME = re.compile(r'(\d+\s+\d+\s+\d+)\s+(.+)')  # as CamVid has it
+_HAS_COLOUR = re.compile(r':\s*\d+,\s*\d+,\s*\d+|^\d+\s+\d+\s+\d+\s')
+_NUMBERED_NAME = re.compile(r'(\d{1,5})[\s:,;=]+(.+)')
+_MAX_LIST_BYTES, _MAX_NAME_WORDS = 1 << 16, 5  # of a file that may be a list of classes
+_ALL_LISTS, _DISAGREE = (*COLOUR_LISTS, *CLASS_TABLES, *PLAIN_LISTS), 'Lists of classes disagree'
 _SEPARATORS = ',;\t'
 # The words by which a table's header names its columns.
 _COLUMNS = dict(name={'class', 'name', 'classname', 'classnames'}, value={'pixelvalue', 'value', 'id', 'index'})
@@ -89,13 +102,38 @@ def _table(file: Path, lines: list[str]) -> ClassList:
     return ClassList(file, names, colours=colours)
 
 
-def _parse(file: Path, lines: list[str]) -> ClassList:
-    lines = [x for x in lines if x.lstrip('"')[:2] != '# ' and x != '__ignore__' and x.strip(_SEPARATORS)]
-    if folded(file.name) in _TABLES:
-        return _table(file, lines)
-    if folded(file.name) in _COLOUR_LISTS:
-        return _colour_list(file, [line for line in lines if not line.startswith('#')])
+def _require_no_gap(lines: list[str]) -> None:
+    """Raises a `Defect` for a blank line before a name, unless a blank line follows every name."""
+    filled = [number for number, line in enumerate(lines) if line.strip(_SEPARATORS)]
+    if filled not in (list(range(len(filled))), list(range(0, 2 * len(filled), 2)) if len(filled) > 2 else None):
+        blank = next(position for position, number in enumerate(filled) if number != position)
+        remedy = 'Remove the line, or write a name on it if a class has that number.'
+        raise Defect(
+            'A blank line in the list of classes may or may not count as a class', f'after {blank} name(s)', remedy
+        )
+
+
+def _plain_list(file: Path, lines: list[str]) -> ClassList:
+    """Parses a name on each line, or lines such as `1 cat` whose numbers count from 0 or from 1."""
+    rows = [(int(found[1]), clean_name(found[2])) for found in map(_NUMBERED_NAME.fullmatch, lines) if found]
+    values, names = [value for value, _ in sorted(rows)], [name for _, name in sorted(rows)]
+    if len(set(names)) == len(lines) > 1 and values in (list(range(len(lines))), list(range(1, len(lines) + 1))):
+        return ClassList(file, names, values)
     return ClassList(file, list(map(clean_name, lines)))
+
+
+def _parse(file: Path, lines: list[str], is_numbered: bool) -> ClassList:
+    lines = [line for line in lines if line.lstrip('"')[:2] != '# ' and line != '__ignore__']
+    filled = [line for line in lines if line.strip(_SEPARATORS)]
+    if file.suffix.lower() == '.csv':
+        return _table(file, filled)
+    if folded(file.name) in COLOUR_LISTS or (not is_class_list(file) and any(map(_HAS_COLOUR.search, filled))):
+        lines, listed = [x for x in lines if x[:1] != '#'], _colour_list(file, [x for x in filled if x[:1] != '#'])
+    else:
+        listed = _plain_list(file, filled)
+    if is_numbered and not (listed.values or listed.colours):
+        _require_no_gap(lines)
+    return listed
 
 
 def require_distinct(names: Sequence[str]) -> None:
@@ -106,32 +144,87 @@ def require_distinct(names: Sequence[str]) -> None:
         seen.add(name)
 
 
+def given_lists(folder: Folder) -> list[Path]:
+    """Returns the files that --labels names in full, and that can only be lists of classes."""
+    given, labels = set(map(folded, folder.given_labels.given)), set(folder.contents.labels[YOLO])
+    files = folder.with_suffix('.txt', '.names', '.labels', '.csv', '.yaml', '.yml') if given else []
+    return [x for x in files if folded(x.as_posix()) in given and x not in labels and not is_split_list(x)]
+
+
+def named_lists(folder: Folder, names: Sequence[str] = _ALL_LISTS) -> list[Path]:
+    """Returns the files that are named as lists of classes, in the order of `names`. Those under --labels win."""
+    files = list(dict.fromkeys([*folder.named(*names), *folder.with_suffix('.names')]))
+    return [file for file in files if folder.given_labels.depth(file) >= 0] or files
+
+
+def possible_lists(folder: Folder) -> list[Path]:
+    """Returns the text files of no known purpose that have a few words on each line, as a list of classes has."""
+    contents, found = folder.contents, []
+    known = {*contents.labels[YOLO], *contents.unread, *contents.no_labels}
+    for file in (x for x in folder.with_suffix('.txt') if x not in known and 'imagesets' not in map(folded, x.parts)):
+        with suppress(Defect):
+            lines = [] if is_split_list(file) else read_lines(folder.root / file, max_bytes=_MAX_LIST_BYTES)
+            if lines and all(len(line.split()) <= _MAX_NAME_WORDS for line in lines):
+                found.append(file)
+    return found
+
+
+def _read_list(file: Path, folder: Folder, is_numbered: bool) -> ClassList | None:
+    lines = read_lines(folder.root / file, keep_blank=True)
+    if any(is_image(PurePath(word)) for line in lines[:2] for word in re.split(r'[\s,;]', line)):
+        return None  # a labels.txt may list images with their labels
+    listed = _parse(file, lines, is_numbered)
+    if not listed.names:
+        raise Defect('Lists of classes are empty', remedy='Export them again, or remove them.')
+    require_distinct(listed.names)
+    if any(len(set(keys)) < len(keys) for keys in (listed.values, listed.colours) if keys):
+        raise Defect('Classes share a value or a colour', remedy='Their pixels cannot be told apart.')
+    return listed
+
+
+def require_same_order(listed: ClassList, others: Iterable[Path], folder: Folder, index: DatasetIndex) -> None:
+    """Puts the folder in doubt if another list has the same classes in another order, and --labels names neither."""
+    for file in () if given_lists(folder) or listed.colours else others:
+        with suppress(Defect):
+            names = other.names if (other := _read_list(file, folder, False)) else []
+            shared = set(names) & set(listed.names)
+            if [name for name in names if name in shared] != [name for name in listed.names if name in shared]:
+                index.doubt(_DISAGREE, file, f'against {listed.file}', 'Make them the same.')
+                index.rival_lists += [listed.file, file]
+
+
 def find_class_list(
-    folder: Folder, index: DatasetIndex, names: Sequence[str] = (*_COLOUR_LISTS, *_TABLES, *PLAIN_LISTS)
+    folder: Folder, index: DatasetIndex, names: Sequence[str] = _ALL_LISTS, is_numbered: bool = True
 ) -> ClassList | None:
-    """Returns the folder's list of classes, or None. A faulty list is a problem, and so are copies that disagree."""
-    files = folder.named(*names)
-    lists = []
-    for file in (file for file in files if folded(file.name) == folded(files[0].name)):
+    """Returns the folder's list of classes, or None. A faulty list is a problem, and so are lists that disagree.
+
+    If the labels are not `is_numbered`, the list gives only an order, and blank lines in it do not matter.
+    """
+    given = [file for file in given_lists(folder) if file.suffix.lower() not in ('.yaml', '.yml')]
+    files, lists = given or named_lists(folder, names), []
+    copies = given or [file for file in files if folded(file.name) == folded(files[0].name)]
+    for file in copies:
         try:
-            lines = read_lines(folder.root / file)
-            if any(is_image(PurePath(word)) for line in lines[:2] for word in re.split(r'[\s,;]', line)):
-                return None  # a labels.txt may list images with their labels
-            lists.append(_parse(file, lines))
-            if not lists[-1].names:
-                raise Defect('Lists of classes are empty', remedy='Export them again, or remove them.')
-            require_distinct(lists[-1].names)
-            if any(len(set(keys)) < len(keys) for keys in (lists[-1].values, lists[-1].colours) if keys):
-                raise Defect('Classes share a value or a colour', remedy='Their pixels cannot be told apart.')
-            if lists[-1][1:] != lists[0][1:]:
-                raise Defect('Lists of classes disagree', f'against {lists[0].file}', 'Make them the same.')
+            if (listed := _read_list(file, folder, is_numbered)) is None:
+                return None
         except Defect as defect:
+            index.assign(LIST, [file])
             index.add_defect(defect, file)
             return None
+        lists.append(listed)
+        index.assign(LIST, [file])
+        if listed[1:] != lists[0][1:]:
+            index.doubt(_DISAGREE, file, f'against {lists[0].file}', 'Make them the same.')
+            index.rival_lists += [lists[0].file, file]
+            return None
+    if lists and is_numbered:
+        require_same_order(lists[0], [file for file in files if file not in copies], folder, index)
     return lists[0] if lists else None
 
 
-def listed_class_names(folder: Folder) -> list[str]:
-    """Returns the names in the folder's list of classes, or none. A faulty list is not reported."""
-    listed = find_class_list(folder, DatasetIndex(folder.root))
+def listed_class_names(folder: Folder, index: DatasetIndex | None = None) -> list[str]:
+    """Returns the names in the folder's list of classes, for their order; or none. A faulty list is not reported."""
+    listed = find_class_list(folder, DatasetIndex(folder.root), is_numbered=False)
+    if listed and index:
+        index.assign(LIST, [listed.file])
     return listed.names if listed else []

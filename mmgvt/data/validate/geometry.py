@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from ..findings import Defect
 from ..io import rle
@@ -52,6 +51,17 @@ def clean_box(values: object, size: Size) -> Box:
     return clip_box(box, size)
 
 
+def upright_box(values: object, degrees: object, size: Size) -> Box:
+    """Returns the box, within the image, around one that is turned about its centre."""
+    box, angle = parse_numbers(values), math.radians(parse_numbers([degrees])[0])
+    if not angle or len(box) != 4:
+        return box
+    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+    width, height = box[2] * cos + box[3] * sin, box[2] * sin + box[3] * cos
+    turned = box[0] + (box[2] - width) / 2, box[1] + (box[3] - height) / 2, width, height
+    return clip_box([round(value, 2) for value in turned], size)
+
+
 def clean_mask(mask: object, size: Size) -> tuple[Mask, Box]:
     """Returns checked polygons or RLE, and the box around them."""
     width, height = size
@@ -88,11 +98,26 @@ def other_box_formats(box: Box, size: Size) -> list[Box]:
     return [scaled, *corners_and_centres[0], *corners_and_centres[1]]
 
 
+def _fill(pixels: np.ndarray, points: np.ndarray) -> None:
+    """Sets the pixels whose centres are in a polygon. Pillow would add a row and a column to it."""
+    (xs, ys), (next_xs, next_ys) = points.T, np.roll(points, -1, 0).T
+    firsts, ends = np.ceil(np.sort([ys, next_ys], 0) - 0.5).clip(0, len(pixels)).astype(int)
+    edges = np.repeat(np.arange(len(points)), ends - firsts)  # once for each row that an edge crosses
+    if len(edges):
+        rows = firsts[edges] + np.arange(len(edges)) - np.searchsorted(edges, edges)
+        crossings = xs[edges] + (rows + 0.5 - ys[edges]) * (next_xs - xs)[edges] / (next_ys - ys)[edges]
+        columns = np.ceil(crossings - 0.5).clip(0, pixels.shape[1]).astype(int)
+        window = pixels[rows.min() : rows.max() + 1, columns.min() : columns.max()]
+        flips = np.zeros((len(window), window.shape[1] + 1), bool)
+        np.logical_xor.at(flips, (rows - rows.min(), columns - columns.min()), True)
+        window |= np.logical_xor.accumulate(flips, 1)[:, :-1]
+
+
 def decode_mask(mask: Mask, size: Size) -> np.ndarray:
     """Decodes polygons or RLE to (H, W) booleans."""
     if isinstance(mask, dict):
         return rle.decode(mask)
-    canvas = Image.new('1', size)
+    pixels = np.zeros(size[::-1], bool)
     for polygon in mask:
-        ImageDraw.Draw(canvas).polygon([value - 0.5 for value in polygon], 1)  # Pillow counts from a pixel's centre
-    return np.array(canvas)
+        _fill(pixels, np.reshape(polygon, (-1, 2)))
+    return pixels

@@ -84,7 +84,11 @@ def assign_classes(index: DatasetIndex, counts: Counts, convention: MaskConventi
         kind = '/'.join(map(str, present)) if len(present) <= _LEVELS_SHOWN else 'grey-level'
         index.problem(
             f'These are {kind} masks, and 255 would be erased as "ignore"',
-            next(path for path, mask_counts in counts.items() if IGNORE_INDEX in mask_counts),
+            next(
+                path
+                for path, mask_counts in counts.items()
+                if IGNORE_INDEX in mask_counts and path not in index.test_files
+            ),
             remedy='Pass --ignore-label none to make it a class, or --ignore-label 255 to ignore it.',
         )
         return
@@ -92,6 +96,7 @@ def assign_classes(index: DatasetIndex, counts: Counts, convention: MaskConventi
         names = _names_by_value(convention.listed, present, convention.void, by_colour)
     else:
         names = {value: label_name(value) if by_colour else f'label {value}' for value in present}
+        index.has_class_names = False
     ignored = _void_values(names, convention, by_colour, index)
     names = {value: name for value, name in names.items() if value not in ignored}
     source = convention.listed.file.name if convention.listed else 'the training masks'

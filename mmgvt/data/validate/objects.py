@@ -43,8 +43,8 @@ class ObjectCollector:
         return self._numbers.setdefault(folded(name), len(self._numbers))
 
     @contextmanager
-    def dropping(self, source: Path, location: str = '') -> Iterator[None]:
-        """Drops the object that raises a `Defect` in the block. `location` says where it is in the file `source`."""
+    def dropping(self, source: Path, location: str = '', name: str = '') -> Iterator[None]:
+        """Drops an object that raises a `Defect` in the block: that at `location` in `source`, of the class `name`."""
         try:
             yield
         except Defect as defect:
@@ -53,6 +53,7 @@ class ObjectCollector:
                 self.index.problem(defect.what, source, detail, defect.remedy)
             else:
                 self._total += 1
+                self.index.lost_classes.add(name)
                 self._dropped.add(defect.what, self.index.relative(source), detail, defect.remedy)
 
     def add(
@@ -103,7 +104,10 @@ class ObjectCollector:
         for name in (name for name in index.classes if folded(name) in _PLACEHOLDERS):
             index.note(f'A class is named {name!r}. If that marks an empty image, remove its objects.')
         if crowds := sum(instance.crowd for record in self._records(SPLITS) for instance in record.instances):
-            index.note(f'{crowds} objects are marked as crowds or as difficult. They are not learned or scored.')
+            remedy = ' If iscrowd marks single objects here, pass --crowds train.' * bool(index.category_ids)
+            index.note(
+                f'{crowds} objects are marked as crowds or as difficult. They are not learned or scored.{remedy}'
+            )
         for split in SPLITS:
             if index.splits.get(split) and not any(index.counts(split).values()) and not index.problems:
                 index.problem(f'The {split} split has no usable object.')
@@ -139,6 +143,7 @@ class ObjectCollector:
                 elif instance.mask is None and self.index.has_masks:
                     if not instance.crowd:
                         self.index.note('Objects have no mask though the others do, and are ignored', record.image)
+                        self.index.lost_classes.add(self.index.classes[instance.label])
                     x, y, width, height = instance.box
                     outline = [x, y, x + width, y, x + width, y + height, x, y + height]
                     record.instances[position] = instance._replace(crowd=True, mask=[outline])

@@ -8,17 +8,18 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from ..findings import Defect, Findings
+from ..findings import Defect
 from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.image_info import map_files
 from ..io.images import COLOUR, read_label_map
-from ..io.names import TEST, TRAIN
+from ..io.masks import without_copies
+from ..io.names import TRAIN
 from ..records import MaskedImage
 from . import mask_values
 from .class_lists import ClassList
 from .images import has_size
-from .label_files import ADD_IMAGES, read_labelled_images
+from .label_files import one_for_each, read_labelled_images
 from .mask_classes import MaskConvention, assign_classes, label_name
 from .mask_values import IGNORE_INDEX, VOC_VOID, MaskValues, are_instance_ids, labels_are_colours, read_mask_values
 
@@ -26,25 +27,11 @@ BLACK_AND_WHITE, MID_GREY = [0, 255], 128
 _SHARES_SHOWN = 40
 
 
-def pair_with_masks(
-    masks_of: Mapping[Path, Sequence[Path]], orphans: Sequence[Path], folder: Folder, index: DatasetIndex
-) -> dict[Path, Path]:
-    """Returns the one mask of each image. labelme writes each as an image and as an array; the image is taken."""
-    pairs: dict[Path, Path] = {}
-    images_of: dict[Path, Path] = {}
-    for image, masks in masks_of.items():
-        masks = [mask for mask in masks if mask.suffix.lower() != '.npy'] or masks
-        if len(masks) > 1:
-            index.problem('Images have two masks', image, f'{masks[0]} and {masks[1]}', 'Keep one of each.')
-        elif images_of.setdefault(masks[0], image) != image:
-            index.problem('Masks fit several images', masks[0], f'{images_of[masks[0]]} or {image}', 'Rename them.')
-        else:
-            pairs[image] = masks[0]
-    lost = Findings()
-    for mask in (mask for mask in orphans if folder.split_of(mask) != TEST):
-        lost.add('Masks have no image of their name', mask.as_posix(), remedy=ADD_IMAGES)
-    index.add_dropped(lost, len(pairs) + len(orphans), 'masks')
-    return pairs
+def pair_with_masks(wanted: str, folder: Folder, index: DatasetIndex) -> dict[Path, Path]:
+    """Returns each image's one mask of the `wanted` kind, or if no mask is named so, of the kind that there is."""
+    kind = folder.masks.kind_for(wanted)
+    masks_of = {image: without_copies(masks) for image, masks in folder.masks.by_image[kind].items()}
+    return one_for_each(masks_of, folder.masks.orphans[kind], folder, index, 'masks')
 
 
 def read_semantic(
@@ -80,9 +67,9 @@ def read_semantic(
     elif smoothing and not _are_all_listed(counts[smoothing[0]], convention.listed, used[smoothing[0]]):
         index.add_defect(mask_values.SMOOTHED, smoothing[0])
         return
-    if not convention.listed and are_instance_ids(used.values()):
+    if not (convention.listed or index.is_format_given) and are_instance_ids(used.values()):
         remedy = 'To learn the objects, use a detection config. If the values are classes, name them in classes.txt.'
-        index.problem('Each mask counts 1, 2, 3 and on, as instance masks number their objects.', remedy=remedy)
+        index.doubt('Each mask counts 1, 2, 3 and on, as instance masks number their objects.', remedy=remedy)
     assign_classes(index, counts, convention, by_colour)
 
     classes = {value: label for label, value in enumerate(index.labels)}

@@ -89,7 +89,7 @@ class DataFolder:
     def fit_for_testing(self, cfg: Config, split: str, classes: Sequence[str]) -> Config:
         """Returns a copy of `cfg` that scores one split of the folder, for a trained model with these classes."""
         cfg, fitter = copy.deepcopy(cfg), cast(ToolboxFitter, FITTERS[toolbox_task_of(cfg).name])
-        index = self._check(cfg, cfg)
+        index = self._check(cfg, cfg, is_for_training=False)
         self.print_report()
         chosen = split_for_model(index, split, classes)
         inner_dataset(cfg.test_dataloader.dataset).pop('indices', None)  # they were of the run's own split
@@ -102,9 +102,9 @@ class DataFolder:
         if self.index and is_main_process():
             print(self.index.report(), file=sys.stderr)
 
-    def _check(self, cfg: Config, run: Config | None) -> DatasetIndex:
+    def _check(self, cfg: Config, run: Config | None, **options: Any) -> DatasetIndex:
         def check() -> DatasetIndex:
-            index = check_dataset(self.path, _fitter_of(cfg).task, **self.reading)
+            index = check_dataset(self.path, _fitter_of(cfg).task, **self.reading, **options)
             resumed.keep_splits(index, run, is_resumed=self.earlier is not None)
             return index
 

@@ -1,0 +1,158 @@
+"""Telling what each file that is no image holds: labels that we read, labels that we do not, or neither."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
+from typing import NamedTuple, Sequence
+
+from .appearance import by_folder_and_type
+from .masks import Pair
+from .names import folded, is_class_list, is_split_list, stem_of, words
+
+READ = COCO, YOLO, VOC, LABELME = 'coco', 'yolo', 'voc', 'labelme'  # as --format names them
+_SUFFIXES = {'.txt': YOLO, '.xml': VOC, '.json': LABELME}  # of the formats that have a file for each image
+FOR_EACH_IMAGE = 'for each image'
+_NO_OBJECTS = 'no objects'
+_BYTES_READ = 1 << 16
+OTHER_COCO_TASK = "COCO's JSON for another task than objects"
+_YOLO_LINE = re.compile(rb'(?m)^[ \t"]*\d+(?:[.,]0*(?:e\+0+)?)?(?:[ \t,;"]+[-+]?\.?\d[\d.e+-]*){4}')
+# A suffix, what the start of such a file holds, and its format.
+_UNREAD_FORMATS = (
+    ('.xml', rb'<annotations>', "CVAT's own XML"),
+    ('.xml', rb'<pt>', "LabelMe's XML"),
+    ('.json', rb'"dm_format_version"|"items"\s*:', "Datumaro's JSON"),
+    ('.json', rb'"from_name"|"original_width"|"annotation_id"', "Label Studio's JSON"),
+    ('.json', rb'"regions"|_via_', "VIA's JSON"),
+    ('.json', rb'"coordinates"', "CreateML's JSON or GeoJSON"),
+    ('.json', rb'"classTitle"', "Supervisely's JSON"),
+    ('.json', rb'"ISAT"', "ISAT's own JSON"),
+    ('.txt', rb'(?m)^(?:-?[\d.]+ +){8}[A-Za-z]', "DOTA's text format"),
+    ('.txt', rb'(?m)^[A-Za-z_]+(?: +-?[\d.]+){14}', "KITTI's text format"),
+    ('.txt', rb'\.jpg\s+\d+\s*\n(?:\d+ ){9}\d', "WIDER FACE's text format"),
+    ('.txt', rb'PASCAL Annotation Version', "PASCAL's text format"),
+    ('.txt', rb'(?mi)^\S+\.(?:jpe?g|png|bmp|tiff?|webp)[ \t,;]+\S', 'a list of images with their labels'),
+)
+_UNREAD_SUFFIXES = {
+    **dict.fromkeys(('.csv', '.tsv'), 'a CSV table'),
+    **dict.fromkeys(('.xls', '.xlsx', '.ods', '.parquet'), 'a table'),
+    **dict.fromkeys(('.tfrecord', '.tfrecords', '.record'), 'TFRecord'),
+    **dict.fromkeys(('.jsonl', '.ndjson', '.odgt'), 'JSON Lines'),
+    **dict.fromkeys(('.geojson', '.shp', '.gpkg'), 'a map of shapes'),
+    '.mat': "MATLAB's format",
+}
+_TEXT_SUFFIXES = ('.txt', '.json', '.xml', '.yaml', '.yml', '.lst', '.list', '')
+# Why a file holds no labels, by its name.
+_NO_LABELS = {
+    'documents and code': r'(?:readme|licen[cs]e|copying|citation|changelog|requirements)\b.*|notes\.txt'
+    r'|.*\.(?:md|rst|pdf|docx?|html|py|ipynb|sh|m|c|cpp|h|toml|log)',
+    'archives, which are not opened': r'.*\.(?:zip|tar|gz|tgz|rar|7z)(?<!\.nii\.gz)',
+    'videos': r'.*\.(?:mp4|mov|avi|mkv|webm)',
+    'metadata and caches': r'thumbs\.db|desktop\.ini|.*\.(?:aux\.xml|xmp|aae|tfw|jgw|pgw|prj|ovr|cache|bak)',
+}
+
+
+class Contents(NamedTuple):
+    """A folder's files that are no images, by what they hold. Lists of classes and of splits are in none of these."""
+
+    labels: dict[str, list[Path]]  # by the format that reads them
+    unread: dict[Path, str]  # the files that look like labels but that no format reads, with what they are in
+    no_labels: dict[Path, str]  # with what they are instead
+
+
+def _start_of(path: Path) -> bytes:
+    """Returns a file's first bytes. Text in UTF-16 is recognised too, so that its reader can say what is wrong."""
+    with suppress(OSError), open(path, 'rb') as stream:
+        return stream.read(_BYTES_READ).replace(b'\0', b'').lstrip(b'\xef\xbb\xbf\xff\xfe').replace(b'\r', b'\n')
+    return b''
+
+
+def _json_format(path: Path) -> str | None:
+    """Returns a JSON file's format by its keys. It does not parse, so that a truncated file is recognised too."""
+    with suppress(OSError, ValueError), open(path, 'rb') as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
+        code = 'utf-16-le' if b'\0' in text[:4] else 'utf-8'
+
+        def has(*keys: str) -> bool:
+            return any(text.find(f'"{key}"'.encode(code), 0) >= 0 for key in keys)
+
+        if has('images') and has('file_name', 'coco_url'):
+            is_named = {'captions', 'info', 'labels'} & set(words(path.name))
+            is_other = has('segments_info') or (not has('bbox', 'segmentation') and (is_named or has('caption')))
+            return OTHER_COCO_TASK if is_other else COCO
+        if has('shapes'):
+            return LABELME
+    return None
+
+
+def _format_of(path: Path) -> str | None:
+    """Returns the name of the format that a file's content shows, whether or not we read that format."""
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        return _UNREAD_SUFFIXES.get(suffix)
+    if suffix == '.json' and (found := _json_format(path)):
+        return found
+    start = _start_of(path)
+    if suffix == '.xml' and re.search(rb'(?i)<(?:\w+:|ro)?bndbox', start):
+        return VOC
+    for each, pattern, name in _UNREAD_FORMATS:
+        if each == suffix and re.search(pattern, start):
+            return name
+    if suffix == '.txt' and _YOLO_LINE.search(start):
+        return YOLO
+    return _NO_OBJECTS if not start.strip() or re.search(rb'(?i)<annotation[\s>]', start) else None
+
+
+def _names_images(path: Path, names: set[str]) -> bool:
+    """Returns whether a text file names two images or more. A bare number counts only at the start of a line."""
+    text = _start_of(path).decode(errors='replace').casefold()
+    found = {word for word in re.split(r'[\s,;:="\'<>/\\\[\]{}]+', text) if not word.isdecimal()}
+    found.update(re.findall(r'(?m)^\W*(\d+)\b', text))
+    return len(found & names) > 1
+
+
+def _other_coco_tasks(files: Sequence[Path]) -> list[Path]:
+    """Returns the files of keypoints and of stuff that COCO itself keeps beside its files of instances."""
+    has_instances = any('instances' in words(file.name) for file in files)
+    return [file for file in files if has_instances and {'keypoints', 'stuff'} & set(words(file.name))]
+
+
+def read_contents(root: Path, files: Sequence[Path], images: Sequence[Path], pair: Pair) -> Contents:
+    """Sorts the `files` by their content. A faulty file among those of a format is that format's, to report on."""
+    contents = Contents(defaultdict(list), {}, {})
+    stems = {stem_of(image.name) for image in images} if files else set()
+    formats: dict[Path, str | None] = {}
+    for file in files:
+        name = folded(file.name)
+        is_label = file.suffix.lower() in _SUFFIXES and stem_of(name) in stems  # train.txt may label train.jpg
+        reason = next((reason for reason, pattern in _NO_LABELS.items() if re.fullmatch(pattern, name)), None)
+        if reason and not is_label:
+            contents.no_labels[file] = reason
+        elif is_label or not (is_class_list(file) or is_split_list(file) or 'imagesets' in map(folded, file.parts)):
+            formats[file] = _format_of(root / file)
+        elif file.suffix.lower() == '.txt' and (found := _format_of(root / file)) not in (None, YOLO, _NO_OBJECTS):
+            contents.unread[file] = str(found)
+    pairs = pair(images, [file for file, found in formats.items() if found != COCO])
+    formats.update(dict.fromkeys(_other_coco_tasks([x for x in formats if formats[x] == COCO]), OTHER_COCO_TASK))
+    present, suffixes = set(formats.values()), Counter(x.suffix.lower() for x in formats if not formats[x])
+    names = stems | {folded(image.name) for image in images if formats}
+    for group in by_folder_and_type(formats):
+        usual, shown = _SUFFIXES.get(group[0].suffix.lower()), Counter(formats[file] for file in group)
+        if shown[YOLO] == 1 and not any(pairs[file] for file in group):  # one table of numbers
+            formats.update({file: None for file in group if formats[file] == YOLO})
+        is_many = suffixes[group[0].suffix.lower()] >= max(3, len(images) / 2)
+        for file in group:
+            found, is_paired = formats[file], bool(pairs.get(file))
+            if is_paired and usual and (found == _NO_OBJECTS and usual in present or not found and shown[usual]):
+                found = usual
+            if found in READ:
+                contents.labels[found].append(file)
+            elif found not in (None, _NO_OBJECTS):
+                contents.unread[file] = str(found)
+            elif is_paired or is_many:
+                contents.unread[file] = f'a {file.suffix} file {FOR_EACH_IMAGE}'
+            elif file.suffix.lower() in _TEXT_SUFFIXES and _names_images(root / file, names):
+                contents.unread[file] = 'a file that names the images'
+    return contents
