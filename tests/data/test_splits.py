@@ -50,7 +50,7 @@ def test_usual_names_are_splits_and_an_unknown_one_is_never_merged_in(tmp_path, 
             save(tmp_path / f'my test project/{folder}/{name}/0.png', noise(RANDOM))
     stopped = check_dataset(tmp_path)
     assert 'no known split (2): my test project/batch2' in stopped.problems[0]
-    without, with_batch = (check_dataset(tmp_path, format=x.format, images=x.images) for x in stopped.candidates)
+    without, with_batch = (check_dataset(tmp_path, format=x.format, images=x.images) for x in stopped.candidates[:2])
     for index in without, sound(tmp_path, 'distillation'):
         for split, folder in zip(('train', 'val'), folders):
             assert names(index, split) == [f'my test project/{folder}/{name}/0.png' for name in ('car', 'train')]
@@ -63,7 +63,8 @@ def test_list_files_give_the_splits(tmp_path):
         save(tmp_path / f'{"ab"[number % 2]}/{number}.png', noise(RANDOM))
     (tmp_path / 'Train.TXT').write_bytes('a\\0.png 0\r\n\r\nb\\1.PNG 1\r\nb\\5.png 1\r\n'.encode('utf-8-sig'))
     save(tmp_path / 'val_list.txt', '2\n3\n5\n')
-    index = sound(tmp_path)
+    assert "in no split's list (1): a/4.png" in check_dataset(tmp_path).problems[0]
+    index = check_dataset(tmp_path, format='class-folders')
     assert [names(index, x) for x in ('train', 'val')] == [['a/0.png', 'b/1.png'], ['a/2.png', 'b/3.png', 'b/5.png']]
     assert not {path.name for path in list_images(tmp_path)['train']} & {'2.png', '3.png', '5.png'}
 
