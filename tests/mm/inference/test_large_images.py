@@ -76,6 +76,8 @@ def test_small_objects_are_trained_tested_and_predicted_in_tiles(tmp_path, capsy
     assert mmgvt('predict', *model, data / 'val2017', '--out', tmp_path / 'out', '--score-thr', 0) == 0
     objects = json.loads((tmp_path / 'out/2.png.json').read_text())['objects']
     assert max(each['box_xyxy'][2] for each in objects) > 200 and objects[0]['mask']['size'] == [300, 400]
+    assert mmgvt('publish', model[1], tmp_path / 'model.safetensors') == 0
+    assert load_config(tmp_path / 'model.safetensors').model == load_config(model[0]).model
 
 
 class SeesSquares(torch.nn.Module):
