@@ -52,9 +52,10 @@ _UNSAFE_CLASSES = ('PretrainedInit', 'Albu', 'Albumentations', 'AlbuKeypoint')
 def require_safe(settings: dict[str, Any]) -> None:
     """Raises an InputError that names the first setting which breaks a rule. It imports only the named toolboxes."""
     compat.never_import_bare_type_names()
-    scopes = [settings.get('default_scope'), *(node['_scope_'] for node in dicts_in(settings) if '_scope_' in node)]
+    inner_scopes = (node['_scope_'] for node in dicts_in(settings) if node.get('_scope_', 'mmengine') != 'mmengine')
+    scopes: list[Any] = [settings.get('default_scope'), *inner_scopes]
     for scope in scopes:
-        if scope not in TOOLBOXES and (scope != 'mmengine' or scope is scopes[0]):
+        if scope not in TOOLBOXES:
             raise InputError(f'its scope {scope!r} is not one of {", ".join(TOOLBOXES)}')
     if problem := next(_problems(settings, (), sorted(set(scopes))), None):
         raise InputError(f'its setting {problem}')
