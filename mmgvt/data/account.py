@@ -80,7 +80,8 @@ class _Account:
         for image in () if index.task == DISTILLATION else folder.suspected_masks:
             is_background = self.has_labels and index.roles.get(image) == IMAGE and not folder.given_images
             if image not in index.labelled and (is_background or not is_settled):
-                self._doubt(image, 'Images look like masks, but are not named as the masks of other images')
+                what = 'Images look like masks, but are not named as the masks of other images'
+                self._doubt(image, what, 'An image has one mask, whose name holds its own.')
 
     def orphans(self) -> None:
         """Labels whose image seems to be missing may only be named or placed otherwise."""

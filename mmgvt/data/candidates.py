@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from itertools import islice, product
 from pathlib import Path
-from typing import Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .findings import Candidate
 from .formats import CLASS_FOLDERS, FORMATS, INSTANCE_MASKS, MASKS, UNLABELLED, class_folders, voc_masks, yolo
@@ -20,7 +20,7 @@ from .io.names import TRAIN, stem_of
 from .io.pairing import Pairs
 from .io.patterns import patterns_for
 from .splits.declared import listed_splits
-from .validate.class_lists import named_lists, possible_lists
+from .validate.class_lists import find_class_list, named_lists, possible_lists
 
 _MAX_CANDIDATES, _MAX_ALTERNATIVES, _MAX_FOLDERS, _CLASSES_SHOWN = 16, 4, 24, 4
 
@@ -51,7 +51,8 @@ def _alternatives(sets: Mapping[_Set, set]) -> Iterator[set[_Set]]:
     """
     left = dict.fromkeys(sets)
     while left:
-        chosen, taken, first = set(), set(), next(iter(left))
+        chosen, first = set(), next(iter(left))
+        taken: set[Hashable] = set()
         likeness = {x: (x == first, len(set(x.folders) & set(first.folders)), x.kind == first.kind) for x in sets}
         for each in sorted(sets, key=lambda x: (likeness[x], x in left), reverse=True):
             if 2 * len(sets[each] & taken) <= len(sets[each]):
@@ -87,13 +88,16 @@ def _readings(links: Sequence[_Link]) -> Iterator[list[_Link]]:
 
 class _Search:
     def __init__(self, folder: Folder, index: DatasetIndex) -> None:
-        self.folder, scratch = folder, DatasetIndex(folder.root)  # type: ignore[var-annotated]
+        self.folder = folder
+        scratch: DatasetIndex = DatasetIndex(folder.root)
         self.listed = {**listed_splits(folder, scratch), **listed_splits(folder, scratch, voc_masks.IMAGE_SET)}
         self.listed.update(yolo.described_splits(folder, scratch))
         self.masks = {*folder.masks.files(), *folder.suspected_masks}
         has_names = named_lists(folder) or any(x.suffix.lower() in ('.yaml', '.yml') for x in scratch.roles)
         unnamed = [] if has_names and index.has_class_names else [[file] for file in possible_lists(folder)[:2]]
-        self.lists: list[list[Path]] = [[file] for file in dict.fromkeys(index.rival_lists)] or [*unnamed, []]
+        find_class_list(folder, scratch)
+        rivals = dict.fromkeys(index.rival_lists or scratch.rival_lists)
+        self.lists: list[list[Path]] = [[file] for file in rivals] or [*unnamed, []]  # what may name the classes
 
     def _split(self, link: _Link) -> str | None:
         by_file = self.folder.split_of(link.file, with_name=True) if link.name else None

@@ -99,7 +99,7 @@ class DatasetIndex(Generic[RecordType]):
 
     def account(self) -> dict[str, list[Path]]:
         """Returns all files by their role: 'images', 'labels', 'lists', and then each reason for ignoring some."""
-        files = defaultdict(list, {IMAGE: [], LABEL: [], LIST: []})
+        files: dict[str, list[Path]] = defaultdict(list, {IMAGE: [], LABEL: [], LIST: []})
         for file, role in self.roles.items():
             files[role].append(file)
         return dict(files)

@@ -98,6 +98,7 @@ def test_drawings_and_a_class_named_mask_are_classes(tmp_path):
         ('points/{}.pts', 'version: 1', 'a .pts file for each image'),
         ('truth.json', {'0.png': 'a', '1.png': 'b'}, 'a file that names the images'),
         ('train.txt', 'kind0/0.png 1\nkind0/2.png 0', 'a list of images with their labels'),
+        ('labels.txt', '0 cat\n1 cat\n2 dog', 'a list of images with their labels'),
         ('panoptic.json', dict(images=[dict(file_name='')], annotations=[dict(segments_info=[])]), 'another task'),
     ],
 )
@@ -281,3 +282,12 @@ def test_a_class_that_our_reading_empties_is_a_problem(tmp_path, change):
     document['annotations'][-1].update({} if change == 'copy' else change)
     save(file, document)
     assert "classes ['eel'] in training is left out" in check_dataset(tmp_path).problems[0]
+
+
+def test_each_of_many_coco_files_finds_the_namesake_nearest_to_it(tmp_path):
+    for number, scene in enumerate(scenes := scenes_of(0, NAMES, [('train', 10)])):
+        save(tmp_path / f'video {number}/frames/0.png', scene.pixels)
+        save(tmp_path / f'video {number}/export/coco.json', coco_document([scene._replace(name='0')], NAMES))
+    index = check_dataset(tmp_path)
+    found = {x.image.parent.parent.name: len(x.instances) for records in index.splits.values() for x in records}
+    assert found == {f'video {number}': len(scene.things) for number, scene in enumerate(scenes)}

@@ -88,10 +88,14 @@ def _class_of(image: Path, place: _Place) -> str | None:
     return clean_name(image.parts[place.depth]) if len(image.parts) > place.depth + 1 else None
 
 
+def _is_role(name: str) -> bool:
+    return bool(words(name)) and set(words(name)) <= _NO_CLASSES
+
+
 def _class_names(places: Mapping[Path, _Place]) -> tuple[set[str], set[str]]:
     """Returns the folders that are named as classes are, and those that are named as splits or as `images` are."""
     names = {name for image, place in places.items() if (name := _class_of(image, place))}
-    odd = {name for name in names if words(name) and set(words(name)) <= _NO_CLASSES}
+    odd = set(filter(_is_role, names))
     splits = {name: split for name in names if (split := split_of([name]))}
     are_splits = len(set(splits.values())) > 1 or any(folded(name) in (VAL, 'validation', TEST) for name in splits)
     if are_splits and not any(place.split for place in places.values()):  # `valid` alone may be a class
@@ -143,7 +147,8 @@ def layouts(folder: Folder, is_asked: bool) -> Iterator[tuple[set[Path], set[str
         trained = {image: home for image, home in homes.items() if places[image].split}
         has_strays = len(trained) < len(homes) and any(place.split == TRAIN for place in places.values())
         for chosen in (trained, homes) if has_strays else (homes,):
-            if len(names := {home.name for home in chosen.values()}) > 1:
+            names = {home.name for home in chosen.values()}
+            if len(names) > 1 and (is_asked or not all(map(_is_role, names))):
                 yield {home.parent for home in chosen.values()}, names
     if odd and len(usual) > 1:
         yield {home for home in outer.values() if clean_name(home.name) in usual}, usual

@@ -119,7 +119,7 @@ def named_images(folder: Folder) -> dict[Path, dict[str, list[Path]]]:
             names = list(map(name_of, load(path, folder.root).images))
             images = zip(names, find(names, path, only_split(path, folder)))
             found[path] = {
-                name: [image] if isinstance(image, Path) else find.namesakes(name) * (image.what == AMBIGUOUS)
+                name: [image] if isinstance(image, Path) else find.namesakes(name, path) * (image.what == AMBIGUOUS)
                 for name, image in images
             }
     return found

@@ -98,7 +98,7 @@ def described_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     if data_yaml is None:
         return {}
     index.assign(LIST, [data_yaml.file])
-    photos_in = defaultdict(list)
+    photos_in: dict[Path, list[Path]] = defaultdict(list)
     for photos in by_folder_and_type(folder.all_photos):
         for parent in photos[0].parents:
             photos_in[parent] += photos
@@ -219,7 +219,8 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
         count = int(nc) if re.fullmatch(r'\d{1,5}', nc := str(settings.get('nc'))) else 0
         names = {number: f'class {number}' for number in range(count) or sorted(used)}
         index.has_class_names = False
-        index.note('No data.yaml or classes.txt names the classes, so they go by their numbers.')
+        if not index.problems:  # a faulty list has been reported
+            index.note('No data.yaml or classes.txt names the classes, so they go by their numbers.')
     if names and min(names) not in used and max(names) + 1 in used:
         index.problem(f'The class numbers run to {max(names) + 1} and lack {min(names)}.', remedy='YOLO counts from 0.')
     index.classes, labels = list(names.values()), {number: label for label, number in enumerate(names)}

@@ -16,7 +16,7 @@ from .names import folded, is_class_list, is_split_list, stem_of, words
 READ = COCO, YOLO, VOC, LABELME = 'coco', 'yolo', 'voc', 'labelme'  # as --format names them
 _SUFFIXES = {'.txt': YOLO, '.xml': VOC, '.json': LABELME}  # of the formats that have a file for each image
 FOR_EACH_IMAGE = 'for each image'
-_NO_OBJECTS = 'no objects'
+_NO_OBJECTS, _LABELLED_LIST = 'no objects', 'a list of images with their labels'
 _BYTES_READ = 1 << 16
 OTHER_COCO_TASK = "COCO's JSON for another task than objects"
 _YOLO_LINE = re.compile(rb'(?m)^[ \t"]*\d+(?:[.,]0*(?:e\+0+)?)?(?:[ \t,;"]+[-+]?\.?\d[\d.e+-]*){4}')
@@ -34,7 +34,7 @@ _UNREAD_FORMATS = (
     ('.txt', rb'(?m)^[A-Za-z_]+(?: +-?[\d.]+){14}', "KITTI's text format"),
     ('.txt', rb'\.jpg\s+\d+\s*\n(?:\d+ ){9}\d', "WIDER FACE's text format"),
     ('.txt', rb'PASCAL Annotation Version', "PASCAL's text format"),
-    ('.txt', rb'(?mi)^\S+\.(?:jpe?g|png|bmp|tiff?|webp)[ \t,;]+\S', 'a list of images with their labels'),
+    ('.txt', rb'(?mi)^\S+\.(?:jpe?g|png|bmp|tiff?|webp)[ \t,;]+\S', _LABELLED_LIST),
 )
 _UNREAD_SUFFIXES = {
     **dict.fromkeys(('.csv', '.tsv'), 'a CSV table'),
@@ -113,6 +113,14 @@ def _names_images(path: Path, names: set[str]) -> bool:
     return len(found & names) > 1
 
 
+def _has_label_column(path: Path, stems: set[str]) -> bool:
+    """Returns whether a list's first lines are each an image's name, with no suffix, and something more."""
+    rows = [
+        re.split(r'[\s,;]+', folded(line)) for line in _start_of(path).decode(errors='replace').split('\n')[:9] if line
+    ]
+    return bool(rows) and all(len(row) > 1 and row[0] in stems and ' '.join(row) not in stems for row in rows)
+
+
 def _other_coco_tasks(files: Sequence[Path]) -> list[Path]:
     """Returns the files of keypoints and of stuff that COCO itself keeps beside its files of instances."""
     has_instances = any('instances' in words(file.name) for file in files)
@@ -134,6 +142,8 @@ def read_contents(root: Path, files: Sequence[Path], images: Sequence[Path], pai
             formats[file] = _format_of(root / file)
         elif file.suffix.lower() == '.txt' and (found := _format_of(root / file)) not in (None, YOLO, _NO_OBJECTS):
             contents.unread[file] = str(found)
+        elif (is_split_list(file) or name == 'labels.txt') and _has_label_column(root / file, stems):
+            contents.unread[file] = _LABELLED_LIST
     pairs = pair(images, [file for file, found in formats.items() if found != COCO])
     formats.update(dict.fromkeys(_other_coco_tasks([x for x in formats if formats[x] == COCO]), OTHER_COCO_TASK))
     present, suffixes = set(formats.values()), Counter(x.suffix.lower() for x in formats if not formats[x])

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
-from typing import Callable, Sequence
+from typing import Callable, Sequence, Tuple
 from urllib.parse import unquote
 
 from ..findings import Defect
@@ -15,6 +15,9 @@ from .names import TRAIN, folded, is_image, stem_of
 
 MISSING, AMBIGUOUS = 'Images are missing', 'Names fit several images'
 _PUT_BACK = 'Put them in the data folder, or remove their labels.'
+_FEW_NAMESAKES = 8
+
+_Names = Tuple[str, ...]
 
 
 def parts_of(name: str) -> list[str]:
@@ -27,9 +30,10 @@ class ImageFinder:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
+        self._by_folder: dict[_Names, dict[_Names, list[Path]]] = defaultdict(lambda: defaultdict(list))
 
     @cached_property
-    def _by_tail(self) -> dict[tuple[str, ...], list[Path]]:
+    def _by_tail(self) -> dict[_Names, list[Path]]:
         by_tail = defaultdict(list)
         for path in self._folder.all_photos:
             folders = tuple(map(folded, path.parts[:-1]))
@@ -46,15 +50,26 @@ class ImageFinder:
         link, _, query = name.partition('?')
         return parts_of(unquote(next(iter(re.findall('(?:^|&)d=([^&]*)', query)), link)))
 
-    def _matches(self, parts: list[str]) -> tuple[list[Path], bool]:
-        """Returns the images whose paths end most like `parts`, and whether a folder's name matched too."""
+    def _matches(self, parts: list[str], source: Path) -> tuple[list[Path], bool]:
+        """Returns the images whose paths end most like `parts`, and whether a folder's name matched too.
+
+        Of many namesakes, as the frames of many videos are, it returns those nearest to the file `source`.
+        """
         names = tuple(map(folded, parts))
         tail = next((names[start:] for start in range(len(names)) if names[start:] in self._by_tail), ())
-        return self._by_tail.get(tail, []), len(tail) > 1
+        paths = self._by_tail.get(tail, [])
+        if len(paths) > _FEW_NAMESAKES:
+            if tail not in self._by_folder:
+                for path in paths:
+                    for folder in path.parents:
+                        self._by_folder[tail][folder.parts].append(path)
+            homes = (source.parts[:depth] for depth in reversed(range(len(source.parts))))
+            paths = next(filter(None, map(self._by_folder[tail].get, homes)))
+        return paths, len(tail) > 1
 
-    def namesakes(self, name: str) -> list[Path]:
-        """Returns all the images that a name could mean."""
-        return self._matches(self._parts(name))[0]
+    def namesakes(self, name: str, source: Path) -> list[Path]:
+        """Returns all the images that a name in the file `source` could mean."""
+        return self._matches(self._parts(name), source)[0]
 
     def _home(self, candidates: Sequence[list[Path]], source: Path, split: str | None) -> Callable[[Path], bool]:
         """Returns a test for where the images of `source` lie: in its folder, its split's, or one named like it."""
@@ -76,7 +91,7 @@ class ImageFinder:
         An image may lie outside --images.
         """
         wanted = list(map(self._parts, names))
-        matches = list(map(self._matches, wanted))
+        matches = [self._matches(parts, source) for parts in wanted]
         is_at_home = self._home([paths for paths, _ in matches], source, split)
         folders_exist = any(by_folder for _, by_folder in matches)
         found: list[Path | Defect] = []

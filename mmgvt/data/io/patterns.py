@@ -76,13 +76,14 @@ def patterns_for(chosen: Collection[Path], others: Iterable[Path]) -> list[str] 
     for file in chosen:
         for pattern in set(_patterns_of(file)) - forbidden:
             selected[pattern].add(file)
-    left, found = set(chosen), []
+    left = set(chosen)
+    found: list[str] = []
     for _ in range(2 * _MAX_PATTERNS):
         if not (left and selected) or len(found) == _MAX_PATTERNS:
             break
         best = max(selected, key=lambda x: (len(selected[x] & left), x != '.', '*' not in x, x[-1] != '*', len(x), x))
-        files, pattern = selected.pop(best), Patterns(best)
-        if all(pattern.depth(file) < 0 for file in others):
+        files, matcher = selected.pop(best), Patterns(best)
+        if all(matcher.depth(file) < 0 for file in others):
             found.append(best)
             left -= files
     return None if left else sorted(found)
