@@ -10,6 +10,7 @@ import uuid
 import warnings
 import weakref
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -56,15 +57,15 @@ class PixelCache:
         """Returns an image at `sizes[level]`, as a memory map if it can. One decoding stores it at all `sizes`."""
         with suppress(OSError):
             return np.load(self._file(image, sizes[level]), mmap_mode='r')
-        pixels = read(image)
+        pixels = np.ascontiguousarray(read(image))
         if shutil.disk_usage(self.folder.parent).free - pixels.nbytes < self._reserve:
             warnings.warn(f'{self.folder.parent} is too full, so tiles load slowly. Set TMPDIR.', stacklevel=1)
             return _shrunk(pixels, sizes[level])
-        levels = [_shrunk(pixels, size) for size in sizes]
+        levels = list(accumulate(sizes, _shrunk, initial=pixels))[1:]  # each is made from the one before
         partial = self.folder / f'{uuid.uuid4().hex}.npy'
         with suppress(OSError):  # a full disk only costs time
             self.folder.mkdir(0o700, exist_ok=True)
             for size, each in zip(sizes, levels):
-                np.save(partial, np.ascontiguousarray(each))
+                np.save(partial, each)
                 partial.replace(self._file(image, size))
         return levels[level]
