@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from PIL import Image
@@ -35,7 +35,8 @@ def _resized(grey: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 def _thumbnail(path: Path) -> _Thumbnail:
     raster = read_raster(path, _SIDE)
     pixels = as_values(without_transparency(raster), raster.nodata)
-    grey, colour = np.asarray(grey_of(pixels), np.float32), np.zeros((_COLOUR_SIDE, _COLOUR_SIDE, 3))
+    grey = np.asarray(grey_of(pixels), np.float32)
+    colour: np.ndarray = np.zeros((_COLOUR_SIDE, _COLOUR_SIDE, 3))
     if pixels.dtype != np.uint8:
         grey = (grey - grey.min()) * (255 / (np.ptp(grey) or 1))
     elif pixels.shape[2] == 3:
@@ -74,7 +75,7 @@ def _is_moved_copy(first: np.ndarray, second: np.ndarray) -> bool:
     import cv2
 
     first, second = (_resized(x, [side * _SIDE // max(x.shape) for side in x.shape]) for x in (first, second))
-    orb = cv2.ORB.create(fastThreshold=5)
+    orb: Any = cv2.ORB.create(fastThreshold=5)
     (points, features), (others, other_features) = (orb.detectAndCompute(np.uint8(x), None) for x in (first, second))
     if min(len(points), len(others)) < _MIN_MATCHES:
         return False
@@ -87,7 +88,7 @@ def _is_moved_copy(first: np.ndarray, second: np.ndarray) -> bool:
         return False
     if np.abs(source - target)[is_inlier.ravel() > 0].max() < _MIN_MOVEMENT * _SIDE:
         return False
-    moved = cv2.warpAffine(first, movement, second.shape[::-1], borderValue=np.nan)
+    moved: np.ndarray = cv2.warpAffine(first, movement, second.shape[::-1], borderValue=np.nan)
     shared = (moved > 1) & (second > 1)  # turning fills the corners with black
     if shared.mean() < _MIN_OVERLAP or not (moved[shared].std() and second[shared].std()):
         return False
