@@ -15,3 +15,7 @@ class DownloadError(CheckpointError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint was cut short or corrupted."""
+
+
+class BackendError(RuntimeError):
+    """A backend that was asked for by name cannot do the job."""

@@ -16,11 +16,8 @@ from ..analysis.speed import Timing
 from ..errors import InputError
 from ..network.probes import self_test_ahead
 from ..utils.files import require_writable, write_text
+from .defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, WHOLE_MODELS
 
-CASES = [f'{mode}:{shape}' for mode in ('infer', 'train') for shape in ('8x224x224', '2x512x512', '1x800x1344')]
-WHOLE_MODELS = ('mask-rcnn', 'upernet')  # as a case's kind, in place of infer or train
-COMPILED = 'compile'  # it follows a model's name after a +, as a runtime's name may
-ROUNDS = 7
 _NOT_BY_DEFAULT = ('-gvt', 'swin-tiny', 'gvt-cpu', 'gvt-triton')  # other models, and what `auto` takes anyway
 _IN_RUNTIMES = ('gvt', 'timm-swin', 'timm-convnext')  # by default
 _TRAINING_COST = 3  # in forward passes
@@ -49,12 +46,12 @@ class Case(NamedTuple):
 
 def benchmark(
     *,
-    cases: Sequence[str] = tuple(CASES),
+    cases: Sequence[str] = tuple(BENCHMARK_CASES),
     models: Sequence[str] | None = None,
     no_compile: bool = False,
     device: str | torch.device | None = None,
     dtype: str = 'float32',
-    rounds: int = ROUNDS,
+    rounds: int = BENCHMARK_ROUNDS,
     json_file: str | Path | None = None,
     plot: str | Path | None = None,
 ) -> list[Timing]:

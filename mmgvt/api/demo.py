@@ -14,9 +14,9 @@ from subprocess import PIPE, STDOUT
 from ..data import synthetic
 from ..errors import InputError
 from ..utils.device import unusable_gpu_reason
+from .defaults import DEMO_ITERS
 
 DETECTOR, SEGMENTOR = 'mask-rcnn_gvt-nat-pico_shapes', 'upernet_gvt-nat-pico_shapes'
-ITERS = 400
 _VALIDATIONS = 4  # so that the report has curves
 _TRAIN_IMAGES, _VAL_IMAGES = 256, 32
 _ERROR_LINES = 40
@@ -45,7 +45,7 @@ def _run_command(*arguments: object, progress: str) -> None:
         raise InputError(f'mmgvt {words[0]} failed:\n{"".join(lines[-_ERROR_LINES:])}')
 
 
-def demo(*, work_dir: str | Path | None = None, iters: int = ITERS) -> dict[str, float]:
+def demo(*, work_dir: str | Path | None = None, iters: int = DEMO_ITERS) -> dict[str, float]:
     """Trains and tests a small detector and segmentor on generated images, and returns their metrics."""
     root = Path(work_dir or Path('work_dirs', time.strftime('demo_%Y%m%d_%H%M%S')))
     if root.exists() and any(root.iterdir()):

@@ -2,18 +2,20 @@
 
 import argparse
 
-from ..api.benchmark import CASES, COMPILED, ROUNDS, WHOLE_MODELS
+from ..api.defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, WHOLE_MODELS
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     whole = ' or '.join(f'{name}:1x800x1344' for name in WHOLE_MODELS)
-    parser.add_argument('--cases', nargs='+', default=CASES, help=f'default: %(default)s; for a whole model, {whole}')
+    text = f'default: %(default)s; for a whole model, {whole}'
+    parser.add_argument('--cases', nargs='+', default=BENCHMARK_CASES, help=text)
     text = f'default: each backend and each peer, also with +{COMPILED}, +onnxruntime and +openvino where they run'
     parser.add_argument('--models', nargs='+', help=text)
     parser.add_argument('--no-compile', action='store_true', help='leave out torch.compile, which takes minutes')
     parser.add_argument('--device', type=options.device, help='default: a GPU if there is one')
     parser.add_argument('--dtype', choices=['float32', 'bfloat16', 'float16'], default='float32', help='by autocast')
-    parser.add_argument('--rounds', type=options.positive, default=ROUNDS, help='timed runs (default: %(default)s)')
+    text = 'timed runs (default: %(default)s)'
+    parser.add_argument('--rounds', type=options.positive, default=BENCHMARK_ROUNDS, help=text)
     parser.add_argument('--json', dest='json_file', metavar='FILE', help='save the results')
     parser.add_argument('--plot', metavar='FILE', help='draw the times')

@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..mm.config import SHIPPED, shipped_configs
-
 
 def run(args: argparse.Namespace) -> None:
+    from ..mm.config import SHIPPED, shipped_configs
+
     print('\n  '.join([f'In {SHIPPED}:', *(str(path.relative_to(SHIPPED)) for path in shipped_configs())]))

@@ -3,9 +3,6 @@
 import argparse
 
 from .. import api
-from ..analysis.cost import NOT_COUNTED
-from ..api.cost import preset_table
-from ..network.presets import is_preset
 from . import options
 
 
@@ -16,6 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..analysis.cost import NOT_COUNTED
+    from ..api.cost import preset_table
+    from ..network.presets import is_preset
+
     if args.model is None:
         print(preset_table())
         return

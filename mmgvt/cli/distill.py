@@ -3,8 +3,6 @@
 import argparse
 import shlex
 
-from mmengine.dist import is_main_process
-
 from .. import api
 from . import options
 
@@ -20,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from mmengine.dist import is_main_process
+
     _, checkpoint, top1 = api.distill(**vars(args))
     if top1:
         print(f"Through the teacher's classifier, {top1}")

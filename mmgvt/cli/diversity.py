@@ -3,7 +3,6 @@
 import argparse
 
 from .. import api
-from ..analysis.cost import IMAGENET_SIZE
 from . import options
 
 
@@ -11,7 +10,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('model', help='a preset, a config, or timm:NAME for a pretrained baseline')
     parser.add_argument('images', help='a folder')
     parser.add_argument('--checkpoint', help='for a preset or a config')
-    parser.add_argument('--size', type=options.size, default=IMAGENET_SIZE, help='of the central crop (default: 224)')
+    text = 'of the central crop (default: 224)'
+    parser.add_argument('--size', type=options.size, default=argparse.SUPPRESS, help=text)
     parser.add_argument('--out', default='diversity', help='folder (default: %(default)s)')
     options.add_settings(parser)
 

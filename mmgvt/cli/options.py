@@ -1,15 +1,14 @@
-"""Arguments that several commands share. This file needs no OpenMMLab until one of its arguments does."""
+"""Arguments that several commands share. torch or OpenMMLab is imported only to parse one that needs it."""
 
 from __future__ import annotations
 
 import argparse
 import ast
 import os
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
-import torch
-
-from ..data.check import FORMAT_NAMES
+if TYPE_CHECKING:
+    import torch
 
 
 def positive(text: str) -> int:
@@ -37,6 +36,8 @@ def setting(text: str) -> tuple[str, object]:
 
 def device(text: str) -> torch.device:
     """Parses 'cpu', 'cuda' or 'cuda:1'."""
+    import torch
+
     try:
         return torch.device(text)
     except RuntimeError as error:
@@ -50,6 +51,17 @@ def _resume(text: str) -> bool | str:
 class _AsDict(argparse.Action):
     def __call__(self, parser: object, args: argparse.Namespace, pairs: Sequence | None, flag: object = None) -> None:
         setattr(args, self.dest, dict(pairs or ()))
+
+
+class _Overrides(argparse.Action):
+    """Parses KEY=VALUE words as the toolboxes' scripts do."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Sequence | None, flag: object = None
+    ) -> None:
+        from mmengine.config import DictAction
+
+        DictAction(self.option_strings, self.dest)(parser, args, words)
 
 
 class _LocalRank(argparse.Action):
@@ -73,9 +85,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    from mmengine.config import DictAction
-
-    parser.add_argument('--cfg-options', nargs='+', action=DictAction, help='overrides, such as randomness.seed=0')
+    parser.add_argument('--cfg-options', nargs='+', action=_Overrides, help='overrides, such as randomness.seed=0')
 
 
 def add_launch(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +98,8 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
 
 def add_data_layout(parser: argparse._ActionsContainer) -> None:
     """Adds the flags that say what is where in a data folder."""
+    from ..data.check import FORMAT_NAMES
+
     text = f'one of {", ".join(FORMAT_NAMES)} (default: recognised from the files)'
     parser.add_argument('--format', choices=FORMAT_NAMES, metavar='NAME', help=text)
     for what in 'images', 'labels':

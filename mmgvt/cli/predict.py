@@ -5,7 +5,6 @@ import sys
 
 from .. import api
 from ..results.datasets import WRITERS
-from ..weights.work_dir import is_model_file, is_run
 from . import options
 
 
@@ -25,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..weights.work_dir import is_model_file, is_run
+
     has_checkpoint = not (is_run(args.config) or is_model_file(args.config)) or is_model_file(args.images[0])
     checkpoint = args.images.pop(0) if has_checkpoint else None
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))

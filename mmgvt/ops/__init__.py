@@ -1,7 +1,8 @@
 """Leaf operators. A layer calls one with its backend's name, and the operator chooses how to compute it."""
 
+from ..errors import BackendError
 from .activations import star_relu
-from .backends import BACKENDS, BackendError
+from .backends import BACKENDS
 from .dense import dense_attention
 from .eager.attention import attention
 from .linear import grouped_linear

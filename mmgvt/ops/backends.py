@@ -8,6 +8,7 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from ..errors import BackendError
 from . import natten
 from .cpu import interface, library
 from .mode import Mode
@@ -21,10 +22,6 @@ NATTEN_HAS_NO_BIAS = "NATTEN has no position bias: build the model with position
 _TRITON_PROBLEM = self_test.triton_version_problem()
 _INTERPRETED = os.environ.get('TRITON_INTERPRET') == '1'
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class BackendError(RuntimeError):
-    """A backend that was asked for by name cannot do the job."""
 
 
 def require(backend: str, reason: str | None) -> None:

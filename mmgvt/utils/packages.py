@@ -32,7 +32,7 @@ def can_import(module: str) -> bool:
 
 
 class ImportHook(MetaPathFinder):
-    """When a submodule named in `wrappers` is imported, calls `wrapper(run, module)`, which must call `run(module)`."""
+    """When a module named in `wrappers` is imported, calls `wrapper(run, module)`, which must call `run(module)`."""
 
     def __init__(self, wrappers: Mapping[str, Callable[[RunModule, ModuleType], None]]) -> None:
         self._wrappers = wrappers
@@ -51,7 +51,7 @@ class ImportHook(MetaPathFinder):
 
 
 def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
-    """Calls `then` with the submodule `name`: now if it has been imported, or else when something imports it."""
+    """Calls `then` with the module `name`: now if it has been imported, or else when something imports it."""
 
     def run_and_call(run: RunModule, module: ModuleType) -> None:
         run(module)

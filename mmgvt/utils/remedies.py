@@ -72,7 +72,7 @@ def import_problem(error: BaseException) -> str | None:
 
 @lru_cache(maxsize=None)  # a second attempt to import a broken torch gives another error, which hides the cause
 def core_problem() -> str | None:
-    """Imports torch and NumPy, which all of mmgvt needs, and returns what to install if one is missing or unfit."""
+    """Imports torch and NumPy, which every model needs, and returns what to install if one is missing or unfit."""
     try:
         version = import_module('torch').__version__
         import_module('numpy')

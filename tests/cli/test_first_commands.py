@@ -14,6 +14,12 @@ from mmgvt.utils import device
 from mmgvt.utils.remedies import import_problem
 
 BROKEN_TORCH = 'raise OSError("libcudnn.so.9: cannot open shared object file")'
+REQUIRED = {  # the arguments of each command that does not take just one
+    **dict.fromkeys(['demo', 'configs', 'benchmark', 'doctor'], ''),
+    **dict.fromkeys(['predict', 'diversity'], 'run images'),
+    'inherit': '--images images --out out.pth',
+    'distill': '--images images',
+}
 
 
 def run_with(folder, package, source, code):
@@ -50,9 +56,10 @@ def command(*words):
 def test_without_a_usable_torch_every_command_says_what_to_install(tmp_path, source, message):
     assert run_with(tmp_path, 'torch', source, command('--version')) == (0, f'{__version__}\n')
     status, printed = run_with(tmp_path, 'torch', source, command('--help'))
-    assert status == 0 and 'examine this installation' in printed and message in ' '.join(printed.split())
-    for name in COMMANDS:
-        status, printed = run_with(tmp_path, 'torch', source, command(name))
+    assert status == 0 and 'examine this installation' in printed
+    assert (message in ' '.join(printed.split())) == (source is None)  # --help does not import torch
+    for name in sorted(set(COMMANDS) - {'check'}):
+        status, printed = run_with(tmp_path, 'torch', source, command(name, *REQUIRED.get(name, 'run').split()))
         assert (status, message in printed) == (1 if name == 'doctor' else 2, True), printed
     in_python = 'try: from mmgvt import GVT\nexcept ImportError as error: print(error)'
     assert message in run_with(tmp_path, 'torch', source, in_python)[1]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence, Tuple
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 WIDTH, HEIGHT = 300, 170  # of the plotted area
 _MIN_RANGE, _MAX_VALUE = 1e-12, 1e100  # beyond these, matplotlib finds no ticks
@@ -25,6 +24,8 @@ class Chart(NamedTuple):
 
 def _ticks(highest: float, length: int, whole: bool) -> tuple[Ticks, float]:
     """Returns ticks at round values from 0, and the length of one unit on the axis."""
+    from matplotlib.ticker import MaxNLocator  # here, since `import mmgvt` would wait for it
+
     values = MaxNLocator(5, steps=[1, 2, 5, 10], integer=whole).tick_values(0, highest if highest > _MIN_RANGE else 1)
     unit = length / values[-1]
     return [(round(value * unit, 1), f'{value:,.0f}' if whole else f'{value:.4g}') for value in values], unit
