@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from collections import Counter
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from mmengine.structures import BaseDataElement, PixelData
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -15,6 +18,7 @@ from toolbox import mmgvt, small_config
 
 from mmgvt.data.io import rle
 from mmgvt.data.validate.geometry import decode_mask
+from mmgvt.mm.tasks.segmentation import Segmentation
 from mmgvt.utils import files
 from mmgvt.viz.drawing import Mark, decode_cropped, draw_objects
 from mmgvt.viz.report.accumulators import DetectionMatches
@@ -93,6 +97,16 @@ def test_the_gallery_keeps_both_ends(qualities):
         if gallery.admits(quality):
             gallery.add([Example(quality, '', None, None)])
     assert [example.quality for example in gallery.examples] == sorted(qualities)[:4] + sorted(qualities)[-4:]
+
+
+@pytest.mark.parametrize('classes', [3, 255, 256, 300])
+def test_pixels_are_counted_unless_ignored_or_of_no_class(classes):
+    rng, task = np.random.default_rng(0), Segmentation()
+    true = rng.choice([0, 2, classes - 1, classes, 255, 65535], (1, 20, 30))
+    found = rng.choice([0, 1, classes - 1], true.shape)
+    maps = dict(gt_sem_seg=PixelData(data=torch.tensor(true)), pred_sem_seg=PixelData(data=torch.tensor(found)))
+    task.update(matrix := task.new_accumulator(None), BaseDataElement(**maps), {}, dict(classes=range(classes)))
+    assert matrix.counts == Counter(pair for pair in zip(true.flat, found.flat) if 255 != pair[0] < classes)
 
 
 def test_objects_of_one_class_differ_in_colour_and_have_an_outline():

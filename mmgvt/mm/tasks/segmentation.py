@@ -45,8 +45,10 @@ class Segmentation(ToolboxTask):
             return None
         found, count = sample.pred_sem_seg.data[0].long(), len(meta['classes'])
         true = sample.gt_sem_seg.data[0].to(found)
-        counts = (true * count + found)[(true < count) & (true != IGNORE_INDEX)].bincount().cpu().numpy()
-        return accumulator.add({divmod(pair, count): int(counts[pair]) for pair in np.flatnonzero(counts).tolist()})
+        counts = found.add(true.clamp(max=count), alpha=count).flatten().bincount().cpu().numpy()
+        pairs = {divmod(pair, count): int(counts[pair]) for pair in np.flatnonzero(counts).tolist()}
+        # Ignored pixels are dropped from the counts, which is faster than dropping them from the maps.
+        return accumulator.add({pair: size for pair, size in pairs.items() if pair[0] not in (count, IGNORE_INDEX)})
 
     def ground_truth(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
         return _as_result(image, sample.gt_sem_seg.data[0], meta)
