@@ -16,6 +16,7 @@ from ...data.records import RLE
 from ...results import DetectionResult, Result
 from ...viz.report.accumulators import DetectionMatches
 from ...viz.report.page import Score
+from ..coco_evaluation import encode_mask
 from .base import DatasetMeta, ToolboxTask
 from .thresholds import score_floor
 
@@ -35,14 +36,12 @@ def _result(image: Path | np.ndarray, sample: BaseDataElement, meta: DatasetMeta
 
 def _encoded(mask: Tensor | dict) -> RLE:
     """Returns the mask in COCO's RLE. A tiled detector's masks are in RLE already."""
-    from pycocotools import mask as rle
-
-    encoded = mask if isinstance(mask, dict) else rle.encode(np.asfortranarray(mask.cpu().numpy(), np.uint8))
+    encoded = mask if isinstance(mask, dict) else encode_mask(mask.cpu().numpy())
     counts = encoded['counts']
     return RLE(size=list(encoded['size']), counts=counts if isinstance(counts, str) else counts.decode())
 
 
-def _as_xywh(rows: Sequence[Sequence[float]]) -> np.ndarray:
+def _as_xywh(rows: np.ndarray | Sequence[Sequence[float]]) -> np.ndarray:
     """Returns an (N, 6) array, with each row's first four turned from two corners to x, y, width and height."""
     array = np.array(rows, np.float64).reshape(-1, 6)
     array[:, 2:4] -= array[:, :2]
@@ -89,7 +88,7 @@ class Detection(ToolboxTask):
         found = sample.pred_instances
         columns = (values.cpu().double() for values in (found.bboxes, found.labels, found.scores))
         objects = [[*each['bbox'], each['bbox_label'], each.get('ignore_flag', 0)] for each in record['instances']]
-        return accumulator.add(_as_xywh(torch.column_stack(list(columns)).tolist()), _as_xywh(objects))
+        return accumulator.add(_as_xywh(torch.column_stack(list(columns)).numpy()), _as_xywh(objects))
 
     def ground_truth(self, image: Path, sample: BaseDataElement, record: dict, meta: DatasetMeta) -> Result:
         """Returns the labelled objects, without the crowds."""
