@@ -27,7 +27,7 @@ class MuonConstructor(DefaultOptimWrapperConstructor):
         settings = dict(self.optimizer_cfg)
         if settings.pop('type') != 'Muon':
             return super().__call__(model)
-        optimizer = Muon(parameter_groups(unwrap(model)), **settings)
+        optimizer = Muon(parameter_groups(unwrap(model), **self.paramwise_cfg), **settings)
         return OPTIM_WRAPPERS.build({'type': 'OptimWrapper', **self.optim_wrapper_cfg, 'optimizer': optimizer})
 
 

@@ -231,3 +231,17 @@ def test_muon_treats_each_group_alone_and_leaves_the_rest_to_adamw():
     assert_close(model.stem.conv2.weight, reference.stem.conv2.weight)
     sizes = (layer.weight - before).view(4, -1).square().mean(1).sqrt()
     assert ((sizes > 0.0014) & (sizes < 0.0025)).all()
+
+
+@pytest.mark.parametrize('max_side', [4, 16], ids=['adamw', 'muon'])
+def test_a_relative_rate_follows_each_layers_scale_within_limits(max_side):
+    scales = 0.0, 0.05, 0.15, 10.0
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(4, 16, 3, bias=False) for _ in scales))
+    gradient = torch.randn(16, 4, 3, 3)
+    for layer, scale in zip(model, scales):
+        layer.weight.data, layer.weight.grad = scale * torch.randn_like(gradient).sign(), gradient.clone()
+    before, groups = [layer.weight.clone() for layer in model], parameter_groups(model, max_side)
+    Muon(groups, 0.01, reference_rms=0.05).step()
+    steps = [(layer.weight - old).norm().item() for layer, old in zip(model, before)]
+    assert [step / steps[1] for step in steps] == pytest.approx([0.1, 1, 3, 8], rel=0.01)
+    assert [group['matrices'] for group in groups] == [max_side == 16]

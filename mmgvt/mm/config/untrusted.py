@@ -31,15 +31,16 @@ _REGISTRIES = (
     *('MODELS', 'TASK_UTILS', 'WEIGHT_INITIALIZERS', 'BATCH_AUGMENTS', 'TRANSFORMS', 'DATA_SAMPLERS', 'FUNCTIONS'),
     *('LOOPS', 'OPTIMIZERS', 'OPTIM_WRAPPERS', 'OPTIM_WRAPPER_CONSTRUCTORS', 'PARAM_SCHEDULERS'),
 )
-# Datasets and metrics read and write files by design, so only these are taken. mmcv's operators have no registry.
+# Datasets and metrics read and write files by design, so only these are taken. Muon and mmcv's operators have no
+# registry.
 _OTHER_TYPES = {
     *('ListedDataset', 'RepeatDataset', 'ClassBalancedDataset', 'MultiImageMixDataset'),
     *(name for fitter in FITTERS.values() for name in getattr(fitter, 'metric_types', ())),
-    *('nms', 'soft_nms', 'RoIAlign', 'RoIPool', 'DeformRoIPoolPack', 'ModulatedDeformRoIPoolPack'),
+    *('Muon', 'nms', 'soft_nms', 'RoIAlign', 'RoIPool', 'DeformRoIPoolPack', 'ModulatedDeformRoIPoolPack'),
 }
 # The modules whose components open files, download or call into other packages. Their subclasses count too.
 _UNSAFE_MODULES = re.compile(
-    r'mmgvt\.pretrain|mmengine\._strategy|transformers|'
+    r'mmgvt\.pretrain(?!\.recipe)|mmengine\._strategy|transformers|'
     r'mm(det|seg|pretrain)\.(\w+\.)*('
     r'timm|timm_backbone|hugging_?face|tokenizer|language_models|text_encoder|text_transformers|multimodal|selfsup|'
     r'retrievers|tracking|glip|grounding_dino|atss_vlfusion_head|d2_wrapper|kd_one_stage|generate_line|vpd|'
