@@ -7,3 +7,4 @@ BENCHMARK_ROUNDS = 7
 WHOLE_MODELS = ('mask-rcnn', 'upernet')  # as a benchmark case's kind, in place of infer or train
 COMPILED = 'compile'  # in a benchmark, it follows a model's name after a +, as a runtime's name may
 DEMO_ITERS = 400
+CONVERT_ITERS = 1200

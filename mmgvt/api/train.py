@@ -5,15 +5,16 @@ from __future__ import annotations
 import sys
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Callable, ContextManager, Iterator, NamedTuple, Sequence
+from typing import ContextManager, Iterator, NamedTuple, Sequence
 
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
+from ..mm.annotations import with_own_annotations
 from ..mm.config import ConfigSource, Overrides, config_text, load_config
 from ..mm.config.choices import is_paper_recipe
 from ..mm.config.published import require_data
-from ..mm.config.resolve import Resolved, RunRequest, Start, config_for_self_test, resolve, resolve_start
+from ..mm.config.resolve import RunRequest, config_for_self_test, resolve, resolve_start
 from ..mm.distributed import start_distributed
 from ..mm.engine.hooks.graceful_stop import StoppedAndSaved
 from ..mm.run_folder import RunFolder
@@ -88,10 +89,8 @@ def train(
     return run_request(request, print_config)
 
 
-def run_request(
-    request: RunRequest, print_config: bool = False, resolver: Callable[[RunRequest, Start], Resolved] = resolve
-) -> Run:
-    """Trains the config that `resolver` makes of the request, or prints it. The ranks have joined when it is called."""
+def run_request(request: RunRequest, print_config: bool = False) -> Run:
+    """Resolves the request, and trains that config or prints it."""
     with _output_kept_free(print_config):
         if request.launcher != 'none':
             join_ranks(config_for_self_test(request))
@@ -99,14 +98,14 @@ def run_request(
             start_distributed(request.launcher, {})  # which refuses GPUs that torch cannot use
         start = resolve_start(request)
         require_data(start.config, request.data, 'train_dataloader')
-        resolved = resolver(request, start) if print_config else None
+        resolved = resolve(request, start) if print_config else None
     if resolved:
         print(config_text(resolved.config) if is_main_process() else '', end='')
         return Run(Path(start.config.work_dir), None)
     folder = RunFolder(start.config)
     with _reporting_ctrl_c(folder):
         folder.require_free(start.config.get('resume', False), start.config.get('load_from'))  # the data may take long
-        cfg, annotations = resolver(request, start)
+        cfg, annotations = with_own_annotations(*resolve(request, start))
         with folder.lock() if is_main_process() else nullcontext(), runner_for(cfg, annotations) as runner:
             runner.train()
     return Run(Path(cfg.work_dir), next(iter(folder.checkpoints()), None))

@@ -132,8 +132,10 @@ class DatasetIndex(Generic[RecordType]):
             (self._notes if is_few else self._problems)[finding.what] = finding
 
     def relative(self, path: Path) -> str:
-        """Returns a file's path from the data folder, with forward slashes."""
-        return (path.relative_to(self.root) if path.is_absolute() else path).as_posix()
+        """Returns a file's path from the data folder, with forward slashes. A file elsewhere keeps its whole path."""
+        return (
+            path.relative_to(self.root) if path.parts[: len(self.root.parts)] == self.root.parts else path
+        ).as_posix()
 
     def counts(self, split: str) -> dict[str, int]:
         """Counts each class's usable objects; or for masks and class folders, the images that show it."""

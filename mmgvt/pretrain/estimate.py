@@ -1,4 +1,4 @@
-"""Rough times of inheriting and distilling, from their arithmetic and the speed of the device."""
+"""Rough times of inheriting, distilling and converting, from their arithmetic and the speed of the device."""
 
 from __future__ import annotations
 
@@ -28,6 +28,10 @@ def _cpu_rate() -> float:
     return 2 * repeats * _MATRIX_SIDE**3 / (time.perf_counter() - start)
 
 
+def _step_rate(device: torch.device) -> float:
+    return _CPU_EFFICIENCY * _cpu_rate() if device.type == 'cpu' else _GPU_STEP_RATE
+
+
 def fit_seconds(width: int, device: torch.device) -> float:
     """Estimates the time of the least-squares fit of a student whose first stage has `width` channels."""
     return _FIT_FLOP * width / _AT_WIDTH / (_cpu_rate() if device.type == 'cpu' else _GPU_FIT_RATE)
@@ -39,5 +43,9 @@ def distilling_seconds(student: Student, size: int, steps: int, device: torch.de
         network = student.build().eval()
         crop = torch.empty(1, network.in_channels, size, size)
     macs = _PASSES * count(network, lambda: network(crop)).macs + _DONOR_MACS_PER_PIXEL * size**2
-    rate = _CPU_EFFICIENCY * _cpu_rate() if device.type == 'cpu' else _GPU_STEP_RATE
-    return 2 * macs * BATCH_SIZE * steps / rate
+    return 2 * macs * BATCH_SIZE * steps / _step_rate(device)
+
+
+def teacher_seconds(pixels: float, device: torch.device) -> float:
+    """Estimates the time in which a teacher reads that many pixels."""
+    return 2 * _DONOR_MACS_PER_PIXEL * pixels / _step_rate(device)

@@ -47,7 +47,6 @@ from .warm_start import BATCH_SIZE, run_warm_start
 FOLDER = 'inherited'
 _SHARE_OF_RUN = 0.15  # the pixels that the warm start trains on, as a share of the run's
 _MIN_STEPS, _MAX_STEPS = 50, 5000  # fewer steps would not improve on the fit
-_CONVERTING_SHARE = 0.6  # the time of a conversion's fit, as a share of inheriting's
 _IMAGES_DIGESTED = 4096
 _NORMALIZING_STEPS = ('LoadNormalizedImage', 'Normalize')
 _OFFLINE_ADVICE = (
@@ -96,7 +95,7 @@ class InheritHook(Hook):
         if isinstance(unwrap(runner.model), GVTDistiller):
             return phases
         if any(isinstance(hook, TeacherHook) for hook in runner.hooks):  # which makes the weights first
-            return dict(converting=_CONVERTING_SHARE * phases['inheriting'])
+            return {}
         job = self._job = _job_of(runner, backbone)
         is_done, is_fitted = from_main_process(lambda: [files.is_output(path) for path in (job.path, job.progress)])
         if job.plan.steps:

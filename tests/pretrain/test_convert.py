@@ -1,20 +1,34 @@
 """`mmgvt convert`, from small Swin models through the real toolboxes."""
 
+import json
+import re
 import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from mmengine.config import Config
-from toolbox import SHIPPED, mmgvt, scalars, small_config, tool, weights
+from mmengine.registry import DATASETS, init_default_scope
+from PIL import Image
+from toolbox import SHIPPED, metrics, mmgvt, scalars, script, small_config, tool, weights
 
-from mmgvt import api
+from mmgvt import Predictor, api
 from mmgvt.errors import InputError
 from mmgvt.mm.config import load_config
 from mmgvt.mm.model import build_model
+from mmgvt.pretrain.convert.config import conversion_config
+from mmgvt.pretrain.student import Student
+from mmgvt.weights import read_checkpoint
 from mmgvt.weights.manifest import read_meta
 
 pytestmark = pytest.mark.integration
 SWIN = dict(embed_dims=32, depths=(1, 1, 1, 1), num_heads=(1, 1, 2, 2), mlp_ratio=2, stem='patch')
-STUDENT = '--set', 'arch={"embed_dims": 48, "depths": (1, 1, 1, 1), "num_heads": (1, 1, 1, 1), "mlp_ratio": 2}'
+ARCH = dict(embed_dims=24, depths=(1, 1, 1, 1), num_heads=(1, 1, 1, 1), mlp_ratio=2)
+STUDENT = '--set', f'arch={ARCH}'
+BIG = [dict(type='LoadImageFromFile'), dict(type='Resize', scale=512), dict(type='PackInputs')]
 
 
 @pytest.fixture(scope='module')
@@ -47,15 +61,93 @@ def few_crops(monkeypatch):
 def test_a_converted_run_is_an_ordinary_one(tmp_path, teacher, data, capsys, kind):
     run = tmp_path / 'run'
     command = 'convert', teacher(kind), *STUDENT, '--data', data[kind][1], '--iters', 4, '--work-dir', run
+    command += '--head-width', 8
     assert mmgvt(*command) == 0
-    assert 'Teacher' in capsys.readouterr().out and 'Teacher' in (run / 'report.html').read_text()
+    name = load_config(run).val_dataloader.dataset.metainfo.classes[-1]
+    assert re.search(f'Teacher +Student\n(?s:.*)Time per image(?s:.*) of {name} ', capsys.readouterr().out)
+    assert f' of {name}</th>' in (run / 'report.html').read_text()
     assert min(scalars(run, 'loss_teacher_outputs').values()) > 0
     assert list(weights(run / 'iter_4.pth')) == list(build_model(load_config(run)).state_dict())  # no extra layer
-    last = weights(run / 'iter_4.pth')
+    channels = read_checkpoint(run / 'iter_4.pth')['meta']['teacher_channels']
     (run / 'iter_4.pth').unlink()
     assert mmgvt(*command, '--resume') == 0
-    assert weights(run / 'iter_4.pth').keys() == last.keys() and 'iteration 3' in capsys.readouterr().out
-    assert mmgvt('test', run) == 0
+    assert 'iteration 3' in capsys.readouterr().out
+    assert read_checkpoint(run / 'iter_4.pth')['meta']['teacher_channels'] == channels
+    assert bool(channels) == (kind != 'classifier')
+    assert mmgvt('test', run, '--work-dir', tmp_path / 'ours') == 0
+    if kind == 'segmentor':
+        stock = Path(find_spec('mmseg').origin).parent / '.mim/tools/test.py'
+        script(sys.executable, stock, *run.glob('*.py'), run / 'best.pth', '--work-dir', tmp_path / 'stock')
+        scores = json.loads(max(tmp_path.glob('stock/*/*.json')).read_text())
+        assert scores['mIoU'] == pytest.approx(metrics(tmp_path / 'ours')['mIoU'], abs=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.one_stack
+@pytest.mark.parametrize('kind', ['detector', 'segmentor', 'classifier'])
+def test_unlabelled_images_get_the_teachers_labels(tmp_path, teacher, data, capsys, kind):
+    (tmp_path / 'photos').mkdir()
+    for index, path in enumerate(image_paths(teacher(kind), 'train_dataloader')):
+        shutil.copy(path, tmp_path / f'photos/{index}{path.suffix}')
+    gone = load_config(teacher(kind), {'val_dataloader.dataset.data_root': str(tmp_path / 'gone')})
+    config = gone if kind == 'segmentor' else teacher(kind)  # whose validation set is used while it is there
+    flags = dict(settings=dict(arch=ARCH), iters=1, data=tmp_path / 'photos', work_dir=tmp_path / 'run')
+    checkpoint = read_checkpoint(teacher(kind) / 'best.pth')
+    checkpoint['meta']['dataset_meta']['score_thr'] = 0.01  # so that the untrained detector finds something
+    torch.save(checkpoint, tmp_path / 'teacher.pth')
+    api.convert(config, tmp_path / 'teacher.pth', **flags)
+    cfg, predictor = load_config(tmp_path / 'run'), Predictor(config, tmp_path / 'teacher.pth')
+    for row in rows(cfg, 'train_dataloader'):
+        found = predictor(row['img_path'])
+        if kind == 'detector':
+            boxes = np.reshape([each['bbox'] for each in row['instances']], (-1, 4))
+            assert all(np.abs(found.boxes - box).sum(1).min() < 0.01 for box in boxes)
+            assert len(boxes) >= (found.boxes[:, 2:] - found.boxes[:, :2] >= 1).all(1).sum()
+        elif kind == 'segmentor':
+            assert np.array_equal(Image.open(row['seg_map_path']), found.class_ids)
+        else:
+            assert row['gt_label'] == found.class_ids[0]
+    if kind == 'segmentor':
+        assert re.search(r"teacher's own labels:\n.*\n +mIoU +100.0 ", capsys.readouterr().out)
+    else:
+        assert image_paths(cfg, 'val_dataloader') == image_paths(teacher(kind), 'val_dataloader')
+
+
+def rows(cfg, loader):
+    init_default_scope(cfg.default_scope)
+    return DATASETS.build(cfg[loader].dataset).load_data_list()
+
+
+def image_paths(run, loader):
+    return [Path(row['img_path']) for row in rows(load_config(run), loader)]
+
+
+def test_data_is_matched_to_the_teachers_classes_by_name(tmp_path, teacher, data, capsys):
+    folder = shutil.copytree(data['classifier'][1], tmp_path / 'data')
+    for split in 'train', 'val':
+        (folder / split / 'light').rename(folder / split / 'Light')  # which sorts first
+    flags = *STUDENT, '--data', folder, '--work-dir', tmp_path / 'run', '--print-config'
+    assert mmgvt('convert', teacher('classifier'), *flags) == 0
+    assert "('dark','light',)" in re.sub(r'\s', '', capsys.readouterr().out).replace("')", "',)")
+    for split in 'train', 'val':
+        (folder / split / 'dark').rename(folder / split / 'dim')
+    assert mmgvt('convert', teacher('classifier'), *flags) == 2
+    assert "classes that the model lacks: ['dim']" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ('wide', 'lite'),
+    [
+        ('mask-rcnn_swin-t_fpn_1x_coco', 'mask-rcnn_gvt-nat-nano_fpn-lite_1x_coco'),
+        ('upernet_swin-t_8xb2-160k_ade20k-512x512', 'upernet-lite_gvt-nat-nano_8xb2-160k_ade20k-512x512'),
+    ],
+)
+def test_nano_gets_the_heads_of_its_shipped_config(wide, lite):
+    converted = conversion_config(load_config(wide), 'weights.pth', Student.from_name('nano', None), 10)
+    shapes = [
+        {key: x.shape for key, x in build_model(cfg).state_dict().items()} for cfg in (converted, load_config(lite))
+    ]
+    assert shapes[0] == shapes[1]
 
 
 @pytest.mark.parametrize('kind', ['detector', 'segmentor'])
@@ -70,13 +162,29 @@ def test_a_toolboxs_own_swin_converts(tmp_path, data, kind):
 
 
 def test_no_step_gives_the_fit_which_then_needs_no_teacher(tmp_path, teacher, data):
-    source = shutil.copytree(teacher('classifier'), tmp_path / 'teacher')
+    source = shutil.copytree(teacher('classifier'), tmp_path / 'teacher/run')
     assert mmgvt('convert', source, *STUDENT, '--iters', 0, '--work-dir', tmp_path / 'run') == 0
     assert read_meta(tmp_path / 'run/best.pth')['iter'] == 0
     shutil.rmtree(source)
+    assert mmgvt('test', tmp_path / 'run') == 0
     flags = *data['classifier'], '--iters', 2, '--work-dir', tmp_path / 'tuned'
     assert mmgvt('train', tmp_path / 'run', *flags) == 0
     assert scalars(tmp_path / 'tuned', 'loss') and not scalars(tmp_path / 'tuned', 'loss_teacher_outputs')
+
+
+def test_a_published_conversion_keeps_its_recipe(tmp_path, teacher, data):
+    api.convert(teacher('classifier'), settings=dict(arch=ARCH), iters=1, work_dir=tmp_path / 'run')
+    published = api.publish(tmp_path / 'run')
+    assert mmgvt('train', published, *data['classifier'], '--iters', 1, '--work-dir', tmp_path / 'tuned') == 0
+    assert load_config(tmp_path / 'tuned').optim_wrapper.optimizer.type == 'Muon'
+
+
+def test_the_eta_counts_the_teacher_and_advises_only_flags_of_convert(tmp_path, teacher, capsys):
+    options = {'default_hooks.eta': dict(type='EtaHook', after=0, long=0), 'test_dataloader.dataset.pipeline': BIG}
+    api.convert(teacher('classifier'), settings=dict(arch=ARCH), iters=4, work_dir=tmp_path, cfg_options=options)
+    printed = capsys.readouterr().out
+    assert re.search('ETA: .*converting, .*running the teacher, .*4 steps', printed)
+    assert '--iters 1, for' in printed and '--size' not in printed
 
 
 @pytest.mark.slow

@@ -55,6 +55,7 @@ class RunRequest(NamedTuple):
     size: int | None = None
     data: str | Path | None = None
     data_reading: Mapping[str, object] = {}  # the arguments of `check_dataset` that were given
+    data_folder: Callable[..., fitting.DataFolder] = fitting.DataFolder  # takes `data` and the reading's arguments
     tiles: bool = True
     is_paper_recipe: bool = False  # whether --data may choose the config's size, length and learning rates
 
@@ -104,7 +105,9 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
         return run_step(lambda config: step(config, *arguments, **named), cfg, overrides, removes)
 
     is_continued = earlier is not None and is_saved_config_of(cfg)  # so it has been through these steps already
-    is_refitted = request.data is not None and not is_continued
+    reading = {**(cfg.get('data_reading', {}) if is_continued else {}), **request.data_reading}
+    dataset = None if request.data is None else request.data_folder(request.data, reading)
+    is_refitted = dataset is not None and not is_continued and not dataset.keeps_model
     if is_refitted:
         launch = {key: cfg[key] for key in _LAUNCH_KEYS if key in cfg}
         cfg = load_config(fitting.unfit(request.config), {**options, **launch})
@@ -113,11 +116,9 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
     cfg = apply(set_trained_model, request.source, earlier)
     cfg = apply(set_teacher, earlier, keeps_size='model.teacher.size' not in options)
     cfg = apply(set_batch, request.batch_size, request.auto_scale_lr, is_refitted)
-    dataset = None
-    if request.data is not None:
+    if dataset:
         overrides[:] = [each for each in overrides if not fitting.is_set_by_data(each)]
-        reading = {**(cfg.get('data_reading', {}) if is_continued else {}), **request.data_reading}
-        dataset, is_fitted = fitting.DataFolder(request.data, reading), is_continued and has_index(cfg)
+        is_fitted = not is_refitted and has_index(cfg)
         if not any('filter_cfg' in each.path for each in overrides):
             fitting.drop_coco_filter(cfg)
         cfg = apply(dataset.fit, earlier, is_fitted, removes=True)
@@ -125,7 +126,7 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
         cfg = apply(choices.set_step)
     cfg = fitted = apply(_resize, request.size)  # before tiles are planned for that size
     if dataset:
-        if dataset.index and not is_fitted:
+        if dataset.index and not is_fitted and not dataset.keeps_model:
             tiles = request.tiles and (earlier is None or type_name(earlier.model) == 'TiledDetector')
             cfg = apply(dataset.adapt, tiles, removes=True)
             fitting.record_changes(fitted, cfg)

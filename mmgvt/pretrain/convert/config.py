@@ -13,13 +13,30 @@ from ...mm.tasks import toolbox_task_of
 from ...mm.widths import width_settings
 from ..student import Student
 
-LEARNING_RATE = 5e-4
-_WARMUP_SHARE, _VALIDATIONS, _LOG_LINES = 0.1, 4, 20
-_OF_THE_OLD_RUN = ('work_dir', 'launcher', 'auto_scale_lr', 'custom_hooks', 'find_unused_parameters', 'amp_dtype')
-
+# The fit leaves layers of very different scales, so each one's rate follows its own. Muon takes the matrices for which
+# it costs little.
+_OPTIM_WRAPPER = dict(
+    type='OptimWrapper',
+    constructor='MuonConstructor',
+    optimizer=dict(type='Muon', lr=2e-3, adamw_share=0.25, reference_rms=0.05),
+    paramwise_cfg=dict(max_side=128),
+    clip_grad=dict(max_norm=5.0),
+)
+_NANO_HEAD_WIDTH = 64  # as in the lite configs
+_WARMUP_SHARE, _VALIDATIONS, _LOG_LINES = 0.05, 4, 20
+_OF_THE_OLD_RUN = (
+    'work_dir',
+    'launcher',
+    'auto_scale_lr',
+    'custom_hooks',
+    'find_unused_parameters',
+    'amp_dtype',
+    'chosen',
+    'from_model',
+)
 
 # By the end of a type's name, its settings that are widths, each with its default.
-_HEAD_WIDTHS = dict(
+_HEAD_WIDTHS: dict[str, dict] = dict(
     FPN=dict(out_channels=None),
     RPNHead=dict(in_channels=None, feat_channels=256),
     RoIExtractor=dict(out_channels=None),
@@ -78,6 +95,8 @@ def conversion_config(
     cfg.model.pop('init_cfg', None)
     widths = [student.architecture().channels(index) for index in out_indices]
     cfg.merge_from_dict({f'model.{key}': needed for key, _, needed in width_settings(cfg.model, widths)})
+    if head_width is None and str(student.backbone.get('arch')).lower() == 'nano':
+        head_width = _NANO_HEAD_WIDTH
     if head_width:
         narrow_heads(cfg.model, head_width)
 
@@ -86,8 +105,8 @@ def conversion_config(
         dict(type='LinearLR', by_epoch=False, start_factor=0.01, end=warmup),
         dict(type='PolyLR', by_epoch=False, power=1.0, begin=warmup, end=iters),
     ]
-    optimizer, interval = dict(type='AdamW', lr=LEARNING_RATE, weight_decay=0.0), max(1, iters // _VALIDATIONS)
-    cfg.optim_wrapper = dict(type='OptimWrapper', optimizer=optimizer, clip_grad=dict(max_norm=5.0))
+    interval = max(1, iters // _VALIDATIONS)
+    cfg.optim_wrapper = copy.deepcopy(_OPTIM_WRAPPER)
     cfg.param_scheduler = schedulers if warmup > 1 else None
     cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iters, val_interval=interval)
     cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)

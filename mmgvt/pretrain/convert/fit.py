@@ -35,6 +35,7 @@ def fit_student(
     donor = Donor.for_student(backbone.architecture, checkpoint, in_channels=backbone.in_channels, normalizer=unchanged)
     batches = _random_batches(loader, batch_size, student)
     sensitivity = measure_sensitivity(teacher, donor.to(device).network, backbone.out_indices, batches)
+    channels = choose_channels(student, teacher, sensitivity.channels)
     if backbone.inheritance:
         size = backbone.inheritance.size or crop_size(first_images(loader.dataset))
         pixels = dataset_crops(loader, size, reverse_channels=False)
@@ -43,5 +44,4 @@ def fit_student(
             return student.data_preprocessor(dict(inputs=list(pixels(count))), False)['inputs']
 
         fit_to_donor(backbone, unchanged, donor, crops, crops_needed(backbone.architecture, size), sensitivity.stages)
-    channels = choose_channels(student, teacher, sensitivity.channels)
     return fit_heads(student, teacher, channels, _random_batches(loader, batch_size, student)), channels

@@ -13,8 +13,9 @@ from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Sequence
 import torch
 from torch import Tensor, nn
 
+from ...errors import InputError
 from ..regression import ridge, rows
-from .heads import Records, best_proposals, head_layers, output_layers, recording, run_heads
+from .heads import Records, best_proposals, head_layers, output_layers, recording, roi_extractors, run_heads
 
 Channels = Dict[str, List[int]]  # for each layer that is narrower in the student, the teacher's channels that it keeps
 
@@ -50,8 +51,12 @@ def choose_channels(student: nn.Module, teacher: nn.Module, importance: Mapping[
         totals[_shared_name(name)] = totals.get(_shared_name(name), 0.0) + each
     channels, teacher_layers = {}, head_layers(teacher)
     for name, layer in head_layers(student).items():
+        if name not in teacher_layers:
+            raise InputError(f'The trained model has no {name}, so this model cannot be fitted to it')
         width, full = (x.weight.shape[_output_axis(x)] for x in (layer, teacher_layers[name]))
-        if width < full and name not in output_layers(student):
+        if width != full and name not in output_layers(student):
+            if width > full:
+                raise InputError(f'{name} has {width} channels, and only {full} in the trained model. It cannot grow.')
             channels[name] = sorted((totals[_shared_name(name)] + torch.zeros(full)).topk(width).indices.tolist())
     return channels
 
@@ -90,7 +95,7 @@ def _input_tokens(
     return tokens
 
 
-def _roi_area(model: nn.Module, name: str) -> int:
+def _roi_area(model: Any, name: str) -> int:
     """Returns the positions of a RoI, if the layer is the first linear one of a box head, and otherwise 0."""
     head, _, rest = name.partition('.shared_fcs.')
     return model.get_submodule(head).roi_feat_area if rest == '0' else 0
@@ -102,7 +107,8 @@ def _read_batches(student: Any, teacher: Any, batches: Iterable[dict[str, Any]])
         maps, teacher_maps = student.backbone(batch['inputs']), teacher.backbone(batch['inputs'])
         count, wanted = maps[-1][:, 0].numel(), max(_MIN_TOKENS, _TOKENS_PER_CHANNEL * maps[-1].shape[1])
         boxes = best_proposals(teacher, teacher_maps, batch['data_samples'])
-        inputs, share = _input_tokens(teacher, head_layers(teacher), teacher_maps, boxes), _MAX_TOKENS * count // wanted
+        boxes = {name: boxes[name] for name in roi_extractors(student)}  # the student may do without a mask head
+        inputs, share = _input_tokens(teacher, head_layers(student), teacher_maps, boxes), _MAX_TOKENS * count // wanted
         positions = {name: [torch.randperm(len(x))[: max(1, share)] for x in calls] for name, calls in inputs.items()}
         chosen = {name: [x[each] for x, each in zip(calls, positions[name])] for name, calls in inputs.items()}
         kept.append(_Batch(maps, boxes, positions, chosen))

@@ -26,7 +26,7 @@ def short_name(name: str) -> str:
     return name.rpartition('.')[2]
 
 
-def head_layers(model: nn.Module) -> dict[str, nn.Module]:
+def head_layers(model: nn.Module) -> dict[str, Any]:
     """Returns the convolutions and linear layers outside the backbone, by name."""
     kinds = nn.Conv2d, nn.ConvTranspose2d, nn.Linear
     return {name: x for name, x in model.named_modules() if isinstance(x, kinds) and not name.startswith('backbone.')}
@@ -43,7 +43,7 @@ def roi_extractors(model: nn.Module) -> list[str]:
 
 @contextmanager
 def recording(
-    model: nn.Module, names: Iterable[str], pick: Callable[[tuple, Tensor], Tensor] = lambda inputs, output: output
+    model: nn.Module, names: Iterable[str], pick: Callable[[tuple, Tensor], Any] = lambda inputs, output: output
 ) -> Iterator[Records]:
     """Records `pick(inputs, output)` at each call of the named layers, in the order of their first calls."""
     records: Records = defaultdict(list)

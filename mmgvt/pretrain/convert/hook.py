@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from functools import partial
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from mmengine.config import Config
@@ -24,6 +25,8 @@ from ...mm.model import build_model, model_state, unwrap
 from ...weights import read_checkpoint
 from ...weights.manifest import BEST
 from ...weights.save import cpu_state_dict
+from ..datasets import first_images
+from ..estimate import fit_seconds, teacher_seconds
 from .comparison import as_lines, compare
 from .config import require_convertible
 from .fit import fit_student
@@ -31,6 +34,7 @@ from .fit_heads import Channels
 from .losses import loss_with_teacher
 
 _CHANNELS = 'teacher_channels'  # in a checkpoint's meta
+_FIT_SHARE = 0.6  # the time of a conversion's fit, as a share of inheriting's
 
 
 @HOOKS.register_module()
@@ -51,6 +55,18 @@ class TeacherHook(Hook):
         self.settings, self.checkpoint, self.fit_only = model, checkpoint, fit_only
         self.teacher: Any = None
         self.channels: Channels = {}
+
+    def estimate(self, runner: Runner) -> dict[str, float]:
+        """Returns the seconds of the fit and of the teacher's part of the steps, for EtaHook."""
+        if runner.cfg.get('load_from') or state_of(runner).loaded_from:
+            return {}
+        backbone = unwrap(runner.model).backbone
+        device, images = next(backbone.parameters()).device, first_images(runner.train_dataloader.dataset)
+        pixels = mean(image.shape[1:].numel() for image in images) * compat.train_batch_size(runner) * runner.max_iters
+        return {
+            'converting': _FIT_SHARE * fit_seconds(backbone.architecture.embed_dims, device),
+            'running the teacher': 0.0 if self.fit_only else teacher_seconds(pixels, device),
+        }
 
     def before_train(self, runner: Runner) -> None:
         student, state = unwrap(runner.model), state_of(runner)
@@ -118,4 +134,5 @@ class TeacherHook(Hook):
         table = state_of(runner).comparison = compare(runner, dict(Teacher=self.teacher, Student=student))
         student.load_state_dict(last)
         if is_main_process():
-            runner.logger.info(f'The teacher and the best student on the validation set, in float32:{as_lines(table)}')
+            labels = runner.cfg.get('validated_on', 'the validation set')
+            runner.logger.info(f'The teacher and the best student, in float32 on {labels}:{as_lines(table)}')

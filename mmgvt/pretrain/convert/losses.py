@@ -23,7 +23,7 @@ from .heads import (
 _TEMPERATURE = 2.0
 _BALANCE = 0.5  # a class's weight is its share of the batch to the power of minus this
 _RAREST = 0.002  # no class counts as rarer than this share
-_FEATURE_LAYERS = ('lateral_convs', '.bottleneck.')
+_FEATURE_LAYERS, _FEATURE_WEIGHT = ('lateral_convs', '.bottleneck.'), 2.0
 
 
 def class_balance(probabilities: Tensor) -> Tensor:
@@ -57,8 +57,8 @@ def loss_with_teacher(
     `channels` holds the teacher's channels that each narrower layer kept. A detector's heads are compared on the boxes
     that the student sampled.
     """
-    for module in student.modules():  # as in the teacher: small batches and dropout would only add noise
-        if hasattr(module, 'running_mean') or isinstance(module, nn.Dropout2d):
+    for module in student.modules():  # the teacher has no dropout either
+        if isinstance(module, nn.Dropout2d):
             module.eval()
     outputs = output_layers(student)
     features = [name for name in head_layers(student) if any(part in name for part in _FEATURE_LAYERS)]
@@ -79,5 +79,5 @@ def loss_with_teacher(
     with torch.autocast(images.device.type, enabled=False):
         losses['loss_teacher_outputs'] = sum(map(distance, outputs))
         if features:
-            losses['loss_teacher_features'] = sum(map(distance, features)) / len(features)
+            losses['loss_teacher_features'] = _FEATURE_WEIGHT * sum(map(distance, features)) / len(features)
     return losses

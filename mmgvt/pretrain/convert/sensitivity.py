@@ -46,7 +46,7 @@ def _random_gradient(name: str, output: Tensor) -> Tensor:
     return noise * (short_name(name) == 'fc_reg')  # the box head corrects the RPN's errors
 
 
-def _residual_streams(backbone: GVT, images: Tensor) -> list[list[Tensor]]:
+def _residual_streams(backbone: GVT, images: Tensor) -> list[list[Any]]:
     """Returns each stage's tokens before and after every block."""
     x, states = backbone.tokenize(images).requires_grad_(), []
     for stage in cast(List[Stage], backbone.stages):
@@ -85,8 +85,8 @@ def measure_sensitivity(
                     gradient = rows(state.grad * state.std(3, keepdim=True))  # by the normalised token
                     stages[index] += gradient.T @ gradient
             for name, calls in outputs.items():
-                for output in (output for output in calls if output.grad is not None):
-                    channels[name] += rows((output * output.grad).movedim(1, -1)).square().sum(0)
+                for effect in (output * output.grad for output in calls if output.grad is not None):
+                    channels[name] += rows(effect.movedim(1, -1)).square().sum(0)
         tokens += states[-1][-1].shape[:3].numel()
         if tokens >= _TOKENS:
             break

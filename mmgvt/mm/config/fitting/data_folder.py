@@ -57,6 +57,8 @@ class DataFolder:
         annotations: The text of each annotation file that the fitted config reads, by its path in the work folder.
     """
 
+    keeps_model = False  # whether the model is already right for the folder, so that only the datasets change
+
     def __init__(self, path: str | Path, reading: Mapping[str, Any]) -> None:
         self.path, self.reading = path, dict(reading)
         self.index: DatasetIndex | None = None
@@ -72,7 +74,7 @@ class DataFolder:
         if earlier and migrate.keep_earlier_data(cfg, earlier, self.path, is_fitted):
             return cfg
         self.earlier, self.reading = earlier, {**resumed.kept_reading(earlier), **self.reading}
-        index, fitter = self._check(cfg, earlier), _fitter_of(cfg)
+        index, fitter = self._check(cfg, earlier or (cfg if self.keeps_model else None)), _fitter_of(cfg)
         paths = {split: self._add_annotations(cfg, split, fitter.annotations(index, split)) for split in SPLITS}
         (fitter.set_datasets if is_fitted else fitter.fit)(cfg, index, paths)
         cfg.data_reading = self.reading
@@ -102,9 +104,13 @@ class DataFolder:
         if self.index and is_main_process():
             print(self.index.report(), file=sys.stderr)
 
+    def read(self, cfg: Config, **options: Any) -> DatasetIndex:
+        """Returns what the folder holds for the config's task. Only rank 0 calls it."""
+        return check_dataset(self.path, _fitter_of(cfg).task, **self.reading, **options)
+
     def _check(self, cfg: Config, run: Config | None, **options: Any) -> DatasetIndex:
         def check() -> DatasetIndex:
-            index = check_dataset(self.path, _fitter_of(cfg).task, **self.reading, **options)
+            index = self.read(cfg, **options)
             resumed.keep_splits(index, run, is_resumed=self.earlier is not None)
             return index
 

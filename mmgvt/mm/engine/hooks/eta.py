@@ -154,7 +154,8 @@ def _validation_seconds(runner: Runner) -> float:
 
 def _advice(runner: Runner, phases: Mapping[str, float]) -> list[str]:
     cfg, lines = runner.cfg, []
-    size = size_of(cfg) if isinstance(task_of(cfg), ToolboxTask) else None
+    is_conversion = any(getattr(hook, 'fit_only', None) is False for hook in runner.hooks)  # which has no --size
+    size = size_of(cfg) if isinstance(task_of(cfg), ToolboxTask) and not is_conversion else None
     if size and (smaller := round(size / 2 / _SIZE_STEP) * _SIZE_STEP) >= _SMALLEST_ADVISED_SIZE:
         lines.append(f'--size {smaller}, for {100 * smaller**2 // size**2}% of the pixels')
     if runner.max_iters >= 4:
