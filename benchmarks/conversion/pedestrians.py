@@ -1,6 +1,6 @@
 """The lite Mask R-CNN on Swin-T, for Penn-Fudan at about 224 pixels on the shorter side."""
 
-_base_ = '../../../configs/mask_rcnn/mask-rcnn_swin-t_fpn-lite_1x_coco.py'
+_base_ = '../../configs/mask_rcnn/mask-rcnn_swin-t_fpn-lite_1x_coco.py'
 
 _load, _, _truth, _pack = _base_.test_dataloader.dataset.pipeline
 _any_size = dict(type='RandomChoiceResize', scales=[(side, 352) for side in (160, 192, 224, 256)], keep_ratio=True)
