@@ -4,6 +4,7 @@ import os
 import random
 import shlex
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from mmgvt.data.validate.semantic import read_class_ids
 
 NAMES = ['cat', 'dog', 'eel']
 SEEDS = range(int(os.environ.get('MMGVT_REARRANGEMENTS', '12')))
+HARD_CASES = [('masks', 141), ('masks', 142), ('instances', 156), ('yolo', 115), ('labelme', 124), ('coco', 22)]
 FOLDERS = ['data', 'raw', 'Set 1', 'été', 'Ground Truth', 'Original', 'x', '-new', 'v2', "it's [1]"]
 FOLDERS += ['images', 'Imgs', 'masks', 'labels', 'annotations', 'gt', 'seg']
 SPLITS = dict(train=['train', 'Training', 'train2017', 'train_set'], val=['val', 'valid', 'Validation', 'dev'])
@@ -144,8 +146,7 @@ def printed_flags(index):
         yield dict(found, format=words[1])
 
 
-@pytest.mark.parametrize('seed', SEEDS)
-@pytest.mark.parametrize('kind', KINDS)
+@pytest.mark.parametrize(('kind', 'seed'), [*product(KINDS, SEEDS), *HARD_CASES])
 def test_a_rearranged_data_set_is_read_right_or_stops_with_flags_that_read_it_right(tmp_path, kind, seed):
     chance = random.Random(f'{kind} {seed}')
     files, has_splits = rearranged(kind, scenes_of(seed, NAMES, [('train', 6), ('val', 3)]), chance)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Sequence
 
@@ -142,10 +142,10 @@ class Folder:
         """Returns the split that a file's folders name. `with_name` lets the file's name count too."""
         return _split_below(self._wrapper, path.parts if with_name else path.parts[:-1])
 
-    def pair(self, images: Sequence[Path], files: Sequence[Path]) -> Pairs:
+    def pair(self, images: Sequence[Path], files: Sequence[Path], are_labels: bool = True) -> Pairs:
         """Returns each label file's images. Names may differ more if --labels has said that these are labels."""
         inside = [image for image in images if image not in self.outside]
-        pairs = pair_by_name(inside, files, self.split_of, bool(self.given_labels))
+        pairs = pair_by_name(inside, files, self.split_of, are_labels and bool(self.given_labels))
         if self.outside:
             lost = [file for file in files if not pairs[file]]
             pairs.update(pair_by_name([x for x in images if x in self.outside], lost, self.split_of))
@@ -187,7 +187,7 @@ class Folder:
         chosen = set(given)
         if given and self.given_images:
             return self.pair(sorted(set(self.images) - chosen), given), chosen
-        named = find_named_masks(self.images, self.wrapper_depth, self._looks, self.pair)
+        named = find_named_masks(self.images, self.wrapper_depth, self._looks, partial(self.pair, are_labels=False))
         if given:  # a photo that is named as a mask of one of these is a photo
             others = {
                 mask for mask, images in named.items() if self._looks[mask] != PHOTO or not chosen.issuperset(images)

@@ -9,7 +9,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from .appearance import FLAT, PHOTO, by_folder_and_type
 from .names import IMAGE_WORDS, MASK_WORDS, folded, stem_of, words
-from .pairing import MASK_ENDING, Pairs, is_in_images_folder
+from .pairing import MASK_ENDING, Pairs
 
 CLASSES, INSTANCES, PREVIEW = 'classes', 'instances', 'preview'  # what a mask's values are
 VOC_FOLDER = 'segmentationclass'
@@ -57,6 +57,12 @@ def _named_as(path: Path, wrapper_depth: int) -> tuple[str, str]:
     return ' '.join(sorted(MASK_WORDS & set(words(folder)))) or ending, kind
 
 
+def _is_set_apart(image: Path, wrapper_depth: int) -> bool:
+    """Returns whether an image lies in a folder such as `images`, and in none such as `masks`."""
+    said = {word for name in image.parts[wrapper_depth:-1] for word in words(name)}
+    return bool(said & IMAGE_WORDS) and not said & MASK_WORDS
+
+
 def sort_masks(pairs: Pairs, wrapper_depth: int) -> Masks:
     """Sorts masks, each with its images, into the kinds that their names say."""
     masks = Masks(defaultdict(dict), defaultdict(list))
@@ -81,7 +87,7 @@ def find_named_masks(images: Sequence[Path], wrapper_depth: int, looks: Mapping[
         path
         for path, found in pairs.items()
         if looks[path] == PHOTO and named[path][1] != PREVIEW
-        if not any(is_in_images_folder(image) and looks[image] != FLAT for image in found)
+        if not any(_is_set_apart(image, wrapper_depth) and looks[image] != FLAT for image in found)
     }
     if photos:
         named = {path: said for path, said in named.items() if path not in photos}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable, Dict, Hashable, List, Optional, Sequence
 
 from .appearance import by_folder_and_type
-from .names import IMAGE_WORDS, MASK_WORDS, folded, is_split_folder, stem_of, words
+from .names import IMAGE_WORDS, MASK_WORDS, folded, is_split_folder, stem_of
 
 _ENDINGS = r'masks?|labels?|seg|segmentation|gt|instances?|inst|gt(?:fine|coarse)_[a-z]+'
 MASK_ENDING, _ENDING_APART = re.compile(rf'[_.-]({_ENDINGS})$'), re.compile(rf'[_.-]({_ENDINGS}|l)$')
@@ -20,11 +20,6 @@ _MAX_NAMESAKES = 64  # that are compared with one label file
 
 Pairs = Dict[Path, List[Path]]  # each label file's images: none if it is missing, and several if it is in doubt
 SplitOf = Callable[[Path], Optional[str]]
-
-
-def is_in_images_folder(image: Path) -> bool:
-    """Returns whether one of a file's folders has a name such as `images`."""
-    return any(IMAGE_WORDS & set(words(name)) for name in image.parts[:-1])
 
 
 def _stem(path: Path) -> str:
@@ -84,9 +79,11 @@ class _Pairing:
         return next(filter(None, found), [])
 
     def anywhere(self, file: Path, names: Sequence[Hashable], taken: set[tuple[str, ...]]) -> list[Path]:
-        """Returns the images of one of these names, except those in the `taken` folders and in other splits."""
+        """Returns the images of one of these names whose place is most like a file's, but none in `taken` folders."""
         found = (self._in_split(file, self.by_key.get(name, ())) for name in names)
-        return [image for image in next(filter(None, found), []) if image.parts[:-1] not in taken]
+        images = [image for image in next(filter(None, found), []) if image.parts[:-1] not in taken]
+        shared = [len(set(self.places[file.parts[:-1]]) & set(self.places[image.parts[:-1]])) for image in images]
+        return [image for image, count in zip(images, shared) if count == max(shared)]
 
     @cached_property
     def are_names_unique(self) -> bool:
@@ -122,12 +119,11 @@ def pair_by_name(images: Sequence[Path], files: Sequence[Path], split_of: SplitO
             pairs[file] = next(filter(None, map(pairing.by_key.get, _stems(file))), [])
     if is_loose and (groups := unpaired_folders()):
         pairing.add_cores()
+        by_all = [dict(zip(files, names)) for names in _cores(files)]  # for a folder of too few files to tell
         for group in groups:
-            for names in _cores(group):
+            for names in (*_cores(group), *([each[file] for file in group] for each in by_all)):
                 found = [pairing.in_place(x, [y]) or pairing.anywhere(x, [y], taken) for x, y in zip(group, names)]
                 if 2 * sum(map(bool, found)) > len(group):
                     pairs.update(zip(group, found))
                     break
-    return {
-        x: list(filter(is_in_images_folder, found)) or found if len(found) > 1 else found for x, found in pairs.items()
-    }
+    return pairs
