@@ -40,7 +40,7 @@ class DatasetIndex(Generic[RecordType]):
     is_smoothed: bool = False  # segmentation: the masks are black and white, with greys on the edges
     test_files: set[Path] = field(default_factory=set)  # a problem in one of these does not stop a run
     is_test_damaged: bool = False
-    is_held_out: bool = False  # the validation split was taken from the training images
+    photo_groups: dict[Path, list[int]] = field(default_factory=dict)  # of a hold-out: by equal pixels, and by likeness
     is_format_given: bool = False  # by --format
     roles: dict[Path, str] = field(default_factory=dict)  # of each file: IMAGE, LABEL, LIST, or why it is ignored
     labelled: set[Path] = field(default_factory=set)  # the images that have labels
@@ -56,6 +56,11 @@ class DatasetIndex(Generic[RecordType]):
     @property
     def channels(self) -> int:
         return self.model_input.channels
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the validation split was taken from the training images."""
+        return bool(self.photo_groups)
 
     @property
     def is_rgb(self) -> bool:

@@ -75,6 +75,42 @@ def test_masks_of_any_name_stop_with_flags_that_read_them(tmp_path, image, mask)
     assert pretrained_on == {each for each, _ in found}
 
 
+@pytest.mark.parametrize(
+    ('image', 'mask', 'grain'),
+    [
+        ('Original/{}.png', 'Ground Truth/{}.png', 1),
+        ('plans/{}_scan.png', 'plans/{}_rooms.png', 1),
+        ('a/in{}.bmp', 'b/out{}.png', 8),  # as dim micrographs are
+    ],
+)
+def test_masks_among_flat_images_are_found_by_their_outlines(tmp_path, image, mask, grain):
+    for number, scene in enumerate(SCENES):
+        tones = np.uint8([5, 40 + number, 30 - number])[scene.classes(NAMES)]
+        save(tmp_path / image.format(number), tones + scene.pixels[..., 0] % grain)
+        save(tmp_path / mask.format(number), scene.classes(NAMES))
+    stopped = check_dataset(tmp_path)
+    assert 'look like masks' in stopped.problems[0]
+    index = read(tmp_path, stopped.candidates[0])
+    found = {(index.relative(x.image), index.relative(x.mask)) for records in index.splits.values() for x in records}
+    assert not index.problems and found == {(image.format(n), mask.format(n)) for n in range(6)}
+
+
+def test_flat_namesakes_of_one_size_that_show_other_things_are_classes(tmp_path):
+    for number, scene in enumerate(scenes_of(1, NAMES, [('train', 12)])):
+        save(tmp_path / f'{NAMES[number % 2]}/{number // 2}.png', scene.classes(NAMES)[:48, :48] * (50 + number % 2))
+    assert totals(check_dataset(tmp_path)) == dict(cat=6, dog=6)
+
+
+@pytest.mark.parametrize('split', ['train', 'val'])
+def test_a_yolo_split_that_is_mostly_unlabelled_stops_until_the_format_is_given(tmp_path, split):
+    exports.yolo_boxes(tmp_path, SCENES, NAMES)
+    for number in range(5):
+        save(tmp_path / f'images/{split}/new{number}.png', exports.noise(np.random.default_rng(number)))
+    stopped = check_dataset(tmp_path)
+    assert 'Most images of a split have no label file (5)' in stopped.problems[0]
+    assert totals(read(tmp_path, stopped.candidates[0])) == totals(check_dataset(tmp_path, format='yolo')) == COUNTS
+
+
 def test_drawings_and_a_class_named_mask_are_classes(tmp_path):
     for number, scene in enumerate(SCENES):
         save(tmp_path / f'drawings/{NAMES[number % 2]}/{number // 2}.png', scene.classes(NAMES) * 99)

@@ -1,6 +1,7 @@
 """Which images are trained on, and which are held out."""
 
 import shutil
+from itertools import product
 
 import exports
 import numpy as np
@@ -12,6 +13,7 @@ from PIL import Image, ImageFilter
 
 from mmgvt.data import check_dataset
 from mmgvt.data.splits.duplicates import without_likely_duplicates
+from mmgvt.data.splits.evaluation import split_for_model
 from mmgvt.data.splits.holdout import keep_hold_out
 from mmgvt.data.unlabelled import list_images
 from mmgvt.errors import InputError
@@ -166,11 +168,11 @@ def test_validation_that_repeats_the_training_images_is_not_believed(tmp_path):
     assert len(without_likely_duplicates(*list_images(tmp_path).values())) <= 6
 
 
-def test_copies_of_one_photo_pass_with_a_note(tmp_path):
-    for number in range(6):
-        save(tmp_path / f'{"ab"[number % 2]}/{number}.png', photo(number % 2))
-    index = sound(tmp_path)
-    assert index.splits['val'] and 'mean nothing' in index.notes[0]
+@pytest.mark.parametrize('splits', [['.'], ['train', 'val']])
+def test_copies_of_one_photo_for_each_class_cannot_be_scored(tmp_path, splits):
+    for split, number in product(splits, range(6)):
+        save(tmp_path / f'{split}/{"ab"[number % 2]}/{number}.png', photo(number % 2))
+    assert 'two different photos' in check_dataset(tmp_path).problems[0]
 
 
 def test_a_hold_out_does_not_depend_on_the_decoder(tmp_path, monkeypatch):
@@ -272,3 +274,45 @@ def test_a_run_keeps_its_hold_out_whatever_the_rule_gives_now(tmp_path):
     train, val = names(index, 'train'), names(index, 'val')
     keep_hold_out(index, [*val, *train[3:-1]], train[:3])  # the last image is new
     assert (names(index, 'train'), names(index, 'val')) == (sorted([*val, *train[3:]]), train[:3])
+
+
+@pytest.mark.parametrize('kind', ['same', 'flipped', 'smaller'])
+def test_a_new_copy_joins_the_split_that_its_photo_has_in_the_run(tmp_path, kind):
+    for number in range(30):
+        save(tmp_path / f'photo {number}.png', photo(number))
+    train, val = (names(sound(tmp_path), split) for split in ('train', 'val'))
+    for number in range(30):  # whose shorter names make them the originals
+        save(tmp_path / f'{number}.jpg', COPIES[kind](photo(number)), quality=95)
+    index, wanted = sound(tmp_path), sorted([*val, *(f'{name[6:-4]}.jpg' for name in val)])
+    assert names(index, 'val') != wanted
+    keep_hold_out(index, train, val)
+    assert names(index, 'val') == wanted
+
+
+@pytest.mark.parametrize(
+    'entries',
+    [
+        'train: ../train/images\nval: ../valid/images',
+        'train: /content/train/images\nval: images/val',
+        'train: images/train\nval: C:\\sets\\val\\images',
+        'path: /home/test\ntrain: images/train\nval: images/val',
+    ],
+)
+def test_a_stale_path_in_data_yaml_never_means_all_the_images(tmp_path, entries):
+    scenes = scenes_of(0, ['a'], [('train', 2), ('val', 5)])
+    exports.yolo_boxes(tmp_path, scenes, ['a'])
+    save(tmp_path / 'data.yaml', f'{entries}\nnames: [a]')
+    assert names(sound(tmp_path), 'val') == [f'images/val/v{number}.png' for number in range(5)]
+
+
+@pytest.mark.parametrize('content', [exports.voc_xml, None])
+def test_a_class_that_only_the_test_split_has_stops_its_scoring(tmp_path, content):
+    for scene in [*scenes_of(0, ['a']), *scenes_of(1, ['a', 'b'], [('test', 1)])]:
+        save(tmp_path / f'{scene.split}/{scene.name}.png', scene.pixels)
+        if content:
+            save(tmp_path / f'{scene.split}/{scene.name}.xml', content(scene))
+        else:
+            shapes = [dict(label=x.name, points=np.reshape(x.outline, (-1, 2)).tolist()) for x in scene.things]
+            save(tmp_path / f'{scene.split}/{scene.name}.json', dict(shapes=shapes))
+    with pytest.raises(InputError, match='test split has problems'):
+        split_for_model(sound(tmp_path), 'test', ['a'])

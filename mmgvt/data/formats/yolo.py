@@ -17,7 +17,7 @@ from ..io.appearance import by_folder_and_type
 from ..io.contents import FOR_EACH_IMAGE, YOLO
 from ..io.folder import Folder
 from ..io.image_finder import ImageFinder, parts_of
-from ..io.names import PLAIN_LISTS, TEST, TRAIN, VAL, clean_name, folded, stem_of
+from ..io.names import PLAIN_LISTS, TEST, TRAIN, VAL, clean_name, folded, is_split_folder, split_of, stem_of
 from ..io.text import read_bytes, read_lines
 from ..records import AnnotatedImage
 from ..splits.declared import given_splits, images_listed_in, listed_splits
@@ -84,11 +84,16 @@ def _names_in_yaml(settings: dict[str, Any]) -> dict[int, str]:
 
 
 def _locate(entry: str, data_yaml: _DataYaml, known_paths: dict[tuple[str, ...], Path]) -> Path | None:
-    """Returns the folder or list that an entry means. Its leading folders are often those of another machine."""
+    """Returns the folder or list that an entry means. Its leading folders are often those of another machine.
+
+    The folder that names the entry's split is never among those: `../valid/images` does not mean `images`.
+    """
     root = data_yaml.settings.get('path')
     parts = tuple(map(folded, (parts_of(root) if isinstance(root, str) and root.strip('./') else []) + parts_of(entry)))
     home = tuple(map(folded, data_yaml.file.parts[:-1]))
-    tails = (start + parts[first:] for first in range(len(parts)) for start in (home, ()))
+    named = [at for at, name in enumerate(parts) if is_split_folder(name) and at >= len(parts) - len(parts_of(entry))]
+    kept = named[-1] if named and not split_of(parts[named[-1] + 1 :]) and parts[-1][-4:] != '.txt' else len(parts) - 1
+    tails = (start + parts[first:] for first in range(kept + 1) for start in (home, ()))
     return next((known_paths[tail] for tail in tails if tail in known_paths), None)
 
 
@@ -198,6 +203,19 @@ def _class_names(folder: Folder, index: DatasetIndex, data_yaml: _DataYaml | Non
     return None
 
 
+def _report_background(splits: Mapping[Path, str], index: DatasetIndex) -> None:
+    """Notes the images that have no label file. If they are most of a split, its labelling may be unfinished."""
+    for split in TRAIN, VAL:
+        images = [image for image in splits if splits[image] == split]
+        bare = [image for image in images if image not in index.labelled]
+        for image in bare:
+            if 2 * len(bare) > len(images) and not index.is_format_given:
+                remedy = 'Move away those that are not labelled yet. If they show no object, pass --format yolo.'
+                index.doubt('Most images of a split have no label file', image, remedy=remedy)
+            else:
+                index.note('Images have no label file, and count as showing no object', image)
+
+
 def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOptions) -> None:
     data_yaml = _read_data_yaml(folder, index)
     settings = data_yaml.settings if data_yaml else {}
@@ -207,9 +225,8 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     labelled_folders = {image.parent for image in labels_of}
     images = [image for image in folder.photos if image.parent in labelled_folders]  # YOLO's own rule
     note_unlabelled(set(images), folder, index)
-    for image in (image for image in images if image not in index.labelled and folder.split_of(image) != TEST):
-        index.note('Images have no label file, and count as showing no object', image)
     splits = given_splits(images, folder, index, listed)
+    _report_background(splits, index)
     index.test_files.update(labels_of[x] for x, split in splits.items() if split == TEST and x in labels_of)
     image_infos = check_images(splits, folder, index)
     rows = {image: _read_rows(labels_of[image], objects) for image in image_infos if image in labels_of}

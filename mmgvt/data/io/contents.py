@@ -162,7 +162,7 @@ def read_contents(root: Path, files: Sequence[Path], images: Sequence[Path], pai
             elif found not in (None, _NO_OBJECTS):
                 contents.unread[file] = str(found)
             elif is_paired or is_many:
-                contents.unread[file] = f'a {file.suffix} file {FOR_EACH_IMAGE}'
+                contents.unread[file] = f'a {file.suffix or "suffixless"} file {FOR_EACH_IMAGE}'
             elif file.suffix.lower() in _TEXT_SUFFIXES and _names_images(root / file, names):
                 contents.unread[file] = 'a file that names the images'
     return contents

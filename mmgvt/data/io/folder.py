@@ -16,6 +16,7 @@ from .contents import READ, Contents, read_contents
 from .image_info import ImageInfoCache
 from .masks import Masks, find_named_masks, find_suspected_masks, sort_masks
 from .names import IMAGE_WORDS, MASK_WORDS, folded, is_image, is_split_folder, split_of, words
+from .outlines import find_outlining_masks
 from .pairing import Pairs, pair_by_name
 from .patterns import Given, Patterns
 
@@ -214,4 +215,6 @@ class Folder:
     @cached_property
     def suspected_masks(self) -> list[Path]:
         """The images that look like masks, though no name and no flag says so."""
+        if PHOTO not in self._looks.values():
+            return find_outlining_masks(self.root, self.all_photos, self._looks)
         return find_suspected_masks(self.all_photos, self._looks, self.pair_loosely)

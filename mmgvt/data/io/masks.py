@@ -92,13 +92,16 @@ def find_named_masks(images: Sequence[Path], wrapper_depth: int, looks: Mapping[
     if photos:
         named = {path: said for path, said in named.items() if path not in photos}
         pairs = pair([path for path in images if path not in named], list(named))
+    labelled = {image for found in pairs.values() for image in found}
+    if all(looks[x] == FLAT for x in labelled) and sum(looks[x] == PHOTO for x in images) >= len(labelled):
+        return {}  # these "images" are more masks, and the photos would be left over
     proven = {named[path] for path, found in pairs.items() if found}
     return {path: found for path, found in pairs.items() if named[path] in proven}
 
 
 def find_suspected_masks(images: Sequence[Path], looks: Mapping[Path, str], pair: Pair) -> list[Path]:
     """Returns the images that look like masks among photos: many in one folder, or named after a photo."""
-    if PHOTO not in looks.values() or not any(looks[path] == FLAT for path in images):
+    if not any(looks[path] == FLAT for path in images):
         return []
     found = []
     pairs = pair([x for x in images if looks[x] == PHOTO], [x for x in images if looks[x] != PHOTO])

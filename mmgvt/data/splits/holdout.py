@@ -72,7 +72,6 @@ def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) ->
         return [(record.image, info(record).signature) for record in index.splits[split]]
 
     splits = index.splits = {name: list(index.splits.get(name, [])) for name in (TRAIN, VAL, TEST)}
-    given = splits[VAL]
     for name in filter(splits.get, (VAL, TEST)):
         copies = find_copies(signed(TRAIN), signed(name))
         if 2 * len(copies) > len(splits[TRAIN]):
@@ -87,45 +86,50 @@ def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) ->
             remedy = 'Scores may be too high: keep the frames of one scene in one split.'
             index.note('Validation images look just like training images', splits[VAL][position].image, remedy=remedy)
     elif splits[TRAIN]:
-        _hold_out(index, [info(record) for record in splits[TRAIN]], given)
+        _hold_out(index, [info(record) for record in splits[TRAIN]])
 
 
 def _relative(record: Record, index: DatasetIndex) -> Path:
     return Path(*record.image.parts[len(index.root.parts) :])
 
 
-def _hold_out(index: DatasetIndex, infos: Sequence[ImageInfo], given: list[Record]) -> None:
+def _hold_out(index: DatasetIndex, infos: Sequence[ImageInfo]) -> None:
     """Moves some training images to the validation split. Similar images are parted only if there is no other way."""
     records = index.splits[TRAIN]
     images = [_relative(record, index) for record in records]
     keys = [(_originality(image, info), _split_hash(image, info)) for image, info in zip(images, infos)]
     same, similar = group_similar(images, [info.signature for info in infos])
     chosen = _choose(records, similar, keys) or _choose(records, same, keys)
-    if not chosen:  # each class has one photo, in however many copies
-        chosen = set() if given else _choose(records, range(len(records)), [((), _name_hash(x)) for x in images])
-        if not (given or chosen):
-            remedy = 'Each class needs two images, or put some in a folder named val.'
-            index.problem('There is no validation split, and no image can be held out as one.', remedy=remedy)
-            return
-        index.note('There are too few different photos to validate on new ones, so scores will mean nothing.')
+    if not chosen:
+        remedy = 'A class needs two different photos, or put other photos in a folder named val.'
+        index.problem('There is no validation split of its own, and no image can be held out as one.', remedy=remedy)
+        return
     index.splits[TRAIN] = [record for position, record in enumerate(records) if position not in chosen]
-    index.splits[VAL] = [records[position] for position in sorted(chosen)] or given
-    index.is_held_out = bool(chosen)
-    if chosen:
-        index.note(f'{len(chosen)} training images are held out as the validation split.')
+    index.splits[VAL] = [records[position] for position in sorted(chosen)]
+    index.photo_groups = {record.image: groups for record, *groups in zip(records, same, similar)}
+    index.note(f'{len(chosen)} training images are held out as the validation split.')
 
 
 def keep_hold_out(index: DatasetIndex, trained_on: Collection[str], held_out: Collection[str]) -> None:
     """Puts the images that a run has used back in the splits that they had, if the folder has no validation split.
 
-    Both arguments are paths within the folder. An image that is new to the run stays where the usual rule put it.
+    Both arguments are paths within the folder. An image that is new to the run joins the images that it may be a
+    copy of. If there are none, it stays where the usual rule put it.
     """
+    if not index.is_held_out:
+        return
     before = {name: (TRAIN, position) for position, name in enumerate(trained_on)}
     before.update({name: (VAL, position) for position, name in enumerate(held_out)})
     now = [(split, record) for split in (TRAIN, VAL) for record in index.splits.get(split, [])]
-    places = [before.get(index.relative(record.image), (split, len(before))) for split, record in now]
+    known = [before.get(index.relative(record.image)) for _, record in now]
+    groups = [list(enumerate(index.photo_groups[record.image])) for _, record in now]
+    homes = {group: place[0] for place, each in zip(known, groups) if place for group in each}
+    places = [
+        place or (next(filter(None, map(homes.get, each)), split), len(before))
+        for (split, _), place, each in zip(now, known, groups)
+    ]
     is_changed = any(split != place[0] for (split, _), place in zip(now, places))
-    if index.is_held_out and is_changed and {split for split, _ in places} == {TRAIN, VAL}:
+    if is_changed and {split for split, _ in places} == {TRAIN, VAL}:
         order = sorted(range(len(now)), key=places.__getitem__)
         index.splits.update({split: [now[i][1] for i in order if places[i][0] == split] for split in (TRAIN, VAL)})
         index.note('The images stay in the splits that the run began with.')

@@ -125,7 +125,8 @@ class ObjectCollector:
         for record in self._records():
             kept = [each._replace(label=labels[each.label]) for each in record.instances if each.label in labels]
             if len(kept) < len(record.instances):
-                self.index.note('Test objects are of classes that only that split has, and are left out', record.image)
+                image = record.image.relative_to(self.index.root)
+                self.index.problem('Objects are of a class that no other split has', image, remedy='Use their names.')
             record.instances = kept
 
     def _decide_on_masks(self) -> None:
