@@ -1,6 +1,7 @@
 import functools
 import os
 import runpy
+from importlib.util import find_spec
 
 if 'PYTEST_XDIST_WORKER' in os.environ:
     os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once
@@ -10,12 +11,17 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ['HF_HUB_OFFLINE'] = '1'  # tests download nothing
-os.environ['PYTHONPATH'] = os.path.dirname(__file__)  # for probes.py and sitecustomize.py
-runpy.run_path(os.path.join(os.environ['PYTHONPATH'], 'sitecustomize.py'))
+TESTS = os.path.dirname(__file__)
+os.environ['PYTHONPATH'] = os.pathsep.join([TESTS, os.path.dirname(TESTS)])  # probes.py, sitecustomize.py, this mmgvt
+runpy.run_path(os.path.join(TESTS, 'sitecustomize.py'))
 
 if not torch.cuda.is_available():
     os.environ.setdefault('TRITON_INTERPRET', '1')  # before Triton is imported
     os.environ['CUDA_VISIBLE_DEVICES'] = '-1'  # a CPU build of torch is meant, even on a machine with cards
+    if os.environ['TRITON_INTERPRET'] == '1' and find_spec('triton'):
+        from gpu_model import interpreter
+
+        interpreter.speed_up()
 
 settings.register_profile(
     'quick', max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

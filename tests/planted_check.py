@@ -7,6 +7,10 @@ from pathlib import Path
 
 import torch
 
+sys.path.append(str(Path(__file__).parents[1] / 'benchmarks'))
+
+from gpu_model import interpreter
+
 from mmgvt.analysis import kernel_check
 from mmgvt.ops.triton import launch
 
@@ -37,5 +41,6 @@ def planted_start(kernel, programs, resources, arguments):
 with Path(os.environ['TORCH_HOME'], 'processes').open('a') as log:
     log.write(f'{sys.argv[1]}\n')
 print('Some library writes this, with no end of line', end='')
+interpreter.speed_up()
 launch.start, torch.cuda.set_device = planted_start, lambda _: None
 kernel_check.main(torch.device('cpu'))

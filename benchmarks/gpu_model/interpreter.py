@@ -11,6 +11,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+from .replay import replay_common_operations
+
 _convert_float, _patch_lang = interpreter._convert_float, interpreter._patch_lang
 _get_np_dtype = interpreter._get_np_dtype
 _first_block_type_init, _first_tensor_init = tl.block_type.__init__, tl.tensor.__init__
@@ -33,8 +35,10 @@ def _convert(values: np.ndarray, source: tl.dtype, target: tl.dtype, rounding: o
 def _patch_lang_once(function: Callable) -> SimpleNamespace:
     """Patches `triton.language` once. The interpreter does it at each call of one kernel function from another."""
     if function.__module__ not in _patched_modules:
-        _patched_modules.add(function.__module__)
         _patch_lang(function)
+        if not _patched_modules:
+            replay_common_operations()
+        _patched_modules.add(function.__module__)
         # Before Triton 3.7 it calls int() on an array of one element, which recent NumPy refuses.
         tl.tensor.__index__ = lambda self: int(self.handle.data.item())
     return SimpleNamespace(restore=lambda: None)
@@ -42,7 +46,8 @@ def _patch_lang_once(function: Callable) -> SimpleNamespace:
 
 def _numpy_type(dtype: tl.dtype) -> np.dtype:
     """Returns the NumPy type from a cache. The interpreter builds its table of types again at each call."""
-    return _numpy_scalar_type(dtype.name) if type(dtype) is tl.dtype else _get_np_dtype(dtype)
+    scalar = dtype.scalar
+    return _numpy_scalar_type(scalar.name) if type(scalar) is tl.dtype else _get_np_dtype(dtype)
 
 
 @lru_cache(maxsize=None)

@@ -21,9 +21,9 @@ SHALLOW = dict(SMALL, depths=(1, 1, 1, 1))
 
 
 def rehearse(tmp_path, *arguments, **environment):
-    paths = dict(TORCH_HOME=str(tmp_path), PYTHONPATH=str(ROOT / 'tests'))
+    environment.update(TORCH_HOME=str(tmp_path))
     environment.setdefault('OMP_NUM_THREADS', '1')  # on a busy machine, threads would mostly wait for each other
-    return script(sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', *arguments, **paths, **environment)
+    return script(sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', *arguments, **environment)
 
 
 def events(record, kind):

@@ -1,5 +1,6 @@
 """The default precision in whole runs, on a pretended GPU."""
 
+import os
 import sys
 
 import pytest
@@ -25,7 +26,8 @@ def on_a_gpu(tmp_path, *commands):
     (tmp_path / 'dtype_probe.py').write_text(PROBE)
     words = [word for command in commands for word in ('+', *command)][1:]
     rehearse = sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', '--self-test', 'failed'
-    printed = script(*rehearse, *words, cwd=tmp_path, TORCH_HOME=str(tmp_path), PYTHONPATH=str(tmp_path))
+    search_path = os.pathsep.join([str(tmp_path), os.environ['PYTHONPATH']])
+    printed = script(*rehearse, *words, cwd=tmp_path, TORCH_HOME=str(tmp_path), PYTHONPATH=search_path)
     parts = printed.split(' took the paths ')[:-1]
     return parts, [{line.split()[-1] for line in part.splitlines() if 'computes in' in line} for part in parts]
 

@@ -194,3 +194,24 @@ def _rank(rank, store):
 @pytest.mark.slow
 def test_two_ranks_with_a_frozen_stem_and_with_cp(tmp_path):
     torch.multiprocessing.spawn(_rank, (tmp_path / 'store',), nprocs=2)
+
+
+def _block_results():
+    torch.manual_seed(0)
+    network = small(arch=arch(32, 1), groups=2, global_grid=4, out_indices=0).train()
+    with taking(BLOCKS):
+        return results(network.stages[0], torch.randn(1, 9, 6, 32, requires_grad=True), 'triton', torch.half, network)
+
+
+def _save_block_results(rank, path):
+    assert 'gpu_model.interpreter' not in sys.modules
+    torch.save(_block_results(), path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(KERNEL_DEVICE == 'cuda', reason='the interpreter is not used')
+def test_the_faster_interpreter_of_these_tests_gives_the_bits_of_triton_s_own(tmp_path):
+    torch.multiprocessing.spawn(_save_block_results, (tmp_path / 'plain.pth',))
+    assert 'gpu_model.interpreter' in sys.modules
+    for _ in range(2):  # the first call of an operation is recorded, and later ones are replayed
+        assert_close(_block_results(), torch.load(tmp_path / 'plain.pth'), tolerance=0)

@@ -8,7 +8,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-_NEED_NO_GPU = ('torch.distributed.run', 'from multiprocessing.')  # launchers, spawned workers and their helpers
+# Launchers, spawned workers and their helpers, and the look for a package in tools/launch.sh
+_NEED_NO_GPU = ('torch.distributed.run', 'from multiprocessing.', 'import importlib.util as u, sys;')
 
 _hidden = PathFinder.find_spec('sitecustomize', [path for path in sys.path if Path(path).resolve() != HERE])
 if _hidden:
