@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from . import blocks, ops
     from .mm.backbone import GVTBackbone as GVTBackbone
     from .mm.predictor import Predictor as Predictor
-    from .network import GVT, explain
+    from .network import GVT
+    from .network.explain import explain
     from .weights import load_weights
 
 __all__ = ['GVT', '__version__', 'blocks', 'explain', 'load_weights', 'ops']

@@ -35,7 +35,7 @@ def test_the_list_of_commands_imports_no_large_package(tmp_path, start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('name', sorted(set(COMMANDS) - {'convert'}))
+@pytest.mark.parametrize('name', sorted(COMMANDS))
 def test_a_commands_help_imports_no_torch(tmp_path, name):
     printed, packages = imported_by(tmp_path, *MODULE, name, '--help')
     assert f'usage: mmgvt {name}' in printed and not packages & HEAVY
