@@ -12,11 +12,11 @@ from .findings import Candidate
 from .formats import CLASS_FOLDERS, FORMATS, INSTANCE_MASKS, MASKS, UNLABELLED, class_folders, voc_masks, yolo
 from .formats.base import CLASSIFICATION, DETECTION, SEGMENTATION
 from .formats.coco_files import named_images
-from .index import DatasetIndex
+from .index import DatasetIndex, are_few
 from .io.contents import COCO, READ, YOLO
 from .io.folder import Folder
 from .io.masks import INSTANCES, PREVIEW, without_copies
-from .io.names import TRAIN, stem_of
+from .io.names import TRAIN, VAL, stem_of
 from .io.pairing import Pairs
 from .io.patterns import patterns_for
 from .splits.declared import listed_splits
@@ -93,6 +93,7 @@ class _Search:
         self.listed = {**listed_splits(folder, scratch), **listed_splits(folder, scratch, voc_masks.IMAGE_SET)}
         self.listed.update(yolo.described_splits(folder, scratch))
         self.masks = {*folder.masks.files(), *folder.suspected_masks}
+        self.linked: set[Path] = set()  # the label files that may have an image
         has_names = named_lists(folder) or any(x.suffix.lower() in ('.yaml', '.yml') for x in scratch.roles)
         unnamed = [] if has_names and index.has_class_names else [[file] for file in possible_lists(folder)[:2]]
         find_class_list(folder, scratch)
@@ -115,6 +116,12 @@ class _Search:
         else:
             yield links, ''
 
+    def _few_orphans(self, files: set[Path], images: set[Path], labels: Iterable[Path]) -> set[Path]:
+        """Returns the labels among `files` that have no image, if they are few. The flags need not leave them out."""
+        homes = {(x.parts[:-1], x.suffix.lower()) for x in files}
+        found = {x for x in labels if (x.parts[:-1], x.suffix.lower()) in homes} - self.linked - images
+        return found if are_few(len(found), len(found) + len(files)) else set()
+
     def _flags(self, name: str, links: list[_Link], rivals: Collection[Path]) -> tuple[list[str], list[str]] | None:
         """Returns the patterns of --images and of --labels that select these links, and none of the rival labels."""
         files, homes = {link.file for link in links}, set(map(_image_set, links))
@@ -129,7 +136,9 @@ class _Search:
         apart = [
             x for x in self.folder.images if x not in files and (name not in READ or x.parts[:-1] not in label_folders)
         ]
-        rivals = [file for file in rivals if file not in files]
+        harmless = self._few_orphans(files, images, [*rivals, *self.masks])
+        rivals = [file for file in rivals if file not in files and file not in harmless]
+        apart = [file for file in apart if file not in harmless]
         labels = patterns_for(files, [*rivals, *apart]) or (patterns_for(files, rivals) if name in READ else None)
         found = patterns_for(images, others)
         return (found, labels) if found and labels else None
@@ -144,6 +153,15 @@ class _Search:
                     named = ''.join(f', with the classes of {file}' for file in lists)
                     yield Candidate(name, flags[0], [*flags[1], *(file.as_posix() for file in lists)], summary + named)
 
+    def _whole_coco_sets(self, links: list[_Link]) -> list[list[_Link]]:
+        """Returns the links of each folder of COCO files that has several splits, and so is a data set by itself."""
+        by_folder = defaultdict(list)
+        for link in (link for link in links if link.name):
+            by_folder[link.file.parts[:-1]].append(link)
+        files = {home: {link.file for link in each} for home, each in by_folder.items()}
+        splits = {home: {self.folder.split_of(x, with_name=True) for x in each} for home, each in files.items()}
+        return [each for home, each in by_folder.items() if len(by_folder) > 1 and splits[home] >= {TRAIN, VAL}]
+
     def label_files(self) -> Iterator[Candidate]:
         folder = self.folder
         photos = [image for image in folder.photos if image not in self.masks]
@@ -156,7 +174,9 @@ class _Search:
                 pairs = folder.pair_loosely(photos, files)
                 pairs.update(folder.pair_loosely(folder.photos, [file for file in files if not pairs[file]]))
                 links = _links(pairs)
-            readings = list(_readings([link for link in links if link.image not in folder.outside]))
+            self.linked.update(link.file for link in links)
+            links = [link for link in links if link.image not in folder.outside]
+            readings = [x for each in (*self._whole_coco_sets(links), links) for x in _readings(each)]
             yield from self.labelled(name, readings, folder.contents.labels[name])
 
     def _mask_links(self) -> tuple[list[_Link], list[_Link]]:
@@ -165,6 +185,7 @@ class _Search:
         masks_of = defaultdict(list)
         for link in _links(self.folder.pair_loosely(photos, sorted(self.masks))):
             masks_of[link.image].append(link.file)
+            self.linked.add(link.file)
         objects, previews = self.folder.masks.files(INSTANCES), self.folder.masks.files(PREVIEW)
         semantic, numbered = [], []
         for image, masks in masks_of.items():
@@ -205,7 +226,10 @@ def find_candidates(folder: Folder, index: DatasetIndex, task: str | None) -> li
     found = [*(search.label_files() if DETECTION in tasks else ()), *search.mask_files(tasks)]
     if CLASSIFICATION in tasks:
         found += search.class_folders(task is not None)
-    found = list(islice({str(candidate): candidate for candidate in found}.values(), _MAX_CANDIDATES))
+    by_flags: dict[str, Candidate] = {}
+    for candidate in found:
+        by_flags.setdefault(str(candidate._replace(summary='')), candidate)
+    found = list(islice(by_flags.values(), _MAX_CANDIDATES))
     if task is None and folder.photos and (not found or all(each.format == CLASS_FOLDERS for each in found)):
         found.append(Candidate(UNLABELLED, [], [], 'the images alone, for pretraining'))
     return found

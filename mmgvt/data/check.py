@@ -93,9 +93,9 @@ def _images_of(index: DatasetIndex) -> set[Path]:
 
 def _settle_splits(index: DatasetIndex, folder: Folder) -> None:
     """Makes a validation split if there is none. A class that we leave with nothing to learn from is a problem."""
-    before, counts = _images_of(index), index.counts(TRAIN)
+    counts = index.counts(TRAIN)
     ensure_validation_split(index, folder.image_infos)
-    index.assign('copies of validation or test images', before - _images_of(index))
+    index.assign(IMAGE, _images_of(index))  # one file may have been in two splits
     learned = {folded(name) for name, count in index.counts(TRAIN).items() if count}
     lost = {*index.lost_classes, *(name for name, count in counts.items() if count)}
     if emptied := sorted(name for name in lost if name and folded(name) not in learned):

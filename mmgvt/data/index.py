@@ -22,6 +22,11 @@ NO_IMAGE, OUTSIDE_IMAGES = 'labels whose image is missing', 'outside --images, o
 RecordType = TypeVar('RecordType', bound=Record)
 
 
+def are_few(count: int, total: int) -> bool:
+    """Returns whether so many faulty things out of `total` are slips, and no sign that all are misread."""
+    return count <= max(_FEW, _FEW_SHARE * total) and 2 * count < total
+
+
 @dataclass
 class DatasetIndex(Generic[RecordType]):
     """A folder's records by split. They are safe to train on only if there are no `problems`."""
@@ -131,7 +136,7 @@ class DatasetIndex(Generic[RecordType]):
     def add_dropped(self, dropped: Findings, total: int, things: str) -> None:
         """Records what was `dropped` out of `total`: a note for a few, and a problem for more, which are misread."""
         count = sum(finding.count for finding in dropped.values())
-        is_few = count <= max(_FEW, _FEW_SHARE * total) and 2 * count < total
+        is_few = are_few(count, total)
         for finding in dropped.values():
             finding.what += ', and are left out' if is_few else f', and {count} of {total} {things} are unusable'
             (self._notes if is_few else self._problems)[finding.what] = finding

@@ -63,9 +63,8 @@ def _fill_splits(index: DatasetIndex[Record], folder: Folder, splits: dict[Path,
     index.requested_channels = 3
     used = check_images((image for image, split in splits.items() if split != TEST), folder, index)
     index.splits = {name: [Record(folder.root / x) for x in used if splits[x] == name] for name in SPLITS}
-    is_given = bool(index.splits[VAL])
     ensure_validation_split(index, folder.image_infos)
-    if not is_given and (more := _held_out_by_labels(folder)):
+    if index.is_held_out and (more := _held_out_by_labels(folder)):
         index.splits[VAL] += [record for record in index.splits[TRAIN] if record.image in more]
         index.splits[TRAIN] = [record for record in index.splits[TRAIN] if record.image not in more]
         ensure_validation_split(index, folder.image_infos)  # their copies go too

@@ -7,7 +7,7 @@ import shutil
 import exports
 import numpy as np
 import pytest
-from exports import coco_document, save, scenes_of
+from exports import coco_document, save, scenes_of, voc_xml
 from PIL import Image
 from toolbox import mmgvt
 
@@ -109,6 +109,28 @@ def test_a_yolo_split_that_is_mostly_unlabelled_stops_until_the_format_is_given(
     stopped = check_dataset(tmp_path)
     assert 'Most images of a split have no label file (5)' in stopped.problems[0]
     assert totals(read(tmp_path, stopped.candidates[0])) == totals(check_dataset(tmp_path, format='yolo')) == COUNTS
+
+
+@pytest.mark.parametrize('suffix', ['png', 'xml'])
+def test_a_few_labels_without_images_do_not_cost_their_folder_its_flags(tmp_path, suffix):
+    scenes = scenes_of(0, NAMES, [('train', 32)])
+    for number, scene in enumerate(scenes):
+        for folder in 'labels', 'labels_old':
+            save(tmp_path / f'{folder}/{number}.{suffix}', scene.classes(NAMES) if suffix == 'png' else voc_xml(scene))
+        if number < 30:
+            save(tmp_path / f'images/{number}.png', scene.pixels)
+    candidates = check_dataset(tmp_path).candidates[:2]
+    assert [each.labels for each in candidates] == [['labels'], ['labels_old']]
+    assert all(not read(tmp_path, each).problems for each in candidates)
+
+
+def test_a_whole_coco_set_beside_another_is_offered_alone(tmp_path):
+    exports.coco(tmp_path / 'new', SCENES, NAMES)
+    others = [scene._replace(name=f'old{scene.name}') for scene in scenes_of(1, NAMES)]
+    exports.coco(tmp_path / 'old', others, NAMES)
+    exports.labelme(tmp_path / 'drawn', scenes_of(2, NAMES), NAMES)
+    readings = [read(tmp_path, each) for each in check_dataset(tmp_path).candidates]
+    assert COUNTS in [totals(index) for index in readings if not index.problems]
 
 
 def test_drawings_and_a_class_named_mask_are_classes(tmp_path):

@@ -180,6 +180,18 @@ def test_smoothed_masks_of_more_classes_are_refused(tmp_path, suffix):
     assert 'smoothed' in check_dataset(with_masks(tmp_path, discs(100, 200), suffix)).problems[0]
 
 
+def test_smoothed_colours_are_read_once_a_list_names_the_classes(tmp_path):
+    labels = np.kron(SCENES[0].classes(NAMES), np.ones((3, 3), np.uint8))
+    smoothed = np.array(Image.fromarray(VOC_PALETTE[labels]).rotate(10, Image.BILINEAR))
+    assert 'labelmap.txt' in check_dataset(with_masks(tmp_path, [smoothed] * 3)).problems[0]
+    save(tmp_path / 'labelmap.txt', exports.labelmap(NAMES))
+    index = check_dataset(tmp_path)
+    read, truth = read_class_ids(tmp_path / 'masks/0.png', index.labels), np.array(Image.fromarray(labels).rotate(10))
+    assert not index.problems and 0 < np.mean(read == 255) < 0.05 and (read == truth)[read != 255].all()
+    save(tmp_path / 'labelmap.txt', exports.labelmap(NAMES[:1]))
+    assert 'not in labelmap.txt' in check_dataset(tmp_path).problems[0]
+
+
 def test_palettes_that_disagree_need_a_list_of_classes(tmp_path):
     labels, turned = SCENES[0].classes(NAMES), VOC_PALETTE[[1, 2, 0]]
     with_masks(tmp_path, [with_palette(labels), with_palette((labels + 2) % 3, turned)] * 2)

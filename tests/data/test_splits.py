@@ -1,6 +1,7 @@
 """Which images are trained on, and which are held out."""
 
 import shutil
+from functools import partial
 from itertools import product
 
 import exports
@@ -168,6 +169,18 @@ def test_validation_that_repeats_the_training_images_is_not_believed(tmp_path):
     assert len(without_likely_duplicates(*list_images(tmp_path).values())) <= 6
 
 
+@pytest.mark.parametrize(
+    ('split', 'kept', 'account'),
+    [('val', 11, {'copies of training images': 8}), ('test', 8, {'a test split that repeats the training images': 11})],
+)
+def test_the_account_says_what_became_of_a_split_that_is_not_believed(tmp_path, split, kept, account):
+    for folder, number in [*product(['train'], range(8)), *product([split], range(11))]:
+        save(tmp_path / f'{folder}/{"ab"[number % 2]}/{number}.png', photo(number))
+    index = sound(tmp_path)
+    assert sorted(int(x.image.stem) for records in index.splits.values() for x in records) == list(range(kept))
+    assert index.to_dict()['files'] == dict(images=kept, labels=0, lists=0, **account)
+
+
 @pytest.mark.parametrize('splits', [['.'], ['train', 'val']])
 def test_copies_of_one_photo_for_each_class_cannot_be_scored(tmp_path, splits):
     for split, number in product(splits, range(6)):
@@ -212,6 +225,11 @@ def with_speck(image):
     return image
 
 
+def brighter(image, levels):
+    """Clips the tones at one end."""
+    return image.point(lambda value: min(255, max(0, value + levels)))
+
+
 def is_left_out(root, name, image):
     """Whether a training image is taken for a copy of the validation image a.jpg, which is `scene(0)`."""
     for seed, other in enumerate(['val/a.jpg', 'train/b.jpg', 'train/c.jpg']):
@@ -226,6 +244,7 @@ def is_left_out(root, name, image):
         *((f'other.{suffix}', COPIES['same']) for suffix in ('png', 'webp', 'jpg')),
         *(('other.png', COPIES[kind]) for kind in ('flipped', 'turned', 'darker')),
         ('other.jpg', lambda image: image.resize((128, 128))),
+        *(('other.png', partial(brighter, levels=levels)) for levels in (35, -35)),
         ('a_aug3.jpg', lambda image: image.rotate(20, Image.BICUBIC)),
         ('a_flipped.jpg', lambda image: COPIES['flipped'](image.crop((30, 10, 192, 130)))),
     ],
@@ -237,8 +256,8 @@ def test_a_copy_of_a_validation_image_is_left_out(tmp_path, name, change):
 @pytest.mark.parametrize('name', ['a.jpg', 'a_rot_1.jpg', 'a - Copy.jpg', f'a.rf.{"0" * 32}.jpg'])
 @pytest.mark.parametrize(
     'image',
-    [scene(9), with_speck(scene(0)), Image.merge('RGB', scene(0).split()[::-1])],
-    ids=['another photo', 'one more small object', 'other colours'],
+    [scene(9), with_speck(scene(0)), brighter(with_speck(scene(0)), 35), Image.merge('RGB', scene(0).split()[::-1])],
+    ids=['another photo', 'one more small object', 'brighter, with that object', 'other colours'],
 )
 def test_no_name_makes_another_image_a_copy(tmp_path, name, image):
     assert not is_left_out(tmp_path, name, image)

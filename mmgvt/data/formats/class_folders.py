@@ -148,7 +148,7 @@ def layouts(folder: Folder, is_asked: bool) -> Iterator[tuple[set[Path], set[str
         has_strays = len(trained) < len(homes) and any(place.split == TRAIN for place in places.values())
         for chosen in (trained, homes) if has_strays else (homes,):
             names = {home.name for home in chosen.values()}
-            if len(names) > 1 and (is_asked or not all(map(_is_role, names))):
+            if len(names) > 1 and (is_asked or not all(_is_role(x) or is_split_folder(x) for x in names)):
                 yield {home.parent for home in chosen.values()}, names
     if odd and len(usual) > 1:
         yield {home for home in outer.values() if clean_name(home.name) in usual}, usual

@@ -30,7 +30,10 @@ def _series(images: Sequence[Path]) -> Iterator[_Series]:
         for path in group:
             stem = stem_of(path.name)
             kinds[re.sub(r'\d+', '', stem)][tuple(re.findall(r'\d+', stem))] = path
-        yield from kinds.values() if len(kinds) <= _MAX_KINDS else [{stem_of(path.name): path for path in group}]
+        if len(kinds) <= _MAX_KINDS:
+            yield from kinds.values()
+        else:
+            yield {stem_of(path.name): path for path in group}
 
 
 def _outlines(labels: np.ndarray) -> np.ndarray:
@@ -69,7 +72,8 @@ def find_outlining_masks(root: Path, images: Sequence[Path], looks: Mapping[Path
     for series in all_series:
         for key in series:
             holders[key].append(series)
-    suspects, samples = [], []
+    suspects: list[_Series] = []
+    samples: list[list[tuple[Path, Path]]] = []
     for series in all_series:
         flat = list(islice((key for key, path in series.items() if looks[path] == FLAT), _MAX_PAIRS))
         for other in islice((x for x in holders[flat[0]] if x is not series), _MAX_RIVALS) if flat else ():

@@ -75,9 +75,15 @@ def ensure_validation_split(index: DatasetIndex, image_infos: ImageInfoCache) ->
     for name in filter(splits.get, (VAL, TEST)):
         copies = find_copies(signed(TRAIN), signed(name))
         if 2 * len(copies) > len(splits[TRAIN]):
-            index.note(f'Most training images are in the {name} split too, so that split cannot be trusted.')
+            repeated = find_copies(signed(VAL), signed(TRAIN)) if name == VAL else range(len(splits[TEST]))
+            fate = 'its other images join them' if name == VAL else 'it is left out'
+            index.note(f'Most training images are in the {name} split too, so that split cannot be trusted: {fate}.')
+            role = 'copies of training images' if name == VAL else 'a test split that repeats the training images'
+            index.assign(role, (_relative(splits[name][position], index) for position in repeated))
+            splits[TRAIN] += [record for position, record in enumerate(splits[name]) if position not in repeated]
             splits[name] = []
             continue
+        index.assign('copies of validation or test images', (_relative(splits[TRAIN][x], index) for x in copies))
         for position in sorted(copies):
             index.note(f'Training images are copies of {name} images, and are left out', splits[TRAIN][position].image)
         splits[TRAIN] = [record for position, record in enumerate(splits[TRAIN]) if position not in copies]

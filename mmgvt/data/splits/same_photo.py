@@ -18,6 +18,8 @@ _MAX_GAIN = 2  # by which a copy may be brighter or darker
 # What compression and resizing may change, in levels of 255: anywhere, at an edge by a share of its contrast, on
 # average, and in the colour of a patch. A small object that only one image has changes more.
 _NOISE, _EDGE_SHARE, _MEAN_ERROR, _COLOUR_ERROR = 10, 0.3, 3, 12
+_CLIPPED_ERROR, _MIN_UNCLIPPED = 8, 0.2  # what clipped tones may change on average, and the share that must be left
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _MIN_MATCHES, _MIN_OVERLAP, _MIN_CORRELATION = 8, 0.3, 0.9  # of a copy that was cropped or turned by any angle
 _MIN_MOVEMENT = 0.03  # of the image's side; less is the shaking of a fixed camera
 
@@ -25,10 +27,16 @@ _MIN_MOVEMENT = 0.03  # of the image's side; less is the shaking of a fixed came
 class _Thumbnail(NamedTuple):
     grey: np.ndarray  # (H, W), from 0 to 255
     colour: np.ndarray  # (8, 8, 3), each patch's difference from grey
+    bands: np.ndarray  # (H, W, 3), those of an 8-bit colour image, or else its grey
 
 
 def _resized(grey: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     image = Image.fromarray(np.ascontiguousarray(grey, np.float32))
+    return np.asarray(image.resize((max(1, shape[1]), max(1, shape[0])), Image.Resampling.BILINEAR))
+
+
+def _resized_bands(bands: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    image = Image.fromarray(np.ascontiguousarray(bands))
     return np.asarray(image.resize((max(1, shape[1]), max(1, shape[0])), Image.Resampling.BILINEAR))
 
 
@@ -43,7 +51,9 @@ def _thumbnail(path: Path) -> _Thumbnail:
         colour = np.asarray(Image.fromarray(pixels).resize(colour.shape[:2], Image.Resampling.BILINEAR), float)
     factor = min(1, _SIDE / max(grey.shape))
     grey = _resized(grey, [round(side * factor) for side in grey.shape])
-    return _Thumbnail(grey, colour - colour.mean(2, keepdims=True))
+    is_colour = pixels.dtype == np.uint8 and pixels.shape[2] == 3
+    bands = _resized_bands(pixels if is_colour else np.dstack([grey.round().astype(np.uint8)] * 3), grey.shape)
+    return _Thumbnail(grey, colour - colour.mean(2, keepdims=True), bands)
 
 
 def _orientations(image: _Thumbnail) -> Iterator[_Thumbnail]:
@@ -56,6 +66,28 @@ def _local_contrast(grey: np.ndarray) -> np.ndarray:
     return np.ptp([padded[y : y + height, x : x + width] for y in range(3) for x in range(3)], axis=0)
 
 
+def _agree(one: np.ndarray, other: np.ndarray) -> bool:
+    """Returns whether two grey images of one size and brightness differ only as saving and resizing would make them."""
+    error = np.abs(one - other)
+    if error.mean() > _MEAN_ERROR:
+        return False
+    return bool((error <= _NOISE + _EDGE_SHARE * np.minimum(_local_contrast(one), _local_contrast(other))).all())
+
+
+def _agree_but_for_clipping(first: np.ndarray, second: np.ndarray) -> bool:
+    """Returns whether two (H, W, 3) images agree in the tones that a change of brightness has clipped in neither."""
+    shape = np.minimum(first.shape[:2], second.shape[:2])
+    one, other = (_resized_bands(bands, shape).astype(np.float32) for bands in (first, second))
+    is_free = (np.minimum(one, other) > _NOISE) & (np.maximum(one, other) < 255 - _NOISE)
+    if is_free.mean() < _MIN_UNCLIPPED:
+        return False
+    gain = one[is_free].std() / (other[is_free].std() or 1)
+    offset = one[is_free].mean() - gain * other[is_free].mean()
+    lowest, highest = max(0, offset), min(255, 255 * gain + offset)
+    greys = (np.clip(bands, lowest, highest) @ _LUMA for bands in (one, gain * other + offset))
+    return _agree(*(_resized(grey, shape // 2) for grey in greys))
+
+
 def _are_alike(first: _Thumbnail, second: _Thumbnail) -> bool:
     """Returns whether two images differ only as saving, resizing and a change of brightness would make them."""
     gain = float(first.grey.std() / (second.grey.std() or 1))
@@ -64,10 +96,9 @@ def _are_alike(first: _Thumbnail, second: _Thumbnail) -> bool:
     shape = np.minimum(first.grey.shape, second.grey.shape) // 2
     one, other = (grey - grey.mean() for grey in (_resized(first.grey, shape), _resized(second.grey, shape)))
     other *= one.std() / (other.std() or 1)
-    error = np.abs(one - other)
-    if error.mean() > _MEAN_ERROR:
+    if np.abs(one - other).mean() > _CLIPPED_ERROR:
         return False
-    return bool((error <= _NOISE + _EDGE_SHARE * np.minimum(_local_contrast(one), _local_contrast(other))).all())
+    return _agree(one, other) or _agree_but_for_clipping(first.bands, second.bands)
 
 
 def _is_moved_copy(first: np.ndarray, second: np.ndarray) -> bool:

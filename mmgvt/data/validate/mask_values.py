@@ -18,7 +18,7 @@ IGNORE_INDEX = 255  # the usual void label
 VOC_VOID = int(pack_colours((224, 224, 192)))  # its colour in VOC's palette
 _MAX_VALUES = 4096
 _MIN_BLENDS = 3  # values that lie only on edges, in smoothed masks
-_MAX_EDGE = 0.3  # the share of the pixels that those have
+MAX_EDGE = 0.3  # the share of the pixels that those have
 _GREY_MARGIN = 32  # JPEG's noise stays this near to black and to white
 _MIN_NUMBERED, _MIN_COUNTS, _MIN_OBJECTS = 6, 3, 4
 SMOOTHED = Defect(
@@ -93,6 +93,11 @@ def _solid_values(labels: np.ndarray) -> set[int]:
     return set(np.unique(centre[is_solid]).tolist())
 
 
+def solid_colours(path: Path) -> set[int]:
+    """Returns the colours that fill an area of a mask, as a blend on an edge does not."""
+    return _solid_values(read_label_map(path, by_colour=True))
+
+
 def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, bool] | None:
     """Returns a mask that was smoothed, and whether it is plainly black and white. Returns None if none was."""
     if masks:
@@ -101,7 +106,7 @@ def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, 
         solid = _solid_values(read_label_map(root / path))
         blends = {value for value in counts if value not in solid}
         greys = {value for value in counts if _GREY_MARGIN <= value <= IGNORE_INDEX - _GREY_MARGIN}
-        is_thin = sum(counts[value] for value in blends) <= _MAX_EDGE * total
+        is_thin = sum(counts[value] for value in blends) <= MAX_EDGE * total
         is_blended = len(blends) >= max(_MIN_BLENDS, len(solid) + 1) and len(solid) > 1 and is_thin
         if is_blended and not masks[path].palette or masks[path].is_lossy:
             is_grey = all(max(mask.counts) <= IGNORE_INDEX for mask in masks.values())
