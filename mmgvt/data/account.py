@@ -5,9 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Iterable
 
-from .formats import CLASS_FOLDERS, FORMATS, MASK_FORMATS, class_folders
+from .formats import CLASS_FOLDERS, FORMATS, MASK_FORMATS, class_folders, instance_masks
 from .formats.base import CLASSIFICATION, DETECTION, DISTILLATION, SEGMENTATION
 from .index import IMAGE, LABEL, NO_IMAGE, OUTSIDE_IMAGES, DatasetIndex
+from .io.contents import READ
 from .io.folder import Folder
 from .io.masks import CLASSES, INSTANCES, PREVIEW
 from .io.names import TEST, folded, is_class_list, is_image, is_split_list
@@ -64,6 +65,9 @@ class _Account:
     def named_masks(self) -> None:
         """The masks that a format of masks passes over are no loss if their images have other masks."""
         masks, reads_masks = self.folder.masks, self.format_name in MASK_FORMATS
+        if self.format_name in READ and not self.is_settled and instance_masks.hold_instance_ids(self.folder, False):
+            for mask in self._unread(sorted(masks.files(CLASSES))):
+                self._doubt(mask, 'Masks may number objects, and would then be a second set of labels')
         for kind, name in _MASKS.items():
             lost = {mask for image, each in masks.by_image[kind].items() if image in self.unlabelled for mask in each}
             for mask in self._unread(sorted(masks.files(kind))):

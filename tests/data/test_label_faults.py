@@ -180,6 +180,16 @@ def test_smoothed_masks_of_more_classes_are_refused(tmp_path, suffix):
     assert 'smoothed' in check_dataset(with_masks(tmp_path, discs(100, 200), suffix)).problems[0]
 
 
+def test_smoothed_grey_levels_are_read_once_a_table_lists_them(tmp_path):
+    assert '_classes.csv' in check_dataset(with_masks(tmp_path, discs(100, 200))).problems[0]
+    save(tmp_path / '_classes.csv', '0,ground\n100,cat\n200,dog')
+    index = check_dataset(tmp_path)
+    assert (index.problems, index.labels) == ([], [0, 100, 200])
+    assert set(read_class_ids(tmp_path / 'masks/0.png', index.labels).flat) == {0, 1, 2, 255}
+    save(tmp_path / '_classes.csv', '0,ground\n100,cat\n101,eel\n200,dog')
+    assert 'smoothed' in check_dataset(tmp_path).problems[0]
+
+
 def test_smoothed_colours_are_read_once_a_list_names_the_classes(tmp_path):
     labels = np.kron(SCENES[0].classes(NAMES), np.ones((3, 3), np.uint8))
     smoothed = np.array(Image.fromarray(VOC_PALETTE[labels]).rotate(10, Image.BILINEAR))

@@ -72,7 +72,7 @@ def _parse_mask(paths: tuple[Path, Path | None]) -> _ParsedMask:
     return _ParsedMask(values, found, read_mask_values(paths[1]).palette if paths[1] else None)
 
 
-def hold_instance_ids(folder: Folder) -> bool:
+def hold_instance_ids(folder: Folder, is_proof_needed: bool = True) -> bool:
     """Returns whether masks that are named as semantic ones number objects. A list of classes says they do not."""
     masks = [candidates[0] for candidates in folder.masks.by_image[CLASSES].values()]
     if not masks or folder.masks.by_image[INSTANCES]:
@@ -82,7 +82,7 @@ def hold_instance_ids(folder: Folder) -> bool:
     except Exception:  # whichever format reads the mask will say what is wrong with it
         return False
     names = [name for name in listed_class_names(folder) if folded(name) not in _NO_CLASS]
-    return len(names) < 2 and are_instance_ids(values)
+    return len(names) < 2 and are_instance_ids(values, is_proof_needed)
 
 
 def _require_plain_numbers(masks: Mapping[Path, MaskValues], has_classes: bool, index: DatasetIndex) -> None:

@@ -78,6 +78,9 @@ def has_size(image: Path, info: ImageInfo, stated: Sequence[Any], source: Path, 
     if info.is_transposed and info.size == size[::-1]:
         what, remedy = 'Labels ignore the EXIF tag that rotates their images', 'Remove the tag, or rotate the labels.'
     else:
-        what, remedy = 'Images have another size than their labels', 'Use the images that were labelled.'
+        what, remedy = (
+            'Images have another size than their labels',
+            'Use the images that were labelled, or resize these to their size.',
+        )
     index.problem(what, image, detail, remedy)
     return False

@@ -93,9 +93,9 @@ def _solid_values(labels: np.ndarray) -> set[int]:
     return set(np.unique(centre[is_solid]).tolist())
 
 
-def solid_colours(path: Path) -> set[int]:
-    """Returns the colours that fill an area of a mask, as a blend on an edge does not."""
-    return _solid_values(read_label_map(path, by_colour=True))
+def read_solid_values(path: Path, by_colour: bool) -> set[int]:
+    """Returns the values that fill an area of a mask, as a blend on an edge does not."""
+    return _solid_values(read_label_map(path, by_colour))
 
 
 def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, bool] | None:
@@ -115,10 +115,15 @@ def find_smoothing(masks: Mapping[Path, MaskValues], root: Path) -> tuple[Path, 
     return next(((path, False) for path, mask in masks.items() if mask.is_lossy), None)
 
 
-def are_instance_ids(masks: Iterable[MaskValues]) -> bool:
-    """Returns whether the values are instance ids: each mask counts from 1 without a gap, to numbers that vary."""
+def are_instance_ids(masks: Iterable[MaskValues], is_proof_needed: bool = True) -> bool:
+    """Returns whether the values are instance ids: each mask counts from 1 without a gap, to numbers that vary.
+
+    Without `is_proof_needed`, it returns whether they may be.
+    """
     ids = [mask.counts.keys() - {0, IGNORE_INDEX} for mask in masks]
-    if len(ids) < _MIN_NUMBERED or any(max(each, default=0) != len(each) for each in ids):
+    if any(max(each, default=0) != len(each) for each in ids):
         return False
     counts = set(map(len, ids))
-    return len(counts) >= _MIN_COUNTS and max(counts) >= _MIN_OBJECTS
+    if not is_proof_needed:
+        return len(counts) > 1 and max(counts) > 1
+    return len(ids) >= _MIN_NUMBERED and len(counts) >= _MIN_COUNTS and max(counts) >= _MIN_OBJECTS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Mapping, Sequence
 
@@ -25,7 +26,11 @@ from .mask_values import IGNORE_INDEX, VOC_VOID, MaskValues, are_instance_ids, l
 
 BLACK_AND_WHITE, MID_GREY = [0, 255], 128
 _SHARES_SHOWN = 40
-_NAME_THE_COLOURS = ' Or list the classes in labelmap.txt, as in `road:128,64,128::`, and the blends are ignored.'
+_MIN_GREY_STEP = 32  # between classes, for their blends to be no classes
+_LIST_COLOURS = ' Or list the classes in labelmap.txt, as in `road:128,64,128::`, and the blends are ignored.'
+_LIST_GREYS = (
+    f' Or if the values of the classes are {_MIN_GREY_STEP} apart, list them in _classes.csv, as in `128,road`.'
+)
 
 
 def pair_with_masks(wanted: str, folder: Folder, index: DatasetIndex) -> dict[Path, Path]:
@@ -66,12 +71,12 @@ def read_semantic(
             for value, count in mask_counts.items():
                 counts[path][BLACK_AND_WHITE[value >= MID_GREY]] += count
     elif smoothing and not _are_all_listed(counts[smoothing[0]], convention.listed, used[smoothing[0]]):
-        is_exact = by_colour and not any(mask.is_lossy for mask in used.values())
-        if not (is_exact and convention.listed and convention.listed.colours):
-            remedy = mask_values.SMOOTHED.remedy + _NAME_THE_COLOURS * is_exact
+        is_exact = not any(mask.is_lossy for mask in used.values())
+        if not (is_exact and (known := _distinct_labels(convention.listed, by_colour))):
+            remedy = mask_values.SMOOTHED.remedy + (_LIST_COLOURS if by_colour else _LIST_GREYS) * is_exact
             index.problem(mask_values.SMOOTHED.what, smoothing[0], remedy=remedy)
             return
-        _ignore_blends(counts, {*convention.listed.colours, VOC_VOID}, folder, index)
+        _ignore_blends(counts, known, folder, index)
     if not (convention.listed or index.is_format_given) and are_instance_ids(used.values()):
         remedy = 'To learn the objects, use a detection config. If the values are classes, name them in classes.txt.'
         index.doubt('Each mask counts 1, 2, 3 and on, as instance masks number their objects.', remedy=remedy)
@@ -88,16 +93,25 @@ def read_semantic(
     _note_shares(index, pixels)
 
 
+def _distinct_labels(listed: ClassList | None, by_colour: bool) -> set[int]:
+    """Returns the listed colours or grey levels, or nothing if a blend of two of them would often be a third."""
+    if by_colour:
+        return {*listed.colours, VOC_VOID} if listed and listed.colours else set()
+    greys = sorted(listed.values or ()) if listed else []
+    return {*greys, IGNORE_INDEX} if greys and (np.diff(greys) >= _MIN_GREY_STEP).all() else set()
+
+
 def _ignore_blends(counts: dict[Path, dict[int, int]], known: set[int], folder: Folder, index: DatasetIndex) -> None:
-    """Takes the colours that are no class, and lie only on edges, out of the counts. They are then read as void."""
+    """Takes the values that are no class, and lie only on edges, out of the counts. They are then read as void."""
     blended = [path for path in counts if not counts[path].keys() <= known]
-    found = map_files(mask_values.solid_colours, [folder.root / path for path in blended], 'smoothed masks')
+    read = partial(mask_values.read_solid_values, by_colour=max(known) >= COLOUR)
+    found = map_files(read, [folder.root / path for path in blended], 'smoothed masks')
     for path, solid in zip(blended, found):
         if not isinstance(solid, Defect):
             kept = {value: count for value, count in counts[path].items() if value in known or value in solid}
             if sum(kept.values()) >= (1 - mask_values.MAX_EDGE) * sum(counts[path].values()):
                 counts[path] = kept
-                index.note('Masks were smoothed, and the blends of colours on their edges are ignored', path)
+                index.note('Masks were smoothed, and the blends on their edges are ignored', path)
 
 
 def _are_all_listed(counts: Mapping[int, int], listed: ClassList | None, mask: MaskValues) -> bool:
