@@ -106,6 +106,11 @@ def free_port():
         return str(free.getsockname()[1])
 
 
+def search_path(folder):
+    """A PYTHONPATH on which `folder` comes first."""
+    return os.pathsep.join([str(folder), os.environ['PYTHONPATH']])
+
+
 def script(*command, cwd=None, **environment):
     """Runs a command in a process of its own, and returns what it printed."""
     environment.setdefault('CUDA_VISIBLE_DEVICES', '-1')

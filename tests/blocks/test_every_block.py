@@ -128,7 +128,8 @@ def test_torch_compile_takes_the_whole_graph_and_new_sizes(block):
 
 
 @pytest.mark.slow
-def test_inductor_compiles_all_four_stages_around_our_kernels():
+def test_inductor_compiles_all_four_stages_around_our_kernels(monkeypatch):
+    monkeypatch.setattr('torch._inductor.config.cpp.vec_isa_ok', False)  # its scalar loops compile far sooner
     torch.compiler.reset()
     network, images = small(arch=dict(SMALL, depths=(1, 1, 1, 1))), torch.randn(2, 3, 67, 75)
     compiled, plain = torch.compile(network, fullgraph=True), copy.deepcopy(network).set_backend('torch')

@@ -12,7 +12,7 @@ from importlib.metadata import distribution
 import pytest
 import torch
 from helpers import ROOT
-from toolbox import mmgvt, script
+from toolbox import mmgvt, script, search_path
 
 from mmgvt.api.doctor import known_faults
 
@@ -24,9 +24,12 @@ def test_with_no_compiler_it_installs_and_uses_plain_torch(tmp_path):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns('*.so'))
     for file in 'setup.py', 'pyproject.toml', 'README.md', 'model-index.yml':
         shutil.copy(ROOT / file, source)
-    pip = sys.executable, '-m', 'pip', 'install', '--no-build-isolation', '--no-index'
+    pip = sys.executable, '-m', 'pip', 'install', '--no-build-isolation', '--no-index', '--no-deps'
     script(*pip, '--target', tmp_path / 'site', source, CC='no-compiler', CXX='no-compiler')
     assert sorted(path.name.split('-')[0] for path in (tmp_path / 'site').iterdir()) == ['bin', 'mmgvt', 'mmgvt']
+    (metadata,) = (tmp_path / 'site').glob('*.dist-info/METADATA')
+    required = re.findall(r'^Requires-Dist: ([\w-]+)(?!.*extra ==)', metadata.read_text(), re.MULTILINE)
+    assert required == ['simplejpeg', 'av']  # so installing replaces no torch, NumPy or toolbox
     check = (
         'import mmgvt, torch; from mmgvt.cli import main; x = torch.ones(1, 3, 32, 32); '
         'print("not built" in str(mmgvt.explain(mmgvt.GVT("mini"), x)), len(mmgvt.GVT("mini")(x))); '
@@ -80,7 +83,7 @@ def test_opencv_cannot_shrink_torchs_thread_teams():
 @pytest.mark.slow
 def test_doctor_names_an_opencv_that_cannot_load(tmp_path):
     (tmp_path / 'cv2.py').write_text('raise ImportError("libGL.so.1: cannot open shared object file")')
-    environment = dict(os.environ, PYTHONPATH=str(tmp_path))
+    environment = dict(os.environ, PYTHONPATH=search_path(tmp_path))
     for command, status, message in ('doctor', 1, 'opencv-python-headless'), ('train any.py', 2, '`mmgvt doctor` says'):
         done = subprocess.run(
             [sys.executable, '-m', 'mmgvt', *command.split()], env=environment, capture_output=True, text=True

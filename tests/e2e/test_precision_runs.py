@@ -1,12 +1,11 @@
 """The default precision in whole runs, on a pretended GPU."""
 
-import os
 import sys
 
 import pytest
 import torch
 from helpers import ROOT, SMALL
-from toolbox import metrics, mmgvt, script, small_config
+from toolbox import metrics, mmgvt, script, search_path, small_config
 
 from mmgvt.weights import read_checkpoint
 
@@ -26,8 +25,7 @@ def on_a_gpu(tmp_path, *commands):
     (tmp_path / 'dtype_probe.py').write_text(PROBE)
     words = [word for command in commands for word in ('+', *command)][1:]
     rehearse = sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', '--self-test', 'failed'
-    search_path = os.pathsep.join([str(tmp_path), os.environ['PYTHONPATH']])
-    printed = script(*rehearse, *words, cwd=tmp_path, TORCH_HOME=str(tmp_path), PYTHONPATH=search_path)
+    printed = script(*rehearse, *words, cwd=tmp_path, TORCH_HOME=str(tmp_path), PYTHONPATH=search_path(tmp_path))
     parts = printed.split(' took the paths ')[:-1]
     return parts, [{line.split()[-1] for line in part.splitlines() if 'computes in' in line} for part in parts]
 
