@@ -14,7 +14,7 @@ from ..version import __version__
 _UPSTREAM = dict(mmengine='mmengine', mmcv='mmcv', mmdet='mmdet', mmseg='mmsegmentation', mmpretrain='mmpretrain')
 _STAND_IN = 'mmgvt-mmcv-stand-in'
 _IMPORTS = ('torchvision', 'mmengine.runner', 'mmcv.ops', 'mmdet.models', 'mmseg.models', 'mmpretrain.models', 'timm')
-_EXTRAS = ('timm', 'onnx', 'onnxruntime', 'safetensors', 'huggingface_hub', 'tifffile', 'imagecodecs')
+_EXTRAS = ('timm', 'onnx', 'onnxruntime', 'safetensors', 'huggingface_hub', 'tifffile', 'imagecodecs', 'hotcoco')
 
 
 def known_faults(version: Callable[[str], tuple[int, ...]]) -> Iterator[str]:
