@@ -133,6 +133,14 @@ def test_a_whole_coco_set_beside_another_is_offered_alone(tmp_path):
     assert COUNTS in [totals(index) for index in readings if not index.problems]
 
 
+@pytest.mark.parametrize('suffix', ['png', 'jpg', 'tif', 'npy'])
+def test_a_clone_without_its_large_files_says_so(tmp_path, suffix):
+    for name in NAMES:
+        (tmp_path / name).mkdir()
+        (tmp_path / f'{name}/0.{suffix}').write_text('version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9')
+    assert 'git lfs pull' in check_dataset(tmp_path).problems[0]
+
+
 def test_drawings_and_a_class_named_mask_are_classes(tmp_path):
     for number, scene in enumerate(SCENES):
         save(tmp_path / f'drawings/{NAMES[number % 2]}/{number // 2}.png', scene.classes(NAMES) * 99)

@@ -72,6 +72,20 @@ def test_list_files_give_the_splits(tmp_path):
     assert not {path.name for path in list_images(tmp_path)['train']} & {'2.png', '3.png', '5.png'}
 
 
+@pytest.mark.parametrize('split', ['val', 'test'])
+def test_a_list_that_matches_nothing_does_not_let_its_images_be_trained_on(tmp_path, split):
+    for scene in scenes_of(0, ['a']):
+        save(tmp_path / f'{scene.name}.png', scene.pixels)
+        save(tmp_path / f'{scene.name}.xml', exports.voc_xml(scene))
+    save(tmp_path / f'{split}.txt', 'old_v0\nold_v1')
+    stopped = check_dataset(tmp_path)
+    assert 'match no image' in stopped.problems[0]
+    flags = stopped.candidates[0]
+    assert not check_dataset(tmp_path, format=flags.format, images=flags.images, labels=flags.labels).problems
+    save(tmp_path / 'train.txt', 't0\nt1\nt2\nt3\nv0\nv1')  # the other images are just not here
+    assert not check_dataset(tmp_path).problems
+
+
 def test_a_fault_in_the_test_split_does_not_stop_a_run(tmp_path):
     exports.yolo_polygons(tmp_path, scenes_of(0, ['a', 'b'], [('train', 2), ('val', 1), ('test', 2)]), ['a', 'b'])
     next((tmp_path / 'test/images').iterdir()).write_bytes(b'cut')

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Callable, Iterable, NamedTuple, Sequence, TypeVar
@@ -24,6 +25,7 @@ _BATCH = 256  # files that a process reads at a time, at most
 _MAX_SERIAL_JOBS = 200  # for fewer files, starting processes does not pay
 _MAX_PROCESSES = 16
 _HASHED_BYTES = 1 << 14
+_LFS_START = b'version https://git-lfs.'
 _SIDE, FREQUENCIES = 16, 8  # of the thumbnail, and of the part of its cosine transform that is kept
 _COSINES = np.cos(np.pi * np.arange(FREQUENCIES)[:, None] * (np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
 _RANKS = np.arange(FREQUENCIES, dtype=np.float32)
@@ -102,14 +104,22 @@ def read_image_info(path: Path) -> ImageInfo:
     )
 
 
+def _is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), open(path, 'rb') as file:
+        return file.read(len(_LFS_START)) == _LFS_START
+    return False
+
+
 def _result_or_defect(function: Callable[[Job], Result], job: Job) -> Result | Defect:
     try:
         return function(job)
-    except Defect as defect:
-        return defect
     except ImportError as error:
         return Defect('Files need a package that is missing', error, import_problem(error) or '')
     except Exception as error:  # decoders raise all kinds; each becomes that file's defect
+        if isinstance(job, Path) and _is_lfs_pointer(job):
+            return Defect("Files are Git LFS's pointers, and not their content", remedy='Run `git lfs pull`.')
+        if isinstance(error, Defect):
+            return error
         detail = str(error) or type(error).__name__
         return Defect('Files are damaged or unreadable', detail, 'Copy them again, or remove them and their labels.')
 

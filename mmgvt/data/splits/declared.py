@@ -40,7 +40,10 @@ def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, 
             index.doubt(defect.what, path, defect.detail, defect.remedy)
         else:
             index.note('Lines of list files name no image that is here', path, defect.detail)
-    return [entry for entry in found if isinstance(entry, Path)]
+    images = [entry for entry in found if isinstance(entry, Path)]
+    if names and not images and split != TRAIN:
+        index.unmatched_lists.add(path)
+    return images
 
 
 def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') -> dict[Path, str]:
@@ -105,4 +108,8 @@ def given_splits(
                     image,
                     remedy='Add them to one, or --format leaves them out.',
                 )
+    if None in named.values() and not index.is_format_given:
+        for path in sorted(index.unmatched_lists):
+            what = 'Lists of held-out images match no image, so theirs may be trained on'
+            index.doubt(what, path, remedy="Write the images' names in them, or --format passes over them.")
     return assign_unknown_splits(named, index, bool(folder.given_images))
