@@ -220,16 +220,23 @@ class _Search:
                 yield Candidate(CLASS_FOLDERS, patterns, [], f'{len(names)} classes: {shown}')
 
 
+def _shortlist(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Returns the first few candidates with different flags. The many of one format do not crowd out another's."""
+    by_format: dict[str, dict[str, Candidate]] = defaultdict(dict)
+    for candidate in candidates:
+        by_format[candidate.format].setdefault(str(candidate._replace(summary='')), candidate)
+    while sum(map(len, by_format.values())) > _MAX_CANDIDATES:
+        max(reversed(by_format.values()), key=len).popitem()
+    return [candidate for each in by_format.values() for candidate in each.values()]
+
+
 def find_candidates(folder: Folder, index: DatasetIndex, task: str | None) -> list[Candidate]:
     """Returns the ways to read a folder for a task, or for any task."""
     search, tasks = _Search(folder, index), [task] if task else [SEGMENTATION, DETECTION, CLASSIFICATION]
     found = [*(search.label_files() if DETECTION in tasks else ()), *search.mask_files(tasks)]
     if CLASSIFICATION in tasks:
         found += search.class_folders(task is not None)
-    by_flags: dict[str, Candidate] = {}
-    for candidate in found:
-        by_flags.setdefault(str(candidate._replace(summary='')), candidate)
-    found = list(islice(by_flags.values(), _MAX_CANDIDATES))
+    found = _shortlist(found)
     if task is None and folder.photos and (not found or all(each.format == CLASS_FOLDERS for each in found)):
         found.append(Candidate(UNLABELLED, [], [], 'the images alone, for pretraining'))
     return found

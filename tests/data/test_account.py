@@ -141,6 +141,15 @@ def test_a_clone_without_its_large_files_says_so(tmp_path, suffix):
     assert 'git lfs pull' in check_dataset(tmp_path).problems[0]
 
 
+def test_the_many_readings_of_one_format_leave_room_for_another(tmp_path):
+    for scene in SCENES:
+        save(tmp_path / f'drawn/{scene.name}.json', dict(shapes=[]))
+        for name in 'abcd':
+            save(tmp_path / f'images_{name}{name}/{scene.name}.png', scene.pixels)
+            save(tmp_path / f'boxes_{name}/{scene.name}.xml', voc_xml(scene))
+    assert {each.format for each in check_dataset(tmp_path).candidates} == {'voc', 'labelme'}
+
+
 def test_drawings_and_a_class_named_mask_are_classes(tmp_path):
     for number, scene in enumerate(SCENES):
         save(tmp_path / f'drawings/{NAMES[number % 2]}/{number // 2}.png', scene.classes(NAMES) * 99)

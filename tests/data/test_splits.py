@@ -86,6 +86,24 @@ def test_a_list_that_matches_nothing_does_not_let_its_images_be_trained_on(tmp_p
     assert not check_dataset(tmp_path).problems
 
 
+@pytest.mark.parametrize('both', ['train_val', 'trainval', 'set_146train_21val'])
+def test_a_folder_that_names_two_splits_yields_to_those_within_it(tmp_path, both):
+    for scene in scenes_of(0, ['a'], [('train', 4), ('val', 2), ('test', 1)]):
+        home = tmp_path / (both if scene.split != 'test' else '') / scene.split
+        save(home / f'{scene.name}.png', scene.pixels)
+        save(home / f'{scene.name}.xml', exports.voc_xml(scene))
+    assert names(sound(tmp_path), 'val') == [f'{both}/val/v0.png', f'{both}/val/v1.png']
+
+
+@pytest.mark.parametrize('both', ['train_val', 'trainval'])
+def test_class_folders_follow_the_splits_within_a_folder_that_names_two(tmp_path, both):
+    homes = [f'{both}/train'] * 4 + [f'{both}/val'] * 2 + ['test'] * 2
+    for number, home in enumerate(homes):
+        save(tmp_path / f'{home}/{"ab"[number % 2]}/{number}.png', photo(number))
+    index = sound(tmp_path)
+    assert (index.classes, names(index, 'val')) == (['a', 'b'], [f'{both}/val/a/4.png', f'{both}/val/b/5.png'])
+
+
 def test_a_fault_in_the_test_split_does_not_stop_a_run(tmp_path):
     exports.yolo_polygons(tmp_path, scenes_of(0, ['a', 'b'], [('train', 2), ('val', 1), ('test', 2)]), ['a', 'b'])
     next((tmp_path / 'test/images').iterdir()).write_bytes(b'cut')

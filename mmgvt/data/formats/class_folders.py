@@ -60,6 +60,17 @@ def _roots(folder: Folder) -> dict[tuple[str, ...], list[Path]]:
     return roots
 
 
+def _by_inner_split(place: _Place, images: list[Path]) -> list[tuple[_Place, list[Path]]]:
+    """Parts the images of a folder such as `train_val` that holds nothing but the folders of several splits."""
+    by_split = defaultdict(list)
+    for image in images:
+        name = image.parts[place.depth] if len(image.parts) > place.depth + 2 else ''
+        by_split[split_of([name]) if is_split_folder(name) else None].append(image)
+    if None in by_split or len(by_split) < 2:
+        return [(place, images)]
+    return [(_Place(split, place.depth + 1), each) for split, each in by_split.items()]
+
+
 def _places(folder: Folder) -> dict[Path, _Place]:
     groups: list[tuple[_Place, list[Path]]] = []
     for root, images in _roots(folder).items():
@@ -73,6 +84,7 @@ def _places(folder: Folder) -> dict[Path, _Place]:
             groups += [(_Place(split_of(top), depth + 1), each) for top, each in by_top.items()]
         else:
             groups.append((_Place(split, depth), images))
+    groups = [part for group in groups for part in _by_inner_split(*group)]
     places: dict[Path, _Place] = {}
     known: set[str | None] = set()
     for (split, depth), images in sorted(groups, key=lambda group: (group[0].split != TRAIN, -len(group[1]))):

@@ -74,8 +74,17 @@ def words(name: str) -> tuple[str, ...]:
 
 
 def split_of(parts: Iterable[str]) -> str | None:
-    """Returns 'train', 'val' or 'test', by the first part that names a split, as `instances_val.json` does."""
-    return next((_SPLIT_WORDS[word] for part in parts for word in words(part) if word in _SPLIT_WORDS), None)
+    """Returns 'train', 'val' or 'test', by the first part that names a split, as `instances_val.json` does.
+
+    A part that names several, as `train_val` does, yields to a later part that names one.
+    """
+    fallback = None
+    for part in parts:
+        if named := [_SPLIT_WORDS[word] for word in words(part) if word in _SPLIT_WORDS]:
+            if len(set(named)) == 1 and 'trainval' not in words(part):
+                return named[0]
+            fallback = fallback or named[0]
+    return fallback
 
 
 def is_split_folder(name: str) -> bool:
