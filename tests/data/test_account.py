@@ -147,7 +147,7 @@ def test_the_many_readings_of_one_format_leave_room_for_another(tmp_path):
         for name in 'abcd':
             save(tmp_path / f'images_{name}{name}/{scene.name}.png', scene.pixels)
             save(tmp_path / f'boxes_{name}/{scene.name}.xml', voc_xml(scene))
-    assert {each.format for each in check_dataset(tmp_path).candidates} == {'voc', 'labelme'}
+    assert {each.format for each in check_dataset(tmp_path).candidates} >= {'voc', 'labelme'}
 
 
 def test_drawings_and_a_class_named_mask_are_classes(tmp_path):

@@ -120,10 +120,14 @@ def pair_by_name(images: Sequence[Path], files: Sequence[Path], split_of: SplitO
     if is_loose and (groups := unpaired_folders()):
         pairing.add_cores()
         by_all = [dict(zip(files, names)) for names in _cores(files)]  # for a folder of too few files to tell
-        for group in groups:
-            for names in (*_cores(group), *([each[file] for file in group] for each in by_all)):
+        examples: dict[str, list[Path]] = {}  # of each type, two files whose names were cut with success
+        for group in sorted(groups, key=len, reverse=True):
+            suffix = group[0].suffix.lower()
+            alike = [names[: len(group)] for names in _cores([*group, *examples[suffix]])] if suffix in examples else []
+            for names in (*_cores(group), *([each[file] for file in group] for each in by_all), *alike):
                 found = [pairing.in_place(x, [y]) or pairing.anywhere(x, [y], taken) for x, y in zip(group, names)]
                 if 2 * sum(map(bool, found)) > len(group):
                     pairs.update(zip(group, found))
+                    examples.setdefault(suffix, [group[0], group[-1]])
                     break
     return pairs
