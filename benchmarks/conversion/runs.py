@@ -26,7 +26,7 @@ PUBLISHED = HERE / 'results'
 SEEDS = (0, 1, 2)
 SCORES = dict(camvid={'mIoU': 'mIoU'}, pedestrians={'box AP': 'coco/bbox_mAP', 'mask AP': 'coco/segm_mAP'})
 UNGROUPED = dict(arch=dict(embed_dims=48, depths=(2, 2, 6, 2), num_heads=(2, 4, 8, 16), mlp_ratio=2), groups=1)
-ITERS = dict(camvid=2400, pedestrians=900)  # of a student
+ITERS = 600  # of a student
 _TEACHER_FLAGS = dict(camvid=('--iters', 700), pedestrians=('--epochs', 12, '--amp'))
 _DATA_FLAGS = dict(camvid=('--ignore-label', 11), pedestrians=())
 _PEDESTRIAN_SPLITS = dict(test=slice(40), val=slice(40, 65), train=slice(65, None))
@@ -45,8 +45,10 @@ class Run(NamedTuple):
 def runs() -> list[Run]:
     """Returns the runs, each after those that it needs."""
     untrained = [Run(data, model) for model in ('teacher', 'tiny') for data in SCORES]
-    models = 'nano', 'ungrouped', 'random', 'teacher-longer'
-    return untrained + [Run(data, model, seed) for seed in SEEDS for model in models for data in SCORES]
+    students = [
+        Run(data, model, seed) for model in ('nano', 'ungrouped', 'random') for seed in SEEDS for data in SCORES
+    ]
+    return untrained + students + [Run(data, 'teacher-longer') for data in SCORES]
 
 
 def split_pedestrians(source: Path, target: Path) -> None:
@@ -89,7 +91,7 @@ class Study:
         else:
             settings = ['--set', *(f'{key}={value}' for key, value in UNGROUPED.items()), 'rescale=False']
             student = dict(tiny=['tiny'], ungrouped=['tiny', *settings]).get(run.model, ['nano'])
-            iters = 0 if run.model == 'tiny' else ITERS[run.data]
+            iters = 0 if run.model == 'tiny' else ITERS
             command = ['convert', self.out / teacher.name, '--student', *student, '--iters', iters]
             options += ['model.backbone.init_cfg=None'] * (run.model == 'random')
         return [*command, '--work-dir', self.out / run.name, '--resume', '--cfg-options', *options]
