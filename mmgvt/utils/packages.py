@@ -57,7 +57,7 @@ def after_import(name: str, then: Callable[[ModuleType], None]) -> None:
         run(module)
         then(module)
 
-    if name in sys.modules:
+    if sys.modules.get(name) is not None:  # None marks a module that must not be imported
         then(sys.modules[name])
     else:
         ImportHook({name: run_and_call}).install()
