@@ -193,6 +193,7 @@ def test_a_run_with_everything_turned_off_is_mmengines_own(tmp_path, trained):
     switches += ['default_hooks.checkpoint.type=CheckpointHook', 'train_cfg.type=IterBasedTrainLoop']
     assert mmgvt('train', trained('classifier')[0], '--work-dir', tmp_path, '--cfg-options', *switches) == 0
     assert {path.name for path in tmp_path.glob('[a-z]*')} == {
+        'data',  # copies of the other run's annotation files
         'iter_2.pth',
         'iter_3.pth',
         'iter_4.pth',
