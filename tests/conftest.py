@@ -1,7 +1,9 @@
 import functools
 import os
 import runpy
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
+from io import StringIO
 
 if 'PYTEST_XDIST_WORKER' in os.environ:
     os.environ.setdefault('OMP_NUM_THREADS', '2')  # enough to test threading, with several workers at once
@@ -75,7 +77,9 @@ def trained(data, tmp_path_factory):
     @functools.lru_cache(maxsize=None)
     def train(kind):
         folder = tmp_path_factory.mktemp(kind)
-        assert mmgvt('train', small_config(kind, folder), *data[kind], '--iters', 4, '--work-dir', folder / 'run') == 0
+        with redirect_stdout(printed := StringIO()), redirect_stderr(printed):  # or the first test to ask would read it
+            status = mmgvt('train', small_config(kind, folder), *data[kind], '--iters', 4, '--work-dir', folder / 'run')
+        assert status == 0, printed.getvalue()
         return folder / 'run' / f'{kind}.py', folder / 'run/iter_4.pth'
 
     return train
