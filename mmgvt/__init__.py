@@ -12,17 +12,19 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from . import blocks, ops
+    from .acceleration import accelerate
     from .mm.backbone import GVTBackbone as GVTBackbone
     from .mm.predictor import Predictor as Predictor
     from .network import GVT
     from .network.explain import explain
     from .weights import load_weights
 
-__all__ = ['GVT', '__version__', 'blocks', 'explain', 'load_weights', 'ops']
+__all__ = ['GVT', '__version__', 'accelerate', 'blocks', 'explain', 'load_weights', 'ops']
 
 _SUBPACKAGES = ('blocks', 'ops')
 _MODULE_OF = {
     'GVT': '.network',
+    'accelerate': '.acceleration',
     'explain': '.network',
     'load_weights': '.weights',
     'GVTBackbone': '.mm.backbone',

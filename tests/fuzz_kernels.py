@@ -51,15 +51,14 @@ for block in ['nat', 'swin'] * 5 + ['caformer', 'biformer', 'stvit'] * 2:
             network.eval()(images)
     loss.backward()
 
-with torch.no_grad():
-    for _ in range(10):
-        x, outputs = (
-            strided(between(1, 2), between(1, 13), between(1, 13), between(1, 110)).permute(0, 3, 1, 2),
-            between(1, 70),
-        )
-        heads_ops.convolve_3x3(
-            x, torch.randn(outputs, x.shape[1], 3, 3), torch.randn(outputs), torch.randn(outputs), True
-        )
-        corners = 20 * torch.rand(6, 2) - 5
-        boxes = torch.cat([torch.zeros(6, 1), corners, corners + 9 * torch.rand(6, 2)], 1)
-        heads_ops.roi_align(x, boxes, between(1, 7), between(1, 7), between(0, 2))
+with torch.no_grad():  # an FFN so wide that it is computed in parts
+    arch = dict(embed_dims=between(20, 40), depths=(1, 1, 1, 1), num_heads=(1,) * 4, mlp_ratio=between(80, 130))
+    GVT(arch, groups=1, backend='cpu', out_indices=0).eval()(torch.randn(1, 3, between(1, 44), between(1, 44)))
+
+for _ in range(10):
+    x, outputs = strided(between(1, 2), between(1, 13), between(1, 13), between(1, 110)), between(1, 70)
+    weight = torch.randn(outputs, x.shape[3], 3, 3, requires_grad=True)
+    out = heads_ops.convolve_3x3(x.requires_grad_(), weight, torch.randn(outputs)).sum()
+    corners = 20 * torch.rand(6, 2) - 5
+    boxes = torch.cat([torch.zeros(6, 1), corners, corners + 9 * torch.rand(6, 2)], 1)
+    (out + heads_ops.roi_align(x, boxes, between(1, 7), between(1, 7), between(0, 2)).sum()).backward()

@@ -28,7 +28,7 @@ def _run_same_groups(blocks: Sequence[Block], masks: Sequence[DropPathMasks], x:
         factors = mask_of(mask.mixer), mask_of(mask.ffn)
         layers = norm_of(block.mixer.norm), mixers, norm_of(block.ffn.norm), ffn_of(block.ffn)
         x, mean = fused_block(call, BlockInputs(x, gate, factors, *layers), mode.gradients)
-        gate = gate_of(block.gate, mean)
+        gate = None if block.gate is None else gate_of(block.gate, mean)
     return strips_to_map(x, gate, list(extent))
 
 
@@ -50,9 +50,11 @@ class CpuBlocks(Fusion):
             return 'the mixer scales its shortcut'
         return 'the two halves differ in groups' if half.groups != block.ffn.groups else None
 
+    def is_replayable(self, blocks: Sequence[Block], mode: Mode) -> bool:
+        return not CpuHalves().mode_unsupported_reason(mode) and not any(block.drop_path for block in blocks)
+
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        # Eager inference needs no operator, and `CpuHalves` works in place.
-        if not CpuHalves().mode_unsupported_reason(mode) and not any(block.drop_path for block in blocks):
+        if self.is_replayable(blocks, mode):  # eager inference needs no operator, and `CpuHalves` works in place
             return CpuHalves().run(blocks, masks, x, mode)
         for start, end in equal_runs([block.mixer.groups for block in blocks]):
             x = _run_same_groups(blocks[start:end], masks[start:end], x, mode)

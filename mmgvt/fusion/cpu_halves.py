@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..blocks import DropPathMasks
 from ..ops import backends
-from ..ops.cpu import kernels, mixers
+from ..ops.cpu import kernels, mixers, replay
 from ..ops.cpu.block_operator import strips_to_map
 from ..ops.cpu.interface import NO_FFN, NO_LINEAR, NO_NORM, Extent
 from ..ops.cpu.kernels import Call
@@ -107,7 +107,8 @@ class _Stream:
             )
         if isinstance(block.ffn.ffn, Opaque) and isinstance(block.ffn.ffn.layers, parts.ConvFeedForward):
             self._add_conv_ffn(block.ffn, block.ffn.ffn.layers, mean)
-        self.x, self.gate = self.out, cpu_parts.gate_of(block.gate, mean)
+        self.x = self.out
+        self.gate = None if block.gate is None else replay.computed(partial(cpu_parts.gate_of, block.gate, mean))
 
     def result(self) -> Tensor:
         del self.scratch

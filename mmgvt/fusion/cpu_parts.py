@@ -80,10 +80,8 @@ def mask_of(mask: MaybeTensor) -> MaybeTensor:
     return None if mask is None else mask.flatten()
 
 
-def gate_of(gate: parts.Gate | parts.Opaque | None, mean: Tensor) -> MaybeTensor:
+def gate_of(gate: parts.Gate | parts.Opaque, mean: Tensor) -> Tensor:
     """Returns the gate's (images, groups, width) factors, from means of that shape."""
-    if gate is None:
-        return None
     assert isinstance(gate, parts.Gate)
     with torch.autocast('cpu', enabled=False):
         return F.linear(mean.flatten(1), gate.weight, gate.bias + GATE_OFFSET).sigmoid().view(mean.shape)

@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..layers.stems import PatchMerging, patches_2x2
 from ..ops import backends, choices, pad_to_multiple
 from ..ops.cpu import convolution as kernels
+from ..ops.cpu.linear import normed_linear
 from ..ops.mode import Mode
 from .base import EAGER_ONLY, MODULES, disable_slow_autocast, eager_cpu_unsupported_reason
-from .describe import describe_downsampler, describe_tokenizer
+from .describe import describe_downsampler, describe_merging, describe_tokenizer
 from .parts import Convolution, Opaque, Resampler
 
-FUSED, MERGED = 'cpu fused convolution', 'merged convolutions'
+FUSED, MERGED, MERGING = 'cpu fused convolution', 'merged convolutions', 'cpu fused patch merging'
 _MAX_MERGED_CHANNELS = 7  # with more, the merged kernel costs more than the two
 _MERGED_STRIDE, _MERGED_PADDING = 4, 3
 
@@ -71,6 +73,16 @@ def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
         return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found, mode)
 
 
+def _merge_patches(module: nn.Module, x: Tensor, mode: Mode, reason: str | None) -> Tensor:
+    reason = reason or mode.inference_unsupported_reason()
+    found = Opaque(module, reason) if reason else describe_merging(module, x)
+    choices.choose('downsampler', {MERGING: found.reason if isinstance(found, Opaque) else None}, MODULES)
+    if isinstance(found, Opaque):
+        return module(x)
+    norm, layer = found
+    return normed_linear(patches_2x2(x), norm.weight, norm.bias, norm.eps, *layer, backends.cpu_precision(mode))
+
+
 def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:
     """Computes a stage's downsampler."""
     with disable_slow_autocast(backend, x):
@@ -78,6 +90,8 @@ def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:
         if type(module) is nn.Identity or mode.device != 'cpu':
             return module(x)
         reason = EAGER_ONLY if backend == 'torch' else backends.cpu_layer_unsupported_reason(mode)
+        if isinstance(module, PatchMerging):
+            return _merge_patches(module, x, mode, reason)
         found = Opaque(module, reason) if reason else describe_downsampler(module, x)
         choices.choose('downsampler', {FUSED: found.reason if isinstance(found, Opaque) else None}, MODULES)
         return module(x) if isinstance(found, Opaque) else _convolve(x, found.convolutions[0], found, mode)

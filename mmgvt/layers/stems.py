@@ -66,6 +66,13 @@ class PatchEmbedding(nn.Module):
         return self.norm(self.conv1(padded.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
 
+def patches_2x2(x: Tensor) -> Tensor:
+    """Joins each 2x2 tokens of a (B, H, W, C) map into one, in Swin's order. An odd side is padded with zeros."""
+    x = ops.pad_to_multiple(x, 2)
+    batch, height, width, channels = x.shape
+    return x.reshape(batch, height // 2, 2, width // 2, 2, channels).permute(0, 1, 3, 4, 2, 5).flatten(3)
+
+
 class PatchMerging(nn.Module):
     """Swin's downsampler, to half the size and twice the width."""
 
@@ -77,10 +84,7 @@ class PatchMerging(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps (B, H, W, C) to (B, H / 2, W / 2, 2 C), rounded up."""
-        x = ops.pad_to_multiple(x, 2)
-        batch, height, width, channels = x.shape
-        cells = x.reshape(batch, height // 2, 2, width // 2, 2, channels).permute(0, 1, 3, 4, 2, 5)
-        return self.reduction(self.norm(cells.flatten(3))).to(x.dtype)
+        return self.reduction(self.norm(patches_2x2(x))).to(x.dtype)
 
 
 # For each `stem` of an `arch`, its tokenizer and its downsampler.

@@ -7,7 +7,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 from threading import Lock
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator, Tuple, Union
 
 import numpy as np
 import torch
@@ -25,11 +25,13 @@ from ..weights.work_dir import checkpoint_for
 from .config import ConfigSource, Overrides, load_config
 from .config.precision import prediction_dtype
 from .config.size import set_size
+from .heads.frozen import freeze
 from .inference.amp import autocast_to, fastest_dtype
 from .inference.guards import keep_boxes_in_float32
 from .inference.pipeline import Inference
 from .tasks.thresholds import default_threshold, reporting_down_to
 
+LoadedImage = Tuple[Union[Path, np.ndarray], np.ndarray]  # the result's `image`, and the pixels for the model
 _KINDS_NAMED = 20
 
 
@@ -112,6 +114,7 @@ class Predictor:
         self._dtype = fastest_dtype(self.model, dtype, training=False)
         if self._dtype != torch.float32:
             keep_boxes_in_float32(self.model)
+        freeze(self.model)
 
     def __call__(self, images: ImageSource | Iterable[ImageSource], *, score_thr: float | None = None) -> Any:
         """Returns one result for a path, a PIL image or an (H, W, 3) RGB array, and a list for several or a folder.
@@ -131,8 +134,12 @@ class Predictor:
         self, images: ImageSource | Iterable[ImageSource], *, score_thr: float | None = None
     ) -> Iterator[Result]:
         """Yields the results one by one, for more images than fit in memory."""
+        return self.stream_loaded(map(self.load, _each_image(images)), score_thr)
+
+    def stream_loaded(self, images: Iterable[LoadedImage], score_thr: float | None = None) -> Iterator[Result]:
+        """Yields the results of images that `load` has returned."""
         _check_threshold(threshold := self.score_thr if score_thr is None else score_thr)
-        loaded = (self._read(image) for image in _each_image(images))
+        loaded = iter(images)
         while batch := list(islice(loaded, self.batch_size)):
             with self._lock, reporting_down_to(self.model, threshold), autocast_to(self.model, self._dtype):
                 samples = self._inference([pixels for _, pixels in batch])
@@ -141,7 +148,7 @@ class Predictor:
                 result.hold_pixels(pixels)
                 yield result
 
-    def _read(self, image: ImageSource) -> tuple[Path | np.ndarray, np.ndarray]:
-        """Returns the result's `image`, which is a path or an array, and the pixels for the model."""
+    def load(self, image: ImageSource) -> LoadedImage:
+        """Reads an image, and converts it for the model. Any thread may call it."""
         pixels = self._inference.model_input.convert(image)
         return Path(image).expanduser().absolute() if isinstance(image, (str, os.PathLike)) else pixels, pixels

@@ -46,11 +46,11 @@ class Stage(HasBackend, nn.Module):
     def __init__(self, downsample: nn.Module, blocks: Sequence[nn.Module], with_cp: bool) -> None:
         super().__init__()
         self.downsample, self.blocks, self.with_cp = downsample, nn.ModuleList(blocks), with_cp
-        self._plans = fusion.PlanCache()
+        self.plans = fusion.PlanCache()
 
     def forward(self, x: Tensor) -> Tensor:
         x = fusion.run_downsampler(self.downsample, x, self.backend)
-        run = partial(fusion.run_blocks, backend=self.backend, cache=None if is_compiling() else self._plans)
+        run = partial(fusion.run_blocks, backend=self.backend, cache=None if is_compiling() else self.plans)
         # torch.func cannot differentiate through a checkpoint.
         if not (self.with_cp and self.training and torch.is_grad_enabled()) or is_transformed():
             return run(list(self.blocks), x)

@@ -157,7 +157,7 @@ def test_a_copy_uses_its_own_weights(duplicate):
     network(images)
     other = duplicate(network)
     nn.init.zeros_(network.stages[0].blocks[0].ffn.fc2.weight)
-    assert not other.stages[0]._plans
+    assert not other.stages[0].plans
     assert_as_the_modules_say(other, images)
 
 

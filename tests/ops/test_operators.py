@@ -22,6 +22,7 @@ DIFFERENTIABLE = (
     'neighborhood',
     'packed_neighborhood',
     'convolution',
+    'convolve_3x3',
     'strips_to_map',
 )
 SAVING = ('cpu_block', 'fused_blocks', 'local_attention', 'grouped_norm')  # differentiable if they were told to keep
@@ -59,13 +60,16 @@ def calls():
                     network(images.to(device))
             loss.backward()
         strided_linear(torch.randn(5, 2, 4), torch.randn(6, 4), torch.randn(6), torch.float32)
-        others = small(block='biformer', regions=2, **settings), small(**dict(settings, block='swin', out_indices=1))
+        swin = dict(arch=dict(settings['arch'], stem='patch'), block='swin', out_indices=1)
+        others = small(block='biformer', regions=2, **settings), small(**dict(settings, **swin))
         for network in others:
             network(images)[0].sum().backward()
             with torch.no_grad():
                 network(images)
-        heads.convolve_3x3(images, torch.randn(4, 3, 3, 3), None, torch.randn(4), True)
-        heads.roi_align(images, torch.tensor([[0, 1, 2, 8.0, 9]]), 2, 3, 0)
+        pixels, weight = torch.randn(1, 12, 16, 3), torch.randn(4, 3, 3, 3)
+        heads.winograd(pixels, heads.winograd_filters(weight), torch.randn(4), 4, True)
+        convolved = heads.convolve_3x3(pixels, weight.requires_grad_(), torch.randn(4))
+        heads.roi_align(convolved, torch.tensor([[0, 1, 2, 8.0, 9]]), 2, 3, 0).sum().backward()
     return recorded.seen
 
 

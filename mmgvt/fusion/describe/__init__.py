@@ -5,7 +5,7 @@ must share.
 """
 
 from .blocks import describe_block
-from .resamplers import describe_downsampler, describe_tokenizer
+from .resamplers import describe_downsampler, describe_merging, describe_tokenizer
 from .snapshot import Snapshot
 
-__all__ = ['Snapshot', 'describe_block', 'describe_downsampler', 'describe_tokenizer']
+__all__ = ['Snapshot', 'describe_block', 'describe_downsampler', 'describe_merging', 'describe_tokenizer']

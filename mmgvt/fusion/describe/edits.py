@@ -27,6 +27,7 @@ _HELPERS: dict[type, tuple[str, ...]] = {
     stems.ConvDownsampler: (),
     stems.ConvTokenizer: (),
     stems.PatchEmbedding: (),
+    stems.PatchMerging: (),
     stems.TokenNorm: (),
     caformer.SeparableConv: (),
     caformer.StarReLU: (),

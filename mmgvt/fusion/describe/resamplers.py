@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ...layers import stems
-from ...ops.parameters import Norm
+from ...ops.parameters import Linear, Norm
 from .. import parts
 from ..parts import Opaque
 from .edits import edit_of, global_hook
@@ -67,3 +67,18 @@ def describe_tokenizer(module: Slot, images: Tensor) -> parts.Resampler | Opaque
 def describe_downsampler(module: Slot, x: Tensor) -> parts.Resampler | Opaque:
     """Describes what `module` would compute on the (B, H, W, C) map `x`."""
     return _resampler(module, stems.ConvDownsampler, x, x.shape[-1])
+
+
+def describe_merging(module: Slot, x: Tensor) -> tuple[Norm, Linear] | Opaque:
+    """Describes the norm and the linear layer that Swin's downsampler would apply to the patches of `x`."""
+    reason = (
+        global_hook() or edit_of(module, stems.PatchMerging, 'it') or edit_of(module.reduction, nn.Linear, 'reduction')
+    )
+    if reason or x.dim() != 4:
+        return Opaque(module, reason or 'the input does not have 4 axes')
+    weight, bias, channels = module.reduction.weight, module.reduction.bias, 4 * x.shape[3]
+    norm = _token_norm(module.norm, x, channels)
+    if isinstance(norm, Opaque):
+        return Opaque(module, norm.reason)
+    reason = weight_mismatch('reduction', x, (weight, (len(weight), channels)), *optional(bias, len(weight)))
+    return Opaque(module, reason) if reason else (norm, Linear(weight, bias))

@@ -17,6 +17,7 @@ HOOKS = dict(
     model_guards='ModelGuardsHook',
     step_seed='StepSeedHook',
     cudnn_benchmark='CudnnBenchmarkHook',
+    fast_training='FastTrainingHook',
     nan_guard='NaNGuardHook',
     fast_inference='FastInferenceHook',
     tile_cache='TileCacheHook',

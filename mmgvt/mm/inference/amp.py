@@ -17,7 +17,7 @@ from torch import nn
 from ...ops.cpu import library
 from ..config.precision import CPU_WRAPPER, GPU_WRAPPER, GPU_WRAPPER_KEYS, PLAIN_WRAPPER, evaluation_dtype
 from ..config_nodes import type_name
-from .fast_heads import uses_cpu_kernels
+from ..heads.modules import uses_cpu_kernels
 
 MIN_PARAMETERS = 10_000_000  # in a smaller model, converting the maps costs more than the products save
 _BLOCKS_TRAINED_IN_KERNELS = ('nat', 'swin')

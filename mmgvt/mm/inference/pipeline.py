@@ -19,7 +19,6 @@ from ..config_nodes import loads_labels, pipeline_of, type_name
 from ..datasets import model_input_of, normalizer_of, split_loading
 from ..model import build_model
 from ..tasks import metainfo_from_config, toolbox_task_of
-from .fast_heads import fast_heads
 from .overflow import float32_after_overflow
 
 
@@ -57,5 +56,5 @@ class Inference:
         """
         batches = groupby(map(self._preprocess, images), lambda packed: packed['inputs'].shape)
         model = self.model
-        with self._lock, self.task.low_memory(model), fast_heads(model), float32_after_overflow(model):
+        with self._lock, self.task.low_memory(model), float32_after_overflow(model):
             return [sample for _, batch in batches for sample in model.test_step(pseudo_collate(list(batch)))]

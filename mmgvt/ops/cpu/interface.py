@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..parameters import GELU, Activation, FeedForward, Linear, MaybeTensor, Norm
 
-VERSION = 3  # kInterfaceVersion
+VERSION = 4  # kInterfaceVersion
 OUT_OF_MEMORY, WRONG_ELEMENT_TYPE = 1, 2  # Status
 FLOAT32, BFLOAT16 = 0, 1  # Precision
 ROW_ALIGNMENT = 16  # kRowAlignment
@@ -146,12 +146,14 @@ KERNEL_ARGUMENTS: dict[str, list[type]] = {
     'norm_linear_backward': [_EXTENT, *[_TENSOR] * 5, _NORM, _LINEAR, *[_TENSOR] * 4, _NORM, _LINEAR, *[_INT] * 3],
     'output_norm': [_EXTENT, _TENSOR, _NORM, _TENSOR, _INT],
     'pool': [_EXTENT, _TENSOR, _EXTENT, _TENSOR, _INT],
-    'projection_ffn': [_EXTENT, *[_TENSOR] * 3, _LINEAR, *[_TENSOR] * 3, _FFN, *[_TENSOR] * 5, _INT, _INT],
+    'projection_ffn': [_EXTENT, *[_TENSOR] * 3, _LINEAR, *[_TENSOR] * 3, _FFN, *[_TENSOR] * 6, _INT, _INT],
     'roi_align': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
+    'roi_align_backward': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
     'window_attention': [_EXTENT, _ATTENDED, _INT, _WINDOWS, _INT],
     'window_attention_backward': [_EXTENT, _ATTENDED, _ATTENDED, _INT, _WINDOWS, _WINDOWS, _INT],
     'winograd': [*[_TENSOR] * 3, _INT, _TENSOR, _INT],
-    'winograd_weights': [*[_TENSOR] * 3, _INT],
+    'winograd_weight_grad': [*[_TENSOR] * 5, _INT],
+    'winograd_weights': [_TENSOR, _TENSOR, _INT],
 }
 RUNTIME_ARGUMENTS: dict[str, list[type]] = {
     'bfloat16_level': [],

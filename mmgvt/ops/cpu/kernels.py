@@ -19,6 +19,7 @@ from .interface import (
     NO_LINEAR,
     NO_NORM,
     ROW_ALIGNMENT,
+    STRIP_TOKENS,
     Attended,
     Extent,
     Neighborhoods,
@@ -29,6 +30,7 @@ from .interface import (
 from .maps import empty, groups_of
 
 _MAX_PARTIAL_SUMS = 32  # over all groups
+_MIN_ITEMS, _MIN_HIDDEN_PER_PART = 8, 768  # a narrower part would spend much of its time on the norm and the sum
 _TOKENS_PER_CHANNEL = 8  # a share with fewer would spend more on its partial sum than on its tokens
 
 
@@ -86,6 +88,15 @@ def _total_layer(partial: Linear, width: int, is_transposed: bool = False) -> Li
 
 def _sums(extent: Extent, totals: MaybeTensor) -> MaybeTensor:
     return None if totals is None else empty(extent.strips + extent.images, *totals.shape[1:])
+
+
+def _ffn_shares(extent: Extent, groups: int, ffn: FeedForward) -> MaybeTensor:
+    """Returns scratch for a wide FFN on few strips to be computed in parts. It ignores the threads, like `_shares`."""
+    if ffn.fc1.weight is None:
+        return None
+    items, width, hidden = groups * extent.strips, ffn.fc1.weight.shape[1], ffn.fc2.weight.shape[1]
+    parts = min(-(-_MIN_ITEMS // items), hidden // _MIN_HIDDEN_PER_PART, width)
+    return empty(1 + parts, items, width, STRIP_TOKENS) if parts > 1 else None
 
 
 def norm_linear(
@@ -155,7 +166,8 @@ def projection_ffn(
     y = scale1 * gate * x + mask1 * projection(mixed); out = scale2 * y + mask2 * ffn(norm(y)).
     """
     mixer_half, ffn_half = (x, gate, mixed, projection, scale1, mask1, y), (NormedFFN(norm, ffn), scale2, mask2, out)
-    run('projection_ffn', call.extent, *mixer_half, *ffn_half, _sums(call.extent, mean), mean, call.precision)
+    scratch = _sums(call.extent, mean), mean, _ffn_shares(call.extent, groups_of(x), ffn)
+    run('projection_ffn', call.extent, *mixer_half, *ffn_half, *scratch, call.precision)
 
 
 def ffn_backward(

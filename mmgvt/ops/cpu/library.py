@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from . import interface
+from . import interface, replay
 
 INSTRUCTION_SETS = ('portable', 'avx2', 'avx512')  # in the order of `instruction_level`
 NO_BFLOAT16, SLOW_BFLOAT16, FAST_BFLOAT16 = range(3)  # `bfloat16_level`
@@ -41,7 +42,12 @@ class Library:
 
     def call(self, kernel: str, *arguments: object) -> None:
         """Runs a kernel on torch's threads."""
-        status = getattr(self._dll, kernel)(*map(interface.to_c, arguments), torch.get_num_threads())
+        run = partial(self._run, kernel, *map(interface.to_c, arguments))
+        run()
+        replay.note(run, arguments)
+
+    def _run(self, kernel: str, *c_arguments: object) -> None:
+        status = getattr(self._dll, kernel)(*c_arguments, torch.get_num_threads())
         if status == interface.OUT_OF_MEMORY:
             raise MemoryError(f'The CPU kernel {kernel} ran out of memory')
         if status == interface.WRONG_ELEMENT_TYPE:

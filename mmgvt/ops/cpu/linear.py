@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..eager.linear import by_batched_product
-from ..parameters import Linear, MaybeTensor
+from ..parameters import Linear, MaybeTensor, Norm
 from ..registry import Derivative, define
 from . import kernels
-from .interface import Extent
+from .interface import NO_NORM, Extent
 from .kernels import Call
 from .maps import as_rows, contiguous, empty
 
@@ -23,10 +23,16 @@ def _call(x: Tensor, precision: int) -> Call:
     return Call(Extent(1, 1, x.shape[:-2].numel()), precision)
 
 
-def _run(x: Tensor, weight: Tensor, bias: MaybeTensor, precision: int) -> Tensor:
+def _run(x: Tensor, weight: Tensor, bias: MaybeTensor, precision: int, norm: Norm = NO_NORM) -> Tensor:
     out, layer = empty(*x.shape[:-1], len(weight) // x.shape[-2]), Linear(weight.contiguous(), contiguous(bias))
-    kernels.norm_linear(_call(x, precision), x=_rows(x), linear=layer, out=_rows(out))
+    kernels.norm_linear(_call(x, precision), x=_rows(x), norm=norm, linear=layer, out=_rows(out))
     return out
+
+
+def _run_normed(
+    x: Tensor, gain: Tensor, shift: MaybeTensor, eps: float, weight: Tensor, bias: MaybeTensor, precision: int
+) -> Tensor:
+    return _run(x.unsqueeze(-2), weight, bias, precision, Norm(gain.contiguous(), contiguous(shift), eps)).squeeze(-2)
 
 
 def _run_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: MaybeTensor, precision: int) -> list[Tensor]:
@@ -51,4 +57,11 @@ linear = define(
         lambda *arguments: [*_backward(*arguments), None][:3],
         lambda x, weight, bias, _: by_batched_product(x, weight, bias, x.shape[-2]),
     ),
+)
+# For inference: a LayerNorm and an ungrouped layer, from (..., in) to (..., out).
+normed_linear = define(
+    'normed_linear(Tensor x, Tensor gain, Tensor? shift, float eps, Tensor weight, Tensor? bias, int precision) '
+    '-> Tensor',
+    _run_normed,
+    lambda x, gain, shift, eps, weight, *_: x.new_empty(*x.shape[:-1], weight.shape[0]),
 )

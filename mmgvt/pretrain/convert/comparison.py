@@ -12,7 +12,7 @@ from mmengine.runner import Runner
 
 from ...mm.engine.hooks.model import one_size_at_a_time
 from ...mm.engine.hooks.validation_details import RankDetails, merged_details
-from ...mm.inference.fast_heads import fast_heads
+from ...mm.heads.frozen import freeze
 from ...mm.tasks import toolbox_task_of
 from ...mm.terminal import log_file_only
 from ...viz.report.page import headline_scores
@@ -26,7 +26,7 @@ def _figures(runner: Runner, model: Any) -> dict[str, float | None]:
     """Validates a model in float32. Returns its scores, its size, its median time, and then each class's scores."""
     loader, evaluator, task, seconds = runner.val_dataloader, runner.val_loop.evaluator, toolbox_task_of(runner.cfg), []
     classes = RankDetails(runner, task)
-    with fast_heads(model.eval()), task.low_memory(model), one_size_at_a_time(model, task), log_file_only():
+    with freeze(model.eval()), task.low_memory(model), one_size_at_a_time(model, task), log_file_only():
         for batch in loader:
             start = time.perf_counter()
             samples = model.val_step(batch)

@@ -17,8 +17,8 @@ from torch.utils.data import IterableDataset
 from ... import compat
 from ...config.size import size_of
 from ...distributed import from_main_process
+from ...heads.frozen import freeze
 from ...inference.amp import autocast_to, dtype_of_wrapper
-from ...inference.fast_heads import fast_heads
 from ...model import unwrap
 from ...tasks import ToolboxTask, task_of
 from .preflight import try_validation
@@ -145,7 +145,7 @@ def _validations_left(runner: Runner, done: int) -> int:
 
 def _validation_seconds(runner: Runner) -> float:
     loader = runner.val_dataloader
-    with fast_heads(unwrap(runner.model)):
+    with freeze(unwrap(runner.model)):
         seconds = _timed(runner, lambda: try_validation(runner))
     tried = min(2, len(loader.dataset), loader.batch_size or 1)
     batch = loader.batch_size if _is_on_gpu(runner) and loader.batch_size else tried  # a GPU takes a batch at once

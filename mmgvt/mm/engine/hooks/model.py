@@ -15,12 +15,15 @@ from mmengine.runner import BaseLoop, Runner
 
 from ...config.precision import evaluation_dtype, is_float32_throughout
 from ...distributed import spans_nodes
+from ...heads.frozen import freeze
+from ...heads.modules import replace_forwards
+from ...heads.training import training_forwards
 from ...inference.amp import fastest_dtype
-from ...inference.fast_heads import fast_heads
 from ...inference.guards import allow_batch_of_one, keep_boxes_in_float32
 from ...inference.overflow import float32_after_overflow
 from ...model import unwrap
 from ...tasks import Segmentation, Task, task_of
+from ..state import state_of
 
 
 class _EvaluationHook(Hook):
@@ -117,9 +120,28 @@ def one_size_at_a_time(model: Any, task: Task) -> Iterator[None]:
 
 @HOOKS.register_module()
 class FastInferenceHook(_EvaluationHook):
-    """Speeds the heads up on a CPU. It also scores large images in little memory, unless TTA needs whole logits."""
+    """Freezes the model, for speed on a CPU. It scores large images in little memory, unless TTA needs whole logits."""
 
     def enter(self, runner: Runner, loop: BaseLoop) -> None:
-        self.changes.enter_context(fast_heads(unwrap(runner.model)))
+        self.changes.enter_context(freeze(unwrap(runner.model)))
         if not any(isinstance(module, BaseTTAModel) for module in runner.model.modules()):
             self.changes.enter_context(task_of(runner.cfg).low_memory(unwrap(runner.model)))
+
+
+@HOOKS.register_module()
+class FastTrainingHook(Hook):
+    """Speeds the neck and heads up on a CPU, in each training step."""
+
+    priority = 'VERY_HIGH'  # so that other hooks find the model as it was after a step
+
+    def __init__(self) -> None:
+        self.changes = ExitStack()
+
+    def before_train(self, runner: Runner) -> None:
+        state_of(runner).cleanup.callback(self.changes.close)
+
+    def before_train_iter(self, runner: Runner, **_: Any) -> None:
+        self.changes.enter_context(replace_forwards(training_forwards(unwrap(runner.model))))
+
+    def after_train_iter(self, runner: Runner, **_: Any) -> None:
+        self.changes.close()

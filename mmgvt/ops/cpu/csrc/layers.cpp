@@ -44,13 +44,14 @@ void Activation::apply(const Strip& strip, Vec* x, i64 channels) const {
   strip.each(channels, [=](i64, i64 i) { x[i] = vmax(Vec{}, x[i]) * x[i] * times + plus; });
 }
 
-void FeedForward::apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z, Precision precision) const {
+void FeedForward::apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z, i64 begin, i64 end,
+                        Precision precision) const {
   const Matrix first(strip, fc1, hidden(), precision), second(strip, fc2, width(), precision);
   norm.apply(strip, in, normed, width());
-  for (i64 from = 0; from < hidden(); from += kChunk) {
-    const i64 count = std::min(kChunk, hidden() - from);
+  for (i64 from = begin; from < end; from += kChunk) {
+    const i64 count = std::min(kChunk, end - from);
     first.some_outputs(normed, z, from, count);
     activation.apply(strip, z, count);
-    second.of_some_inputs(z, out, from, count);
+    second.of_some_inputs(z, out, from, count, begin);
   }
 }

@@ -47,9 +47,10 @@ struct Matrix {
     multiply({weight + from * inputs, inputs, 1}, in, out, count, inputs, {false, bias ? bias + from : nullptr});
   }
 
-  // What `count` input channels from `from` on add to all the outputs. The first of them begin the sum.
-  void of_some_inputs(const Vec* in, Vec* out, i64 from, i64 count) const {
-    multiply({weight + from, inputs, 1}, in, out, outputs, count, {from > 0, bias});
+  // What `count` input channels from `from` on add to all the outputs. The sum begins at channel `first`, and the
+  // sum that begins at 0 has the bias.
+  void of_some_inputs(const Vec* in, Vec* out, i64 from, i64 count, i64 first = 0) const {
+    multiply({weight + from, inputs, 1}, in, out, outputs, count, {from > first, first ? nullptr : bias});
   }
 
   // The same two, for the gradient of the input.
@@ -84,6 +85,8 @@ struct FeedForward {
   i64 width() const { return fc1.inputs(); }
   i64 hidden() const { return fc2.inputs(); }
 
-  // out = fc2(activation(fc1(norm(in)))). `normed` (width channels) and `z` (kChunk channels) are scratch.
-  void apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z, Precision precision) const;
+  // out = fc2(activation(fc1(norm(in)))), over the hidden units from `begin` to `end`. `normed` (width channels) and
+  // `z` (kChunk channels) are scratch.
+  void apply(const Strip& strip, const Vec* in, Vec* out, Vec* normed, Vec* z, i64 begin, i64 end,
+             Precision precision) const;
 };

@@ -1,4 +1,4 @@
-// RoIAlign with average pooling, for prediction, on a (images, height, width, channels) map.
+// RoIAlign with average pooling, on a (images, height, width, channels) map.
 // Bilinear sampling is separable, so each cell is a weighted sum of a rectangle of pixels, each of which is read once.
 #include <cmath>
 
@@ -26,6 +26,46 @@ struct Weights {
   }
 };
 
+// The cells of one box, in a `pooled` (boxes, height, width, channels) tensor.
+class Cells {
+ public:
+  Cells(const Tensor& map, const Tensor& pooled) : map_(map), rows_(pooled.size[1]), columns_(pooled.size[2]) {}
+
+  // Calls visit(cell, pixel, weight) for each pixel of the map that counts in a cell of the box.
+  template <class Visit>
+  INLINE void each_pixel(const float* box, i64 samples, Visit visit) {
+    weigh(rows_, box[2], box[4], samples, map_.size[1]);
+    weigh(columns_, box[1], box[3], samples, map_.size[2]);
+    i64 cell = 0;
+    for (const Weights& down : rows_) {
+      for (const Weights& across : columns_) {
+        for (std::size_t i = 0; i < down.values.size(); ++i) {
+          float* row = map_.at(i64(box[0]), down.first + i);
+          for (std::size_t j = 0; j < across.values.size(); ++j) {
+            visit(cell, row + (across.first + j) * map_.stride[2], down.values[i] * across.values[j]);
+          }
+        }
+        ++cell;
+      }
+    }
+  }
+
+ private:
+  static void weigh(std::vector<Weights>& cells, float start, float end, i64 samples, i64 length) {
+    const float size = (end - start) / cells.size();
+    for (std::size_t i = 0; i < cells.size(); ++i) {
+      cells[i].set(start + i * size, size, samples > 0 ? samples : i64(std::ceil(size)), length);
+    }
+  }
+
+  const Tensor& map_;
+  std::vector<Weights> rows_, columns_;
+};
+
+INLINE void add_scaled(float* __restrict to, const float* from, float factor, i64 count) {
+  for (i64 c = 0; c < count; ++c) to[c] += factor * from[c];
+}
+
 }  // namespace
 
 // Each row of `boxes` has an image and two corners in the map's pixels, where a pixel's centre is a whole number; the
@@ -35,29 +75,29 @@ EXPORT Status roi_align(const Tensor& x, const Tensor& boxes, i64 samples, const
   if (!all_float32(x, boxes, out)) return kWrongElementType;
   const i64 channels = x.size[3];
   return parallel_for(boxes.size[0], threads, [&] {
-    return
-        [&, rows = std::vector<Weights>(out.size[1]), columns = std::vector<Weights>(out.size[2])](i64 item) mutable {
-          const float* box = boxes.at(item);
-          const auto weigh = [&](std::vector<Weights>& cells, float start, float end, i64 length) {
-            const float size = (end - start) / cells.size();
-            for (std::size_t i = 0; i < cells.size(); ++i) {
-              cells[i].set(start + i * size, size, samples > 0 ? samples : i64(std::ceil(size)), length);
-            }
-          };
-          weigh(rows, box[2], box[4], x.size[1]);
-          weigh(columns, box[1], box[3], x.size[2]);
-          for (i64 cell = 0; cell < out.size[1] * out.size[2]; ++cell) {
-            const Weights &down = rows[cell / out.size[2]], &across = columns[cell % out.size[2]];
-            float* __restrict sum = out.at(item) + cell * channels;
-            std::fill_n(sum, channels, 0.f);
-            for (std::size_t i = 0; i < down.values.size(); ++i) {
-              for (std::size_t j = 0; j < across.values.size(); ++j) {
-                const float* pixel = x.at(i64(box[0]), down.first + i) + (across.first + j) * x.stride[2];
-                const float weight = down.values[i] * across.values[j];
-                for (i64 c = 0; c < channels; ++c) sum[c] += weight * pixel[c];
-              }
-            }
-          }
-        };
+    return [&, cells = Cells(x, out)](i64 item) mutable {
+      std::fill_n(out.at(item), out.size[1] * out.size[2] * channels, 0.f);
+      cells.each_pixel(boxes.at(item), samples, [&](i64 cell, const float* pixel, float weight) {
+        add_scaled(out.at(item) + cell * channels, pixel, weight, channels);
+      });
+    };
+  });
+}
+
+// Adds the map's gradient to `dx`. Boxes overlap, so a work item is some channels of one image.
+EXPORT Status roi_align_backward(const Tensor& grad, const Tensor& boxes, i64 samples, const Tensor& dx, i64 threads) {
+  if (!all_float32(grad, boxes, dx)) return kWrongElementType;
+  constexpr i64 kChannelsAtOnce = 64;
+  const i64 channels = dx.size[3], parts = ceil_div(channels, kChannelsAtOnce);
+  return parallel_for(dx.size[0] * parts, threads, [&] {
+    return [&, cells = Cells(dx, grad)](i64 item) mutable {
+      const i64 first = item % parts * kChannelsAtOnce, count = std::min(kChannelsAtOnce, channels - first);
+      for (i64 box = 0; box < boxes.size[0]; ++box) {
+        if (i64(*boxes.at(box)) != item / parts) continue;
+        cells.each_pixel(boxes.at(box), samples, [&](i64 cell, float* pixel, float weight) {
+          add_scaled(pixel + first, grad.at(box) + cell * channels + first, weight, count);
+        });
+      }
+    };
   });
 }

@@ -9,7 +9,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this with every change to an exported function or to a struct that one takes, here and in interface.py.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 enum Status : int { kOk = 0, kOutOfMemory = 1, kWrongElementType = 2 };
 

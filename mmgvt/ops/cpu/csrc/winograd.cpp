@@ -1,5 +1,5 @@
 // A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products give 16 outputs, where the plain way takes 144.
-// It serves the toolboxes' necks and heads at prediction time, with the channels in the lanes.
+// It serves the toolboxes' necks and heads, with the channels in the lanes.
 #include "gemm.h"
 #include "runtime.h"
 
@@ -39,6 +39,17 @@ INLINE void transform_outputs(const Vec (&m)[kSide], Vec (&out)[kTile]) {
   out[3] = odd + 8.f * far_odd + m[5];
 }
 
+// The transpose of `transform_outputs`.
+INLINE void transform_output_grads(const Vec (&g)[kTile], Vec (&out)[kSide]) {
+  const Vec even = g[0] + g[2], odd = g[1] + g[3], far_even = g[0] + 4.f * g[2], far_odd = 2.f * g[1] + 8.f * g[3];
+  out[0] = g[0];
+  out[1] = even + odd;
+  out[2] = even - odd;
+  out[3] = far_even + far_odd;
+  out[4] = far_even - far_odd;
+  out[5] = g[3];
+}
+
 // Applies `transform` along both axes of read(y, x), and hands the results to write(y, x, vector).
 template <int kIn, int kOut, void (&transform)(const Vec (&)[kIn], Vec (&)[kOut]), class Read, class Write>
 INLINE void along_both_axes(Read read, Write write) {
@@ -72,11 +83,26 @@ struct Tile {
   }
 };
 
+i64 tiles_of(const Tensor& map) { return map.size[0] * ceil_div(map.size[1], kTile) * ceil_div(map.size[2], kTile); }
+
+// Transforms `count` channels of a tile, from channel `first` on. Point p goes to `to + p * pitch`.
+template <int kIn, void (&transform)(const Vec (&)[kIn], Vec (&)[kSide])>
+INLINE void transform_tile(const Tile& tile, i64 first, i64 count, float* to, i64 pitch) {
+  constexpr int kBorder = (kIn - kTile) / 2;
+  const float* pixels[kIn * kIn];
+  for (int i = 0; i < kIn * kIn; ++i) pixels[i] = tile.pixel(i / kIn - kBorder, i % kIn - kBorder);
+  each_vector(count, [&](i64 c, i64 some) __attribute__((always_inline)) {
+    along_both_axes<kIn, kSide, transform>(
+        [&](int y, int x) { return pixels[y * kIn + x] ? load(pixels[y * kIn + x] + first + c, some) : Vec{}; },
+        [&](int y, int x, Vec v) { store(to + (y * kSide + x) * pitch + c, v); });
+  });
+}
+
 }  // namespace
 
-// From (outputs, inputs, 9) weights, each row times its `scale` if that is present, to (panels, 36, inputs, 64).
-EXPORT Status winograd_weights(const Tensor& weight, const Tensor& scale, const Tensor& out, i64 threads) {
-  if (!all_float32(weight, scale, out)) return kWrongElementType;
+// From (outputs, inputs, 9) weights to (panels, 36, inputs, 64).
+EXPORT Status winograd_weights(const Tensor& weight, const Tensor& out, i64 threads) {
+  if (!all_float32(weight, out)) return kWrongElementType;
   constexpr i64 kInputs = 16, kTaps = 9, kVectors = kPanel / kLanes;
   const i64 outputs = weight.size[0], inputs = weight.size[1], parts = ceil_div(inputs, kInputs);
   return parallel_for(out.size[0] * parts, threads, [&] {
@@ -84,9 +110,8 @@ EXPORT Status winograd_weights(const Tensor& weight, const Tensor& scale, const 
       const i64 panel = item / parts, from = item % parts * kInputs, count = std::min(kInputs, inputs - from);
       for (i64 v = 0; v < kVectors; ++v) {
         const i64 first = panel * kPanel + v * kLanes, some = std::clamp<i64>(outputs - first, 0, kLanes);
-        const Vec factor = scale.data && some ? load(scale.at(first), some) : splat(1.f);
         read_lanes([&](int lane) { return lane < some ? weight.at(first + lane, from) : nullptr; }, count * kTaps,
-                   [&](i64 tap, Vec x) { taps[tap * kVectors + v] = x * factor; });
+                   [&](i64 tap, Vec x) { taps[tap * kVectors + v] = x; });
       }
       for (i64 c = 0; c < count; ++c) {
         for (i64 v = 0; v < kVectors; ++v) {
@@ -104,7 +129,7 @@ EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bia
                        i64 threads) {
   if (!all_float32(x, weights, bias, out)) return kWrongElementType;
   const i64 inputs = x.size[3], outputs = out.size[3], panels = weights.size[0];
-  const i64 tiles = x.size[0] * ceil_div(x.size[1], kTile) * ceil_div(x.size[2], kTile);
+  const i64 tiles = tiles_of(x);
   const i64 items = std::min(tiles, round_up(ceil_div(tiles, kMostTiles), threads)), most = ceil_div(tiles, items);
   // Each point's matrix is a line longer, so that a tile's 36 points fall in different sets of the cache.
   const i64 in_size = most * kInputsAtOnce + kFloatsPerLine, out_size = most * kPanel + kFloatsPerLine;
@@ -115,18 +140,8 @@ EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bia
       for (i64 from = 0; from < inputs; from += kInputsAtOnce) {
         const i64 depth = std::min(kInputsAtOnce, inputs - from);
         for (i64 i = 0; i < count; ++i) {
-          const Tile tile(x, first + i);
-          const float* pixels[kPoints];
-          for (int point = 0; point < kPoints; ++point)
-            pixels[point] = tile.pixel(point / kSide - 1, point % kSide - 1);
-          float* to = left.floats() + i * kInputsAtOnce;
-          each_vector(depth, [&](i64 c, i64 some) __attribute__((always_inline)) {
-            along_both_axes<kSide, kSide, transform_inputs>(
-                [&](int y, int x) {
-                  return pixels[y * kSide + x] ? load(pixels[y * kSide + x] + from + c, some) : Vec{};
-                },
-                [&](int y, int x, Vec v) { store(to + (y * kSide + x) * in_size + c, v); });
-          });
+          transform_tile<kSide, transform_inputs>(Tile(x, first + i), from, depth, left.floats() + i * kInputsAtOnce,
+                                                  in_size);
         }
         for (i64 point = 0; point < kPoints; ++point) {
           for (i64 panel = 0; panel < panels; ++panel) {
@@ -154,4 +169,40 @@ EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bia
       }
     };
   });
+}
+
+// The gradient of the transformed weights, as (panels, 36, inputs, 64) `sums`. `left` and `right` are scratch for the
+// transforms of `x` and of `grad`: (panels of their channels, 36, some tiles, 64).
+EXPORT Status winograd_weight_grad(const Tensor& x, const Tensor& grad, const Tensor& left, const Tensor& right,
+                                   const Tensor& sums, i64 threads) {
+  if (!all_float32(x, grad, left, right, sums)) return kWrongElementType;
+  const i64 inputs = x.size[3], outputs = grad.size[3], tiles = tiles_of(x);
+  const auto in_panel = [](i64 panel, i64 channels) { return std::min(kPanel, channels - panel * kPanel); };
+  for (i64 first = 0; first < tiles; first += left.size[2]) {
+    const i64 count = std::min(left.size[2], tiles - first);
+    parallel_for((left.size[0] + right.size[0]) * count, threads, [&] {
+      return [&](i64 item) {
+        const i64 i = item % count, panel = item / count, output_panel = panel - left.size[0];
+        if (output_panel < 0) {
+          transform_tile<kSide, transform_inputs>(Tile(x, first + i), panel * kPanel, in_panel(panel, inputs),
+                                                  left.at(panel) + i * kPanel, left.stride[1]);
+        } else {
+          transform_tile<kTile, transform_output_grads>(Tile(grad, first + i), output_panel * kPanel,
+                                                        in_panel(output_panel, outputs),
+                                                        right.at(output_panel) + i * kPanel, right.stride[1]);
+        }
+      };
+    });
+    parallel_for(kPoints * left.size[0], threads, [&] {
+      return [&](i64 item) {
+        const i64 point = item / left.size[0], from = item % left.size[0];
+        for (i64 panel = 0; panel < right.size[0]; ++panel) {
+          gemm({left.at(from, point), 1, kPanel}, {right.at(panel, point), kPanel},
+               {sums.at(panel, point) + from * kPanel * kPanel, kPanel}, in_panel(from, inputs),
+               ceil_div(in_panel(panel, outputs), kLanes), count, {first > 0});
+        }
+      };
+    });
+  }
+  return kOk;
 }
