@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Iterator, NamedTuple, Sequence, Union
 
@@ -18,8 +19,10 @@ from ..errors import InputError
 from ..mm.config import ConfigSource, Overrides
 from ..mm.predictor import Predictor, files_in
 from ..mm.tasks.detection import finds_masks
+from ..results import Result
 from ..results.datasets import WRITERS, DatasetWriter
 from ..utils import files
+from ..utils.overlap import read_ahead, writing_behind
 from ..utils.progress import track
 from ..utils.sharing import public_name
 from ..viz.video import Frame, Video, is_video, writing_video
@@ -72,11 +75,12 @@ def predict(
     files.require_writable(target for each in targets.values() for target in each)
     written: list[Path] = []
 
-    def write(path: Path) -> None:
-        for target in (_write_video if is_video(path) else _write_image)(predictor, path, targets[path]):
+    def write(path: Path, result: Result | None) -> None:
+        own = targets[path]
+        for target in _write_video(predictor, path, own) if result is None else _write_image(path, result, own):
             written.append(target)  # one by one, since a later step may raise
 
-    return Predictions(written, _attempt_each(paths, write))
+    return Predictions(written, _predict_each(predictor, paths, write))
 
 
 def _list_inputs(given: Sequence[str | Path]) -> list[Path]:
@@ -92,15 +96,28 @@ def _list_inputs(given: Sequence[str | Path]) -> list[Path]:
     return list(dict.fromkeys(paths))
 
 
-def _attempt_each(paths: Sequence[Path], work: Callable[[Path], None]) -> dict[Path, str]:
-    """Does the work for each file, and returns the reason for each that failed."""
+def _predict_each(predictor: Predictor, paths: Sequence[Path], write: Callable[[Path, Any], None]) -> dict[Path, str]:
+    """Calls `write` with each image's result, or with None for a video. Returns the reason for each file that failed.
+
+    Other threads read the next image and write the last result while the model runs.
+    """
     failed = {}
-    for path in track(paths, f'Predicting {len(paths)} file(s)'):
+
+    def attempt(path: Path, work: Callable[..., Any], *arguments: object) -> Any:
         try:
-            work(path)
+            return work(*arguments)
         except Exception as error:  # one bad file must not lose the rest
             failed[path] = str(error)
-    return failed
+
+    loading = read_ahead(None if is_video(path) else attempt(path, predictor.load, path) for path in paths)
+    with closing(loading), writing_behind() as start:
+        for path, loaded in zip(track(paths, f'Predicting {len(paths)} file(s)'), loading):
+            if is_video(path):
+                start(lambda: None)  # waits, so that the files are written in order
+                attempt(path, write, path, None)
+            elif loaded and (result := attempt(path, next, predictor.stream_loaded([loaded]))) is not None:
+                start(partial(attempt, path, write, path, result))
+    return {path: failed[path] for path in paths if path in failed}
 
 
 def _save_dataset(predictor: Predictor, paths: Sequence[Path], writer: DatasetWriter) -> Predictions:
@@ -111,7 +128,7 @@ def _save_dataset(predictor: Predictor, paths: Sequence[Path], writer: DatasetWr
     is_segmentor = predictor.task.has_label_maps
     writer.check_model(is_segmentor, is_segmentor or finds_masks(predictor.model))
     try:
-        failed = _attempt_each(paths, lambda path: writer.add(path, predictor(path)))
+        failed = _predict_each(predictor, paths, writer.add)
     finally:
         writer.finish()  # so that Ctrl-C leaves a whole data set of the images so far
     for change, count in writer.changes.items():
@@ -119,9 +136,8 @@ def _save_dataset(predictor: Predictor, paths: Sequence[Path], writer: DatasetWr
     return Predictions(writer.written, failed)
 
 
-def _write_image(predictor: Predictor, path: Path, targets: Sequence[Path]) -> Iterator[Path]:
+def _write_image(path: Path, result: Any, targets: Sequence[Path]) -> Iterator[Path]:
     """Writes an image's files, and yields each once it is there."""
-    result = predictor(path)
     summary = json.dumps(dict(image=printable(public_name(path)), **result.to_dict()), indent=1)
     writers = (
         lambda file: file.write_text(summary),
@@ -129,8 +145,8 @@ def _write_image(predictor: Predictor, path: Path, targets: Sequence[Path]) -> I
         lambda file: Image.fromarray(result.labels).save(file),
     )
     for target, write in zip(targets, writers):
-        with files.output(target) as partial:
-            write(partial)
+        with files.output(target) as unfinished:
+            write(unfinished)
         yield target
 
 
@@ -141,10 +157,15 @@ def _write_video(predictor: Predictor, path: Path, targets: Sequence[Path]) -> I
         lines_path, overlay_path = (stack.enter_context(files.output(target)) for target in targets)
         lines = stack.enter_context(open(lines_path, 'w'))
         add_frame = stack.enter_context(writing_video(overlay_path, video.rate))
-        for count, (seconds, pixels) in enumerate(track(video, f'The frames of {printable(path.name)}'), 1):
-            result = predictor(pixels)
-            print(json.dumps(dict(frame=count - 1, seconds=seconds, **result.to_dict())), file=lines)
+
+        def write(index: int, seconds: float, result: Result) -> None:
+            print(json.dumps(dict(frame=index, seconds=seconds, **result.to_dict())), file=lines)
             add_frame(Frame(seconds, np.asarray(result.draw())))
+
+        frames = stack.enter_context(closing(read_ahead(track(video, f'The frames of {printable(path.name)}'))))
+        start = stack.enter_context(writing_behind())
+        for count, (seconds, pixels) in enumerate(frames, 1):
+            start(partial(write, count - 1, seconds, predictor(pixels)))
         if not count:
             raise InputError('it has no frame that can be read')
     yield from targets

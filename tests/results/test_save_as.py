@@ -254,9 +254,10 @@ def test_ctrl_c_leaves_a_whole_data_set_of_the_images_so_far(tmp_path, trained, 
     def stop_at_the_third(predictor, image):
         if image.name.endswith('3.jpg'):
             raise KeyboardInterrupt
-        return next(predictor.stream(image))
+        return load(predictor, image)
 
-    monkeypatch.setattr(Predictor, '__call__', stop_at_the_third)
+    load = Predictor.load
+    monkeypatch.setattr(Predictor, 'load', stop_at_the_third)
     flags = '--save-as', 'masks', '--score-thr', 0, '--out', tmp_path
     assert mmgvt('predict', *trained('detector'), shapes[0] / 'val2017', *flags) == 130
     assert len((tmp_path / 'ImageSets/Segmentation/default.txt').read_text().split()) == 2
