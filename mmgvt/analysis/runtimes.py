@@ -1,4 +1,4 @@
-"""Runs a backbone's inference in onnxruntime or OpenVINO, each of which is an optional package."""
+"""Runs a model's inference in onnxruntime or OpenVINO, each of which is an optional package."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ def graph_of(model: nn.Module, images: Tensor) -> bytes:
     return saved.getvalue()
 
 
-def make_step(runtime: str, graph: bytes, images: Tensor, dtype: torch.dtype) -> Step:
-    """Returns a function that runs the graph once, on as many threads as torch has."""
-    inputs, threads = dict(images=images.numpy()), torch.get_num_threads()
+def make_step(runtime: str, graph: bytes, images: Tensor, dtype: torch.dtype, name: str = 'images') -> Step:
+    """Returns a function that runs the graph once, on as many threads as torch has. `name` is its input's."""
+    inputs, threads = {name: images.numpy()}, torch.get_num_threads()
     if runtime == ONNXRUNTIME:
         import onnxruntime
 
@@ -51,7 +51,7 @@ def make_step(runtime: str, graph: bytes, images: Tensor, dtype: torch.dtype) ->
 
     core = openvino.Core()
     model = core.read_model(graph)
-    model.reshape(dict(images=list(images.shape)))
+    model.reshape({name: list(images.shape)})
     hints = dict(INFERENCE_NUM_THREADS=threads, INFERENCE_PRECISION_HINT=_PRECISIONS[runtime][dtype])
     request = core.compile_model(model, 'CPU', dict(hints, PERFORMANCE_HINT='LATENCY')).create_infer_request()
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)

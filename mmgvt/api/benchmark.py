@@ -1,4 +1,4 @@
-"""The `benchmark` command, which times GVT beside the peers that are installed. It needs only torch."""
+"""The `benchmark` command, which times GVT beside the peers that are installed. For backbones it needs only torch."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import torch
@@ -14,9 +15,11 @@ import torch
 from ..analysis import peers, runtimes, speed
 from ..analysis.speed import Timing
 from ..errors import InputError
+from ..network import GVT
+from ..network.frozen import freeze_networks
 from ..network.probes import self_test_ahead
 from ..utils.files import require_writable, write_text
-from .defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, WHOLE_MODELS
+from .defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, INTERFACES, START_UP, WHOLE_MODELS
 
 _NOT_BY_DEFAULT = ('-gvt', 'swin-tiny', 'gvt-cpu', 'gvt-triton')  # other models, and what `auto` takes anyway
 _IN_RUNTIMES = ('gvt', 'timm-swin', 'timm-convnext')  # by default
@@ -34,11 +37,22 @@ class Case(NamedTuple):
 
     @property
     def train(self) -> bool:
-        return self.kind == 'train'
+        return self.kind.startswith('train')
+
+    @property
+    def whole_model(self) -> str | None:
+        return next((name for name in WHOLE_MODELS if self.kind.endswith(name)), None)
+
+    @property
+    def is_interface(self) -> bool:
+        return self.kind in (*INTERFACES, START_UP)
 
     @staticmethod
     def parse(text: str) -> Case:
-        match = re.fullmatch(rf'(infer|train|{"|".join(WHOLE_MODELS)}):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)', text)
+        if text == START_UP:
+            return Case(text, text, 0, (0, 0))
+        kinds = 'infer', 'train', *WHOLE_MODELS, *(f'train-{name}' for name in WHOLE_MODELS), *INTERFACES
+        match = re.fullmatch(rf'({"|".join(kinds)}):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)', text)
         if not match:
             raise InputError(f'The case {text!r} is not like infer:8x224x224, train:2x512x512 or mask-rcnn:1x800x1344')
         return Case(text, match[1], int(match[2]), (int(match[3]), int(match[4])))
@@ -74,11 +88,15 @@ def benchmark(
     print(f'| Case | Model | ms | Speed, {peer} = 1 | Share of peak | Peak MB |\n|---|---|--:|--:|--:|--:|')
     rows = []
     for case in parsed:
-        found = list(_measure(case, models_by_case[case], entries, device, precision, rounds))
+        if case.is_interface:
+            found = _measure_interface(case, device, rounds)
+        else:
+            found = list(_measure(case, models_by_case[case], entries, device, precision, rounds))
         reference = next((row.ms for row in found if row.model == peer), math.nan)
         for row in found:
             share = f'{1e3 * row.macs / row.ms / peak:.0%}' if row.macs else ''
-            figures = f'{row.ms:.1f} | {reference / row.ms:.2f} | {share} | {"" if row.mb is None else row.mb}'
+            ratio = '' if math.isnan(reference) else f'{reference / row.ms:.2f}'
+            figures = f'{row.ms:.1f} | {ratio} | {share} | {"" if row.mb is None else row.mb}'
             print(f'| {case.name} | {row.model} | {figures} |', flush=True)
         rows += found
     if json_file:
@@ -106,10 +124,14 @@ def _model_names(
 
 def _models_for(case: Case, names: Sequence[str]) -> list[str]:
     """Returns the models that can run this case. onnxruntime and OpenVINO cannot train."""
-    if case.kind in WHOLE_MODELS:
+    if case.whole_model:
         from ..analysis.whole_models import BACKBONES
 
-        supported = [name for name in names if name in BACKBONES]
+        exported = [] if case.train else [name for name, each in BACKBONES.items() if each['type'] == 'GVTBackbone']
+        in_runtimes = [
+            f'{name}+{runtime}' for name in exported for runtime in (runtimes.ONNXRUNTIME, runtimes.OPENVINO)
+        ]
+        supported = [name for name in names if name in (*BACKBONES, *in_runtimes)]
     else:
         supported = [name for name in names if not case.train or name.partition('+')[2] in ('', COMPILED)]
     if not supported:
@@ -118,15 +140,20 @@ def _models_for(case: Case, names: Sequence[str]) -> list[str]:
 
 
 def _step(case: Case, name: str, entry: peers.Entry, images: torch.Tensor, dtype: torch.dtype) -> speed.Step:
-    if case.kind in WHOLE_MODELS:
+    backbone, _, runtime = name.partition('+')
+    if case.whole_model:
         from ..analysis import whole_models
 
-        return whole_models.make_step(case.kind, name, images, dtype)
-    model, runtime = entry.build(case.size).to(images.device), name.partition('+')[2]
+        if runtime:
+            return whole_models.make_runtime_step(case.whole_model, backbone, runtime, images, dtype)
+        return whole_models.make_step(case.whole_model, backbone, images, dtype, case.train)
+    model = entry.build(case.size).to(images.device)
     if runtime == COMPILED:
         model.forward = torch.compile(model.forward, dynamic=False)  # type: ignore[method-assign]
     elif runtime:
         return runtimes.make_step(runtime, runtimes.graph_of(model, images), images, dtype)
+    elif isinstance(model, GVT) and not case.train:
+        freeze_networks(model)
     return speed.make_step(model, images, case.train, dtype)
 
 
@@ -147,8 +174,18 @@ def _measure(
         steps[name] = _step(case, name, entries[name.partition('+')[0]], images, dtype)
     for name, seconds in speed.median_seconds(steps, device, rounds).items():
         model, _, runtime = name.partition('+')
-        macs = 0 if case.kind in WHOLE_MODELS else entries[model].macs(case.size) * case.batch
+        macs = 0 if case.whole_model else entries[model].macs(case.size) * case.batch
         is_torch = runtime in ('', COMPILED)  # other runtimes keep their memory from step to step
         memory = speed.peak_bytes(steps[name], device) if is_torch else None
         macs *= _TRAINING_COST if case.train else 1
         yield Timing(case.name, name, 1e3 * seconds, macs, memory and round(memory / 2**20))
+
+
+def _measure_interface(case: Case, device: torch.device, rounds: int) -> list[Timing]:
+    """Times a command or `Predictor` with its own defaults, whatever models, device and precision were asked for."""
+    from .interface_steps import STEPS_OF
+
+    print(f'preparing {case.name}', file=sys.stderr)
+    with TemporaryDirectory() as folder:
+        seconds = speed.median_seconds(STEPS_OF[case.kind](Path(folder), case.batch, case.size), device, rounds)
+    return [Timing(case.name, name, 1e3 * each, 0, None) for name, each in seconds.items()]

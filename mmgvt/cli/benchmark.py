@@ -2,13 +2,13 @@
 
 import argparse
 
-from ..api.defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, WHOLE_MODELS
+from ..api.defaults import BENCHMARK_CASES, BENCHMARK_ROUNDS, COMPILED, INTERFACES, START_UP, WHOLE_MODELS
 from . import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    whole = ' or '.join(f'{name}:1x800x1344' for name in WHOLE_MODELS)
-    text = f'default: %(default)s; for a whole model, {whole}'
+    kinds = ', '.join([*WHOLE_MODELS, *(f'train-{name}' for name in WHOLE_MODELS), *INTERFACES])
+    text = f'default: %(default)s; in place of infer or train, also {kinds}; or {START_UP} alone'
     parser.add_argument('--cases', nargs='+', default=BENCHMARK_CASES, help=text)
     text = f'default: each backend and each peer, also with +{COMPILED}, +onnxruntime and +openvino where they run'
     parser.add_argument('--models', nargs='+', help=text)

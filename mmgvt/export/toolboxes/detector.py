@@ -169,6 +169,19 @@ def _threshold_between(scores: np.ndarray) -> float:
     return float(levels[widest : widest + 2].mean())
 
 
+def _with_threshold(recorded: ModelProto, image: dict, threshold: float) -> ModelProto:
+    """Makes the score threshold a constant of the graph, so that the image is its only input."""
+    declare(recorded, 'input', image)
+    recorded.graph.initializer.append(numpy_helper.from_array(np.array([threshold], np.float32), 'threshold'))
+    return recorded
+
+
+def graph_of_detector(cfg: Config, inference: Inference) -> ModelProto:
+    """Returns the graph that `export_detector` would write, without verifying it."""
+    threshold = float(inference.model.roi_head.test_cfg.score_thr)
+    return _with_threshold(*_record_detector(cfg, inference), threshold)
+
+
 def export_detector(
     cfg: Config, inference: Inference, path: Path, size: tuple[int, int], metadata: Mapping[str, str]
 ) -> list[DetectionComparison]:
@@ -188,7 +201,5 @@ def export_detector(
     comparisons.append(_compare(inference, session, pixels, _threshold_between(scores))[0])
     if any(map(len, _run(session, pixels, 1.0))):  # an image with no object must run too
         raise InputError('The ONNX model finds objects with a score over 1, and nothing was written.')
-    declare(recorded, 'input', image)
-    recorded.graph.initializer.append(numpy_helper.from_array(np.array([threshold], np.float32), 'threshold'))
-    save(recorded, path, metadata)
+    save(_with_threshold(recorded, image, threshold), path, metadata)
     return comparisons

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
+from onnx import ModelProto
 from torch import Tensor, nn
 
 from ...mm.config_nodes import preprocessor_of, type_name
@@ -88,6 +89,11 @@ def sliding_windows(model: Any) -> dict[str, list[int]] | None:
     return {key: list(settings[key]) for key in ('crop_size', 'stride')} if settings.get('mode') == 'slide' else None
 
 
+def record_logits(model: Any, channels: int) -> ModelProto:
+    """Returns the graph of a model that sees an image whole, without verifying it."""
+    return record_dense(_Logits(model).eval(), channels, ['logits'])
+
+
 def export_logits(
     cfg: Config, model: Any, channels: int, path: Path, size: tuple[int, int], metadata: Mapping[str, str]
 ) -> list[Comparison]:
@@ -98,5 +104,5 @@ def export_logits(
         recorded = record_sliding(_Logits(model).eval(), channels, *windows.values())
         sizes.append((windows['crop_size'][0] + _OVERHANG[0], windows['crop_size'][1] + _OVERHANG[1]))
     else:
-        recorded = record_dense(_Logits(model).eval(), channels, ['logits'])
+        recorded = record_logits(model, channels)
     return save_if_equal(recorded, partial(_toolbox_logits, model), path, channels, sizes, metadata)
