@@ -6,6 +6,7 @@ import copy
 from importlib.util import find_spec
 from typing import TypeVar
 
+import torch
 from torch import nn
 
 from .errors import InputError
@@ -23,7 +24,8 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module) or not any(isinstance(module, GVT) for module in model.modules()):
         raise InputError(f'accelerate takes a GVT or a model that holds one, and this is a {type(model).__name__}')
-    fast = copy.deepcopy(model).eval().requires_grad_(False)
+    with torch.inference_mode(False):  # so that the copy's tensors count their writes
+        fast = copy.deepcopy(model).eval().requires_grad_(False)
     if find_spec('mmcv') and not isinstance(fast, GVT):
         from .mm.heads.frozen import freeze
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# launch.sh PROCESSES SCRIPT [ARGUMENT...]: what dist_train.sh and dist_test.sh share.
+# launch.sh PROCESSES SCRIPT [ARGUMENT...]: what the dist_*.sh scripts share.
 set -euo pipefail
 tools=$(cd "$(dirname "$0")" && pwd)
 if ! [[ $1 =~ ^[1-9][0-9]*$ ]]; then

@@ -61,6 +61,6 @@ def convert(
         batch_size=batch_size,
         data=data,
         data_reading={**reading, **{key: value for key, value in flags.items() if value is not None}},
-        data_folder=partial(ConversionData, teacher=partial(Predictor, trained, weights)),
+        data_folder=partial(ConversionData, teacher=partial(Predictor, trained, weights), is_dry_run=print_config),
     )
     return run_request(request, print_config)

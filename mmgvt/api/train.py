@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import ContextManager, Iterator, NamedTuple, Sequence
 
@@ -18,6 +18,7 @@ from ..mm.config.resolve import RunRequest, config_for_self_test, resolve, resol
 from ..mm.distributed import start_distributed
 from ..mm.engine.hooks.graceful_stop import StoppedAndSaved
 from ..mm.run_folder import RunFolder
+from ..mm.terminal import output_to_stderr
 from ..pretrain.hook import FOLDER as INHERITED
 from ..weights.manifest import read_entry
 from ..weights.work_dir import is_run
@@ -113,7 +114,7 @@ def run_request(request: RunRequest, print_config: bool = False) -> Run:
 
 def _output_kept_free(print_config: bool) -> ContextManager[object]:
     """Sends what the toolboxes print to standard error, if standard output is to hold only the config."""
-    return redirect_stdout(sys.stderr) if print_config else nullcontext()
+    return output_to_stderr() if print_config else nullcontext()
 
 
 @contextmanager

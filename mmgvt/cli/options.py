@@ -50,18 +50,20 @@ def _resume(text: str) -> bool | str:
 
 class _AsDict(argparse.Action):
     def __call__(self, parser: object, args: argparse.Namespace, pairs: Sequence | None, flag: object = None) -> None:
-        setattr(args, self.dest, dict(pairs or ()))
+        setattr(args, self.dest, {**(getattr(args, self.dest) or {}), **dict(pairs or ())})
 
 
 class _Overrides(argparse.Action):
-    """Parses KEY=VALUE words as the toolboxes' scripts do."""
+    """Parses KEY=VALUE words as the toolboxes' scripts do, but a repeated flag adds to the earlier ones."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Sequence | None, flag: object = None
     ) -> None:
         from mmengine.config import DictAction
 
+        earlier = getattr(args, self.dest) or {}
         DictAction(self.option_strings, self.dest)(parser, args, words)
+        setattr(args, self.dest, {**earlier, **getattr(args, self.dest)})
 
 
 class _LocalRank(argparse.Action):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from contextlib import ExitStack, contextmanager
+import sys
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Iterator, Mapping
 
 from mmengine.logging import MMLogger
@@ -29,6 +30,17 @@ def log_file_only(logger: logging.Logger | None = None) -> Iterator[None]:
         for handler in _terminal_handlers(logger or MMLogger.get_current_instance()):
             restore.callback(handler.setLevel, handler.level)
             handler.setLevel(max(logging.WARNING, handler.level))
+        yield
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """Sends what is printed or logged to standard error, for the length of a block."""
+    with ExitStack() as restore:
+        for handler in _terminal_handlers(MMLogger.get_current_instance()):
+            restore.callback(setattr, handler, 'stream', handler.stream)
+            handler.stream = sys.stderr
+        restore.enter_context(redirect_stdout(sys.stderr))
         yield
 
 

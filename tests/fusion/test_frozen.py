@@ -46,10 +46,11 @@ def test_a_second_image_of_a_size_is_replayed(block, monkeypatch):
         network(images[1])
 
 
+@pytest.mark.parametrize('mode', [torch.no_grad, torch.inference_mode])
 @torch.no_grad()
-def test_the_copy_ignores_the_original_and_follows_its_own_loading():
+def test_the_copy_ignores_the_original_and_follows_its_own_loading(mode):
     network, images = shaken(GVT(ARCH)).train(), torch.randn(1, 3, 32, 32)
-    fast = accelerate(network)
+    fast = mode()(accelerate)(network)
     before = fast(images)
     assert network.training and all(weight.requires_grad for weight in network.parameters())
     shaken(network)

@@ -151,6 +151,7 @@ def test_a_frozen_model_prepares_its_filters_once_and_again_after_loading(model,
     fast.load_state_dict(shaken(plain, 0.02).state_dict())
     assert_close(predict(fast), predict(plain))
     assert not torch.allclose(predict(fast), wanted, atol=1e-3)
+    assert_close(predict(mmcv.cnn.fuse_conv_bn(fast)), predict(plain))
 
 
 @pytest.mark.parametrize('kind', ['detector', 'cascade', 'segmentor'])

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import ROOT
 from mmengine.config import Config
 from mmengine.registry import DATASETS, init_default_scope
 from PIL import Image
@@ -61,7 +62,7 @@ def few_crops(monkeypatch):
 def test_a_converted_run_is_an_ordinary_one(tmp_path, teacher, data, capsys, kind):
     run = tmp_path / 'run'
     command = 'convert', teacher(kind), *STUDENT, '--data', data[kind][1], '--iters', 4, '--work-dir', run
-    command += '--head-width', 8
+    command += '--head-width', 8, '--cfg-options', 'test_dataloader.persistent_workers=True'  # with no workers
     assert mmgvt(*command) == 0
     name = load_config(run).val_dataloader.dataset.metainfo.classes[-1]
     assert re.search(f'Teacher +Student\n(?s:.*)Time per image(?s:.*) of {name} ', capsys.readouterr().out)
@@ -86,9 +87,7 @@ def test_a_converted_run_is_an_ordinary_one(tmp_path, teacher, data, capsys, kin
 @pytest.mark.one_stack
 @pytest.mark.parametrize('kind', ['detector', 'segmentor', 'classifier'])
 def test_unlabelled_images_get_the_teachers_labels(tmp_path, teacher, data, capsys, kind):
-    (tmp_path / 'photos').mkdir()
-    for index, path in enumerate(image_paths(teacher(kind), 'train_dataloader')):
-        shutil.copy(path, tmp_path / f'photos/{index}{path.suffix}')
+    photos_of(teacher(kind), tmp_path)
     gone = load_config(teacher(kind), {'val_dataloader.dataset.data_root': str(tmp_path / 'gone')})
     config = gone if kind == 'segmentor' else teacher(kind)  # whose validation set is used while it is there
     flags = dict(settings=dict(arch=ARCH), iters=1, data=tmp_path / 'photos', work_dir=tmp_path / 'run')
@@ -111,6 +110,13 @@ def test_unlabelled_images_get_the_teachers_labels(tmp_path, teacher, data, caps
         assert re.search(r"teacher's own labels:\n.*\n +mIoU +100.0 ", capsys.readouterr().out)
     else:
         assert image_paths(cfg, 'val_dataloader') == image_paths(teacher(kind), 'val_dataloader')
+
+
+def photos_of(run, folder):
+    (folder / 'photos').mkdir()
+    for index, path in enumerate(image_paths(run, 'train_dataloader')):
+        shutil.copy(path, folder / f'photos/{index}{path.suffix}')
+    return folder / 'photos'
 
 
 def rows(cfg, loader):
@@ -167,8 +173,12 @@ def test_no_step_gives_the_fit_which_then_needs_no_teacher(tmp_path, teacher, da
     assert read_meta(tmp_path / 'run/best.pth')['iter'] == 0
     shutil.rmtree(source)
     assert mmgvt('test', tmp_path / 'run') == 0
-    flags = *data['classifier'], '--iters', 2, '--work-dir', tmp_path / 'tuned'
-    assert mmgvt('train', tmp_path / 'run', *flags) == 0
+    assert mmgvt('convert', tmp_path / 'run', '--work-dir', tmp_path / 'again') == 2  # it is a GVT already
+    flags = *data['classifier'], '--work-dir', tmp_path / 'tuned'
+    assert mmgvt('train', tmp_path / 'run', *flags) == 2  # which would take no step
+    assert mmgvt('train', tmp_path / 'run', *flags, '--iters', 8) == 0
+    rates = scalars(tmp_path / 'tuned', 'lr')
+    assert rates[7] < rates[1] / 2 and list(scalars(tmp_path / 'tuned', 'accuracy/top1')) == [2, 4, 6, 8]
     assert scalars(tmp_path / 'tuned', 'loss') and not scalars(tmp_path / 'tuned', 'loss_teacher_outputs')
 
 
@@ -189,12 +199,32 @@ def test_the_eta_counts_the_teacher_and_advises_only_flags_of_convert(tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.one_stack
-def test_two_ranks_convert(tmp_path, teacher, capsys):
-    command = 'convert', teacher('classifier'), *STUDENT, '--iters', 2, '--print-config'
+def test_two_ranks_convert_with_unlabelled_images(tmp_path, teacher):
+    flags = *STUDENT, '--iters', 2, '--data', photos_of(teacher('classifier'), tmp_path), '--work-dir', tmp_path / 'run'
+    assert 'Student' in tool('dist_convert.sh', teacher('classifier'), 2, *flags)
+
+
+def test_printing_the_config_saves_no_labels_and_repeated_flags_add_up(tmp_path, teacher, capsys):
+    flags = '--data', photos_of(teacher('segmentor'), tmp_path), '--work-dir', tmp_path / 'run', '--print-config'
+    flags += '--set', 'groups=2', '--cfg-options', 'first=1', '--cfg-options', 'second=2'
     capsys.readouterr()
-    assert mmgvt(*command) == 0
-    (tmp_path / 'convert.py').write_text(capsys.readouterr().out)
-    assert 'Student' in tool('dist_train.sh', tmp_path / 'convert.py', 2, '--work-dir', tmp_path / 'run')
+    assert mmgvt('convert', teacher('segmentor'), *STUDENT, *flags) == 0
+    cfg = Config.fromstring(capsys.readouterr().out, '.py')
+    assert (cfg.model.backbone.arch.embed_dims, cfg.model.backbone.groups, cfg.first, cfg.second) == (24, 2, 1, 2)
+    assert not (tmp_path / 'run').exists()
+
+
+@pytest.mark.slow
+@pytest.mark.one_stack
+def test_narrowed_models_convert_on_a_pretended_gpu(tmp_path, teacher):
+    pytest.importorskip('triton')
+    commands = [
+        ('convert', teacher(kind), *STUDENT, '--head-width', 8, '--iters', 2, '--amp', '--work-dir', tmp_path / kind)
+        for kind in ('detector', 'segmentor')
+    ]
+    rehearsal = sys.executable, ROOT / 'benchmarks/gpu_rehearse.py', '--self-test', 'failed'
+    printed = script(*rehearsal, *commands[0], '+', *commands[1], TORCH_HOME=str(tmp_path), OMP_NUM_THREADS='1')
+    assert printed.count('The teacher and the best student') == 2 and 'use --amp' not in printed
 
 
 @pytest.mark.parametrize(

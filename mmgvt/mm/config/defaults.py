@@ -10,7 +10,7 @@ from mmengine.config import Config
 from ...errors import InputError
 from ...weights.manifest import FORMAT
 from .. import coco_metric
-from ..config_nodes import TOOLBOXES, backbones_in, dicts_in, is_standard, type_name
+from ..config_nodes import TOOLBOXES, backbones_in, dicts_in, is_standard, loaders_of, type_name
 
 # Entries of `default_hooks`, in the order in which they run. None turns one off.
 HOOKS = dict(
@@ -68,6 +68,9 @@ def with_defaults(cfg: Config) -> Config:
         'imports': imports + ['mmgvt'] * ('mmgvt' not in imports),
     }
     _write_hooks(cfg)
+    for loader in (cfg[name] for name in loaders_of(cfg)):
+        if loader.get('persistent_workers') and not loader.get('num_workers'):  # which mmengine's runner refuses
+            loader['persistent_workers'] = False
     loop = cfg.get('train_cfg') or {}
     if cfg.substitutions.train_loop and 'type' not in loop and 'by_epoch' in loop:
         loop['type'] = 'EpochBasedTrainLoop' if loop.pop('by_epoch') else 'IterBasedTrainLoop'

@@ -132,6 +132,8 @@ def resolve(request: RunRequest, start: Start | None = None) -> Resolved:
             fitting.record_changes(fitted, cfg)
         dataset.print_report()
     lengths = cfg.train_cfg.get('max_epochs'), cfg.train_cfg.get('max_iters')
+    if lengths == (None, 0) and cfg.get('load_from') and not has_length:
+        raise InputError('This model comes from a run of no iterations, so give a length with --iters or --epochs')
     if is_refitted or (has_length and not (is_continued and (request.epochs, request.iters) == lengths)):
         steps_per_epoch = fitting.steps_per_epoch(cfg, dataset)
         iters = request.iters or (choices.iters(steps_per_epoch) if choices else None)

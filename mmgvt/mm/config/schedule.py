@@ -12,10 +12,26 @@ from ..config_nodes import type_name
 _SPANS = ('begin', 'end', 'T_max', 'step_size', 'total_steps')
 _LISTS = ('milestones', 'periods')
 _LONGEST_WARM_UP, _SHORTEST_WARM_UP = 10, 20  # divisors of the run's length
-_FEWEST_LOG_LINES = 10
+_FEWEST_LOG_LINES, _LONGEST_LOG_INTERVAL, _VALIDATIONS = 10, 50, 4
 _VAL_EPOCHS, _VAL_ITERS, _LOG_ITERS = 1, 1000, 10  # mmengine's default intervals
 _START_FACTOR = 1 / 3  # LinearLR's default
 _LOOPS = {True: 'EpochBasedTrainLoop', False: 'IterBasedTrainLoop'}
+
+
+def with_linear_schedule(cfg: Config, iters: int) -> Config:
+    """Returns a copy of `cfg` that warms up and decays linearly in `iters` iterations, and validates four times."""
+    cfg, warm_up, interval = copy.deepcopy(cfg), round(iters / _SHORTEST_WARM_UP), max(1, iters // _VALIDATIONS)
+    rising = [dict(type='LinearLR', by_epoch=False, start_factor=0.01, end=warm_up)] if warm_up > 1 else []
+    falling = dict(type='PolyLR', by_epoch=False, power=1.0, begin=warm_up if rising else 0, end=iters)
+    cfg.param_scheduler = [*rising, falling] if iters > 1 else None
+    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iters, val_interval=interval)
+    cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)
+    log_interval = min(_LONGEST_LOG_INTERVAL, max(1, iters // (2 * _FEWEST_LOG_LINES)))
+    cfg.default_hooks.update(
+        logger=dict(type='LoggerHook', interval=log_interval, log_metric_by_epoch=False),
+        checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=interval, max_keep_ckpts=2),
+    )
+    return cfg
 
 
 def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters: int | None = None) -> Config:
@@ -30,7 +46,9 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
     by_epoch = old_by_epoch and iters is None
     new = (epochs or old) if by_epoch else iters or (epochs * steps_per_epoch if epochs else old)
     total = new * steps_per_epoch if by_epoch else new
-    share = total / (old * steps_per_epoch if old_by_epoch else old) if old else 1  # a conversion may take no step
+    if not old:  # a conversion that took no step has no schedule
+        return with_linear_schedule(cfg, total)
+    share = total / (old * steps_per_epoch if old_by_epoch else old)
 
     given = cfg.get('param_scheduler') or []
     schedulers = [given] if isinstance(given, dict) else list(given)
@@ -52,8 +70,8 @@ def stretch(cfg: Config, steps_per_epoch: int, epochs: int | None = None, iters:
         end = max(warm_up['end'], min(round(warm_steps), total // _SHORTEST_WARM_UP))
         is_fixed = old_by_epoch and not is_in_epochs
         _end_warm_up(schedulers, warm_up, min(end, total // _LONGEST_WARM_UP) if is_fixed else end)
-    _set_loop(cfg, by_epoch, new, new / old if old else 1)
-    _set_hooks(cfg, old_by_epoch, by_epoch, new / old if old else 1, share, total)
+    _set_loop(cfg, by_epoch, new, new / old)
+    _set_hooks(cfg, old_by_epoch, by_epoch, new / old, share, total)
     return cfg
 
 

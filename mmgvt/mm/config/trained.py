@@ -131,9 +131,10 @@ def _backbone_misfit(backbone: dict, trained: _Trained) -> CheckpointError | Non
 
 def _teacher_settings(cfg: Config, trained: _Trained, misfit: CheckpointError) -> dict[str, Any]:
     """Returns the source's model settings, without the weights that it began from, or refuses to convert it."""
+    sentence = f'{str(misfit).rstrip(".")}.'
     if trained.config is None:
         raise CheckpointError(
-            f'{misfit} It records no config, so it cannot be converted here. For a Swin or a NAT, run '
+            f'{sentence} It records no config, so it cannot be converted here. For a Swin or a NAT, run '
             '`mmgvt convert ITS_CONFIG FILE --iters 0`, and start from that run.'
         )
     model = trained.config.to_dict()['model']
@@ -143,15 +144,16 @@ def _teacher_settings(cfg: Config, trained: _Trained, misfit: CheckpointError) -
             require_safe(dict(default_scope=cfg.default_scope, model=model))
         except InputError as error:
             raise CheckpointError(f'{trained.path} was refused, and nothing in it was run: {error}.') from None
-    if not _is_swin_or_nat(model.get('backbone') or {}):
-        raise CheckpointError(f'{misfit} Only a model on an ungrouped Swin or NAT can be converted.')
+    if not is_swin_or_nat(model.get('backbone') or {}):
+        raise CheckpointError(f'{sentence} Only a model on an ungrouped Swin or NAT can be converted.')
     kinds = [each.get('detector') or type_name(each) for each in (model, cfg.model)]  # a TiledDetector wraps another
     if kinds[0] != kinds[1]:
         raise CheckpointError(f"{trained.path} is a {kinds[0]}, and the config's model is a {kinds[1]}")
     return model
 
 
-def _is_swin_or_nat(backbone: dict) -> bool:
+def is_swin_or_nat(backbone: dict) -> bool:
+    """Returns whether a backbone's settings are those of an ungrouped Swin or NAT."""
     if type_name(backbone) != 'GVTBackbone':
         return type_name(backbone) == 'SwinTransformer'
     with torch.device('meta'):

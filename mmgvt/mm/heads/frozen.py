@@ -121,7 +121,9 @@ def _conv_forward(frozen: _FrozenConvolution, x: Tensor) -> Tensor:
 
 
 def _conv_module_forward(module: Any, frozen: _FrozenConvolution, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or not frozen.supports(x):
+    conv, norm = module.conv, module.norm if module.with_norm else None
+    is_edited = conv is not frozen.conv or norm is not frozen.norm or conv._forward_hooks or conv._forward_pre_hooks
+    if args or kwargs or is_edited or not frozen.supports(x):
         return type(module).forward(module, x, *args, **kwargs)
     with_relu = module.with_activation and is_unedited(module.activate, nn.ReLU)
     out = frozen(x, with_relu)

@@ -28,9 +28,10 @@ class _Recording(NamedTuple):
     out: Tensor
 
 
-def weights_stamp(weights: Iterable[Tensor | None]) -> list[tuple[int, int]]:
+def weights_stamp(weights: Iterable[Tensor | None]) -> list[object]:
     """Returns a value that changes when one of the tensors is moved or written, unless that is through `.data`."""
-    return [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights if x is not None]
+    # A tensor that was made in inference mode does not count its writes, so it never equals an earlier stamp.
+    return [object() if x.is_inference() else (x.data_ptr(), x._version) for x in weights if x is not None]
 
 
 def note(run: Callable[[], object], kept: object = None) -> None:

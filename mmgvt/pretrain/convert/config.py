@@ -8,6 +8,8 @@ from pathlib import Path
 from mmengine.config import Config
 
 from ...errors import InputError
+from ...mm.config.schedule import with_linear_schedule
+from ...mm.config.trained import is_swin_or_nat
 from ...mm.config_nodes import dicts_in, type_name
 from ...mm.tasks import toolbox_task_of
 from ...mm.widths import width_settings
@@ -23,7 +25,6 @@ _OPTIM_WRAPPER = dict(
     clip_grad=dict(max_norm=5.0),
 )
 _NANO_HEAD_WIDTH = 64  # as in the lite configs
-_WARMUP_SHARE, _VALIDATIONS, _LOG_LINES = 0.05, 4, 20
 _OF_THE_OLD_RUN = (
     'work_dir',
     'launcher',
@@ -60,6 +61,8 @@ def require_convertible(model: dict) -> None:
         raise InputError('Only an R-CNN with an FPN, a model with a UPerHead, or a linear classifier can be converted')
     if auxiliary and (type_name(auxiliary) != 'FCNHead' or auxiliary.get('input_transform')):
         raise InputError('Only an auxiliary head that is one FCNHead on one map can be converted')
+    if not is_swin_or_nat(backbone):
+        raise InputError('Only a model on a Swin or NAT backbone can be converted, and this one has a GVT already')
 
 
 def narrow_heads(model: dict, width: int) -> None:
@@ -100,20 +103,7 @@ def conversion_config(
     if head_width:
         narrow_heads(cfg.model, head_width)
 
-    warmup = round(_WARMUP_SHARE * iters)
-    schedulers = [
-        dict(type='LinearLR', by_epoch=False, start_factor=0.01, end=warmup),
-        dict(type='PolyLR', by_epoch=False, power=1.0, begin=warmup, end=iters),
-    ]
-    interval = max(1, iters // _VALIDATIONS)
     cfg.optim_wrapper = copy.deepcopy(_OPTIM_WRAPPER)
-    cfg.param_scheduler = schedulers if warmup > 1 else None
-    cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iters, val_interval=interval)
-    cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)
-    cfg.default_hooks = dict(
-        logger=dict(type='LoggerHook', interval=min(50, max(1, iters // _LOG_LINES)), log_metric_by_epoch=False),
-        checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=interval, max_keep_ckpts=2),
-        teacher=dict(type='TeacherHook', model=settings['model'], checkpoint=source),
-    )
+    cfg.default_hooks = dict(teacher=dict(type='TeacherHook', model=settings['model'], checkpoint=source))
     cfg.load_from, cfg.resume = None, False
-    return cfg
+    return with_linear_schedule(cfg, iters)

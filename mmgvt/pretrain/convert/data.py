@@ -40,13 +40,16 @@ class ConversionData(DataFolder):
         path: The folder.
         reading: The arguments of `check_dataset`.
         teacher: Loads the trained model. Only rank 0 calls it.
+        is_dry_run: Saves none of the teacher's label maps.
     """
 
     keeps_model = True
 
-    def __init__(self, path: str | Path, reading: dict[str, Any], teacher: Callable[[], Predictor]) -> None:
+    def __init__(
+        self, path: str | Path, reading: dict[str, Any], teacher: Callable[[], Predictor], is_dry_run: bool
+    ) -> None:
         super().__init__(path, reading)
-        self.teacher = teacher
+        self.teacher, self.is_dry_run = teacher, is_dry_run
 
     def fit(self, cfg: Config, earlier: Config | None, is_fitted: bool) -> Config:
         """Returns a copy of `cfg` that trains on the folder.
@@ -72,7 +75,7 @@ class ConversionData(DataFolder):
             images = check_dataset(self.path, **layout)
             if images.task == DISTILLATION and not images.problems:
                 return self._labelled_by(teacher, images, Path(cfg.work_dir, LABELS_FOLDER).absolute())
-            index = index or images
+            index = images if index is None or images.task == DISTILLATION else index
         if index.problems:
             return index
         train, val = (split_for_model(index, split, teacher.classes) for split in SPLITS)
@@ -82,7 +85,7 @@ class ConversionData(DataFolder):
     def _labelled_by(self, teacher: Predictor, images: DatasetIndex, folder: Path) -> DatasetIndex:
         splits = {
             split: [
-                _record_of(teacher(record.image), record.image, folder)
+                _record_of(teacher(record.image), record.image, folder, self.is_dry_run)
                 for record in track(images.splits[split], f'The teacher labels the {split} images')
             ]
             for split in SPLITS
@@ -96,7 +99,7 @@ class ConversionData(DataFolder):
         return replace(images, task=task, format=_LABELLED_BY_TEACHER, classes=classes, splits=splits, labels=labels)
 
 
-def _record_of(result: Any, image: Path, folder: Path) -> Record:
+def _record_of(result: Any, image: Path, folder: Path, is_dry_run: bool) -> Record:
     """Returns a prediction as an image's labels. A label map is saved in `folder`, named after its content."""
     if isinstance(result, ClassificationResult):
         return ClassifiedImage(image, int(result.class_ids[0]))
@@ -108,7 +111,7 @@ def _record_of(result: Any, image: Path, folder: Path) -> Record:
         return AnnotatedImage(image, (result.width, result.height), instances)
     label_map = Image.fromarray(result.class_ids.astype(np.uint8 if len(result.classes) < 255 else np.uint16))
     path = folder / f'{hashlib.sha256(str(label_map.size).encode() + label_map.tobytes()).hexdigest()[:16]}.png'
-    if not files.is_output(path):
+    if not (is_dry_run or files.is_output(path)):
         with files.output(path) as partial:
             label_map.save(partial, 'PNG')
     return MaskedImage(image, path, np.unique(result.class_ids).tolist())

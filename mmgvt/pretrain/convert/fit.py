@@ -7,6 +7,7 @@ from typing import Any, Iterator
 import torch
 from torch.utils.data import DataLoader
 
+from ...ops.triton import self_test
 from ..datasets import crop_size, dataset_crops, first_images
 from ..donor import Donor
 from ..inherit.fit import crops_needed, fit_to_donor
@@ -31,6 +32,7 @@ def fit_student(
     Returns what `fit_heads` and `choose_channels` return. Both models see the images as the student normalises them.
     """
     backbone, device = student.backbone, next(student.parameters()).device
+    self_test.expect_float32(device)
     unchanged = Normalizer([0.0], [1.0]).to(device)
     donor = Donor.for_student(backbone.architecture, checkpoint, in_channels=backbone.in_channels, normalizer=unchanged)
     batches = _random_batches(loader, batch_size, student)

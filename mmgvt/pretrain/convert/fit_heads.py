@@ -48,7 +48,7 @@ def choose_channels(student: nn.Module, teacher: nn.Module, importance: Mapping[
     """Returns the most important of the teacher's output channels, for each layer that is narrower in the student."""
     totals: dict[str, Any] = {}
     for name, each in importance.items():
-        totals[_shared_name(name)] = totals.get(_shared_name(name), 0.0) + each
+        totals[_shared_name(name)] = totals.get(_shared_name(name), 0.0) + torch.as_tensor(each).cpu()
     channels, teacher_layers = {}, head_layers(teacher)
     for name, layer in head_layers(student).items():
         if name not in teacher_layers:
