@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from .. import api
+from ..errors import InputError
 from ..results.datasets import WRITERS
 from . import options
 
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--score-thr', type=float, help="for detections (default: the model's best on validation, or else 0.3)"
     )
     options.add_size(parser)
-    parser.add_argument('--device', help='default: a GPU if there is one')
+    parser.add_argument('--device', type=options.device, help='default: a GPU if there is one')
     options.add_amp_switch(parser)
 
 
@@ -27,6 +28,11 @@ def run(args: argparse.Namespace) -> int:
     from ..weights.work_dir import is_model_file, is_run
 
     has_checkpoint = not (is_run(args.config) or is_model_file(args.config)) or is_model_file(args.images[0])
+    if has_checkpoint and len(args.images) == 1:
+        raise InputError(
+            f'Give a run or a .safetensors model and then the images, or a config, a checkpoint and the images. '
+            f'Got only {args.config} and {args.images[0]}'
+        )
     checkpoint = args.images.pop(0) if has_checkpoint else None
     written, failed = api.predict(checkpoint=checkpoint, **vars(args))
     for path, reason in failed.items():

@@ -33,6 +33,7 @@ class RankedResult(Result):
                 f'A result takes an integer, a slice, or an array of integers or booleans, not {index!r}. '
                 "To choose by class, use result[np.isin(result.names, ['cat', 'dog'])]."
             )
+        index = index.tolist() if hasattr(index, 'cpu') else index  # NumPy takes a tensor of one boolean for an integer
         chosen = copy.copy(self)
         chosen._keep(np.arange(len(self))[index].reshape(-1))
         return chosen

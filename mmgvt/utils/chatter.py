@@ -9,6 +9,7 @@ Neither has a setting for that. `sys.stdout` is never replaced, so the user's ow
 from __future__ import annotations
 
 import sys
+import warnings
 from contextlib import ExitStack, contextmanager
 from logging import ERROR, LogRecord
 from types import ModuleType
@@ -18,6 +19,7 @@ from .packages import ImportHook, RunModule
 
 _COCO = 'pycocotools.coco'
 _TOOLBOX_PARTS = [f'{name}.{part}' for name in ('mmdet', 'mmseg', 'mmpretrain') for part in ('datasets', 'models')]
+_OTHER_COCO_METRIC = 'mmdet.evaluation.metrics.faster_coco_metric'  # it warns that "metrics will not be computed"
 
 
 def _mute_print(module: ModuleType, undo: ExitStack) -> None:
@@ -38,6 +40,9 @@ def _import_toolbox_quietly(run: RunModule, module: ModuleType) -> None:
         logger = MMLogger.get_current_instance()
         logger.addFilter(errors_only)
         undo.callback(logger.removeFilter, errors_only)
+        if module.__name__ == _OTHER_COCO_METRIC:
+            undo.enter_context(warnings.catch_warnings())
+            warnings.simplefilter('ignore')
         run(module)
 
 
@@ -52,6 +57,7 @@ def without_chatter() -> Iterator[None]:
 
         if _COCO in sys.modules:
             _mute_print(sys.modules[_COCO], undo)
-        hook = ImportHook({_COCO: import_coco, **dict.fromkeys(_TOOLBOX_PARTS, _import_toolbox_quietly)})
+        quiet = dict.fromkeys([*_TOOLBOX_PARTS, _OTHER_COCO_METRIC], _import_toolbox_quietly)
+        hook = ImportHook({_COCO: import_coco, **quiet})
         undo.callback(sys.meta_path.remove, hook.install())
         yield

@@ -84,6 +84,7 @@ def test_a_result_is_indexed_and_filtered(predictor, photos, trained):
         assert chosen.to_dict()['objects'] == [result.to_dict()['objects'][row] for row in rows]
         assert chosen.draw().size == (result.width, result.height)
     assert [each.names for each in result] == [[name] for name in result.names] and len(result.masks) == 8
+    assert [len(result[:1][torch.tensor([keeps])]) for keeps in (False, True)] == [0, 1]
     with pytest.raises(TypeError, match='np.isin'):
         result[result.names == 'disc']
     classes = Predictor(trained('classifier')[0].parent)(photos[0])

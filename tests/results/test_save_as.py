@@ -1,7 +1,9 @@
 """`predict --save-as` writes data sets that `check`, pycocotools and supervision read back with the same labels."""
 
+import itertools
 import json
 import shutil
+import signal
 from collections import Counter
 
 import numpy as np
@@ -20,6 +22,7 @@ from mmgvt.results import DetectionResult, SegmentationResult
 from mmgvt.results.datasets import WRITERS
 from mmgvt.results.datasets.base import flat_names
 from mmgvt.results.datasets.shapes import joined, outlines
+from mmgvt.viz.video import Frame, Video, writing_video
 
 CLASSES = ['no', 'große Katze', '007']
 # Each input, and its name in the data set. The first is stored on its side, and the last shows no object.
@@ -250,14 +253,36 @@ def test_the_command_saves_what_predictor_finds_and_replaces_nothing(tmp_path, t
 
 
 @pytest.mark.integration
-def test_ctrl_c_leaves_a_whole_data_set_of_the_images_so_far(tmp_path, trained, shapes, monkeypatch):
-    def stop_at_the_third(predictor, image):
-        if image.name.endswith('3.jpg'):
-            raise KeyboardInterrupt
-        return load(predictor, image)
+def signal_during_call(monkeypatch, call, number):
+    calls, predict = itertools.count(1), Predictor.stream_loaded
 
-    load = Predictor.load
-    monkeypatch.setattr(Predictor, 'load', stop_at_the_third)
+    def stream_loaded(*arguments):
+        if next(calls) == call:
+            signal.raise_signal(number)
+        return predict(*arguments)
+
+    monkeypatch.setattr(Predictor, 'stream_loaded', stream_loaded)
+
+
+def test_sigterm_keeps_the_annotations_so_far(tmp_path, trained, shapes, monkeypatch):
+    signal_during_call(monkeypatch, 2, signal.SIGTERM)
+    with pytest.raises(SystemExit, match='143'):
+        mmgvt('predict', *trained('detector'), shapes[0] / 'val2017', '--save-as', 'coco', '--out', tmp_path)
+    assert len(json.loads((tmp_path / 'annotations/instances_default.json').read_text())['images']) == 2
+
+
+def test_ctrl_c_keeps_a_videos_frames_and_says_so(tmp_path, trained, monkeypatch, capsys):
+    with writing_video(tmp_path / 'clip.mp4', 25) as add_frame:
+        for index in range(6):
+            add_frame(Frame(index / 25, np.zeros((48, 64, 3), np.uint8)))
+    signal_during_call(monkeypatch, 3, signal.SIGINT)
+    assert mmgvt('predict', *trained('detector'), tmp_path / 'clip.mp4', '--out', tmp_path / 'out') == 130
+    assert len((tmp_path / 'out/clip.mp4.jsonl').read_text().splitlines()) == 3
+    assert len(list(Video(tmp_path / 'out/clip.mp4.overlay.mp4'))) == 3 and 'are kept' in capsys.readouterr().err
+
+
+def test_ctrl_c_leaves_a_whole_data_set_of_the_images_so_far(tmp_path, trained, shapes, monkeypatch):
+    signal_during_call(monkeypatch, 2, signal.SIGINT)
     flags = '--save-as', 'masks', '--score-thr', 0, '--out', tmp_path
     assert mmgvt('predict', *trained('detector'), shapes[0] / 'val2017', *flags) == 130
     assert len((tmp_path / 'ImageSets/Segmentation/default.txt').read_text().split()) == 2

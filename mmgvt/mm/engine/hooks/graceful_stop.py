@@ -14,14 +14,12 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
+from ....utils.stopping import SIGNAL_EXIT_BASE, STOP_SIGNALS, StopRequest, stop_requests
 from ....weights.manifest import STOPPED
 from ... import compat
 from ...distributed import barrier
 from ...run_folder import RunFolder
 from ..state import state_of
-
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_SIGNAL_EXIT_BASE = 128  # plus the signal's number: a shell's exit status
 
 
 class StoppedAndSaved(KeyboardInterrupt):
@@ -33,22 +31,13 @@ class GracefulStopHook(Hook):
     """On SIGTERM or Ctrl-C to any rank, finishes the step on every rank, saves stopped.pth, and exits."""
 
     priority = 99
-    _received = 0
+    _request = StopRequest()
 
     def before_train(self, runner: Runner) -> None:
-        self._received = 0
-        if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                previous = signal.signal(number, self._on_signal) or signal.SIG_DFL
-                state_of(runner).cleanup.callback(signal.signal, number, previous)
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        if number == self._received == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        self._received = number
+        self._request = state_of(runner).cleanup.enter_context(stop_requests())
 
     def _signal_on_any_rank(self) -> int:
-        received = torch.tensor([self._received])
+        received = torch.tensor([self._request.signal])
         all_reduce(received, 'max')
         return int(received)
 
@@ -77,7 +66,7 @@ def _stop(runner: Runner, number: int, iteration: int) -> None:
         f'{signal.Signals(number).name} stopped the run after iteration {iteration}, which is saved in '
         f'{Path(folder, STOPPED)}. The same command with --resume continues it.'
     )
-    raise StoppedAndSaved if number == signal.SIGINT else SystemExit(_SIGNAL_EXIT_BASE + number)
+    raise StoppedAndSaved if number == signal.SIGINT else SystemExit(SIGNAL_EXIT_BASE + number)
 
 
 def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
@@ -86,13 +75,13 @@ def start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> N
     Job schedulers and terminals signal every process, and a dead worker would end the run in the middle of a step.
     """
     if hasattr(signal, 'sigwaitinfo'):
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=_exit_on_parent_signal, args=(os.getppid(),), daemon=True).start()
     if worker_init_fn is not None:
         worker_init_fn(worker)
 
 
 def _exit_on_parent_signal(parent: int) -> None:
-    while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
+    while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
         pass
     os._exit(0)

@@ -118,7 +118,8 @@ class ReportHook(Hook):
 
 def _next_commands(work_dir: str) -> str:
     folder = shlex.quote(work_dir if not work_dir.startswith('-') else f'./{work_dir}')
-    commands = f'predict {folder} IMAGES_OR_VIDEOS', f'test {folder} --data DIR --split test', f'export {folder}'
+    commands = [f'predict {folder} IMAGES_OR_VIDEOS', f'test {folder} --data DIR']
+    commands += [f'publish {folder} model.safetensors', f'export {folder}']
     return f'\n{"":11}'.join(f'mmgvt {command}' for command in commands)
 
 
