@@ -11,7 +11,7 @@ from .index import IMAGE, LABEL, NO_IMAGE, OUTSIDE_IMAGES, DatasetIndex
 from .io.contents import READ
 from .io.folder import Folder
 from .io.masks import CLASSES, INSTANCES, PREVIEW
-from .io.names import TEST, folded, is_class_list, is_image, is_split_list
+from .io.names import TEST, is_image, is_split_list
 from .validate.class_lists import possible_lists
 
 _OUTSIDE_LABELS, _UNEXPLAINED = 'outside --labels', 'labels that are in doubt'
@@ -127,7 +127,7 @@ def _reason(file: Path, folder: Folder, photos: set[Path]) -> str:
         return 'images that are not used, for the reasons below'
     if is_image(file):
         return OUTSIDE_IMAGES if folder.given_images else _OUTSIDE_LABELS
-    if is_class_list(file) or is_split_list(file) or 'imagesets' in map(folded, file.parts):
+    if file in folder.contents.lists:
         return 'lists that are not needed'
     return folder.contents.no_labels.get(file, 'other files, which name no image')
 

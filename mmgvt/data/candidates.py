@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Collection, Hashable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from .findings import Candidate
-from .formats import CLASS_FOLDERS, FORMATS, INSTANCE_MASKS, MASKS, UNLABELLED, class_folders, voc_masks, yolo
+from .formats import CLASS_FOLDERS, FORMATS, INSTANCE_MASKS, MASKS, UNLABELLED, class_folders, data_yaml, voc_masks
 from .formats.base import CLASSIFICATION, DETECTION, SEGMENTATION
 from .formats.coco_files import named_images
 from .index import DatasetIndex, are_few
 from .io.contents import COCO, READ, YOLO
 from .io.folder import Folder
 from .io.masks import INSTANCES, PREVIEW, without_copies
-from .io.names import TRAIN, VAL, stem_of
+from .io.names import TRAIN, VAL, split_of, stem_of
 from .io.pairing import Pairs
 from .io.patterns import patterns_for
 from .splits.declared import listed_splits
-from .validate.class_lists import find_class_list, named_lists, possible_lists
+from .validate.class_lists import given_lists, named_lists, possible_lists, read_lists
+from .validate.list_scopes import ListScopes
 
 _MAX_CANDIDATES, _MAX_ALTERNATIVES, _MAX_FOLDERS, _CLASSES_SHOWN = 16, 4, 24, 4
 
@@ -44,10 +45,11 @@ class _Set(NamedTuple):
     kind: str
 
 
-def _alternatives(sets: Mapping[_Set, set]) -> Iterator[set[_Set]]:
+def _alternatives(sets: Mapping[_Set, set], max_shared: float) -> Iterator[set[_Set]]:
     """Yields choices of sets that do not compete for the same things, until every set has been in one.
 
-    Each choice starts with one set, and prefers those whose folders are named most like that one's.
+    Each choice starts with one set, and prefers those whose folders are named most like that one's. A set
+    competes if more than the share `max_shared` of its things is taken.
     """
     left = dict.fromkeys(sets)
     while left:
@@ -55,7 +57,7 @@ def _alternatives(sets: Mapping[_Set, set]) -> Iterator[set[_Set]]:
         taken: set[Hashable] = set()
         likeness = {x: (x == first, len(set(x.folders) & set(first.folders)), x.kind == first.kind) for x in sets}
         for each in sorted(sets, key=lambda x: (likeness[x], x in left), reverse=True):
-            if 2 * len(sets[each] & taken) <= len(sets[each]):
+            if len(sets[each] & taken) <= max_shared * len(sets[each]):
                 chosen.add(each)
                 taken |= sets[each]
                 left.pop(each, None)
@@ -73,17 +75,31 @@ def _label_set(link: _Link) -> _Set:
     return _Set(link.file.parts[:-1], link.file.name if link.name else added + link.file.suffix.lower())
 
 
-def _readings(links: Sequence[_Link]) -> Iterator[list[_Link]]:
-    """Yields the choices of links in which an image has one set of labels, and a label one image."""
+def _choices(links: Sequence[_Link], max_shared: float) -> Iterator[list[_Link]]:
     by_labels = defaultdict(set)
     for link in links:
         by_labels[_label_set(link)].add(link.image)
-    for label_sets in islice(_alternatives(by_labels), _MAX_ALTERNATIVES):
+    for label_sets in islice(_alternatives(by_labels, max_shared), _MAX_ALTERNATIVES):
         kept, by_images = [link for link in links if _label_set(link) in label_sets], defaultdict(set)
         for link in kept:
             by_images[_image_set(link)].add(link[:2])
-        for image_sets in islice(_alternatives(by_images), _MAX_ALTERNATIVES):
+        for image_sets in islice(_alternatives(by_images, max_shared), _MAX_ALTERNATIVES):
             yield [link for link in kept if _image_set(link) in image_sets]
+
+
+def _has_conflict(links: Sequence[_Link]) -> bool:
+    """Returns whether a label fits two images, or an image has two labels. COCO's files of two splits may share one."""
+    labelled = {(x.image, split_of(x.file.parts) if x.name else None, x.file) for x in links}
+    return len({x[:2] for x in links}) < len(set(links)) or len({x[:2] for x in labelled}) < len(labelled)
+
+
+def _readings(links: Sequence[_Link]) -> Iterator[list[_Link]]:
+    """Yields the choices of links in which an image has one label file, and a label one image."""
+    choices = list(_choices(links, 0.5))
+    sound = [each for each in choices if not _has_conflict(each)]
+    yield from sound
+    if len(sound) < len(choices):
+        yield from (each for each in _choices(links, 0) if each not in sound and not _has_conflict(each))
 
 
 class _Search:
@@ -91,14 +107,26 @@ class _Search:
         self.folder = folder
         scratch: DatasetIndex = DatasetIndex(folder.root)
         self.listed = {**listed_splits(folder, scratch), **listed_splits(folder, scratch, voc_masks.IMAGE_SET)}
-        self.listed.update(yolo.described_splits(folder, scratch))
+        data_yamls = data_yaml.read_data_yamls(folder, scratch)
+        self.listed.update(data_yaml.described_splits(data_yamls, folder, scratch))
         self.masks = {*folder.masks.files(), *folder.suspected_masks}
         self.linked: set[Path] = set()  # the label files that may have an image
-        has_names = named_lists(folder) or any(x.suffix.lower() in ('.yaml', '.yml') for x in scratch.roles)
-        unnamed = [] if has_names and index.has_class_names else [[file] for file in possible_lists(folder)[:2]]
-        find_class_list(folder, scratch)
-        rivals = dict.fromkeys(index.rival_lists or scratch.rival_lists)
-        self.lists: list[list[Path]] = [[file] for file in rivals] or [*unnamed, []]  # what may name the classes
+        has_names = named_lists(folder) or data_yamls
+        self.unnamed = [] if has_names and index.has_class_names else [[file] for file in possible_lists(folder)[:2]]
+        self.yolo_lists, self.mask_lists = (
+            data_yaml.class_lists(data_yamls, folder, scratch),
+            read_lists(folder, scratch),
+        )
+
+    def _list_choices(self, name: str, links: list[_Link]) -> list[list[Path]]:
+        """Returns each set of files that --labels may name as the lists of these labels' classes."""
+        if name in READ and name != YOLO:
+            return [[]]
+        lists, labels_of = self.yolo_lists if name == YOLO else self.mask_lists, {x.image: x.file for x in links}
+        choices = ListScopes(lists, labels_of, self.folder, name != YOLO).choices()
+        if choices is None and lists and (given := given_lists(self.folder)):
+            return [given]
+        return [*self.unnamed, []] if choices is None else choices
 
     def _split(self, link: _Link) -> str | None:
         by_file = self.folder.split_of(link.file, with_name=True) if link.name else None
@@ -149,8 +177,8 @@ class _Search:
         for links, remark in (each for reading in readings for each in self._with_and_without_strays(reading)):
             if links and (flags := self._flags(name, links, rivals)):
                 summary = f'{FORMATS[name].name} for {len({link.image for link in links})} images{remark}'
-                for lists in self.lists if name not in READ or name == YOLO else [[]]:
-                    named = ''.join(f', with the classes of {file}' for file in lists)
+                for lists in self._list_choices(name, links):
+                    named = f', with the classes of {" and ".join(map(str, lists))}' if lists else ''
                     yield Candidate(name, flags[0], [*flags[1], *(file.as_posix() for file in lists)], summary + named)
 
     def _whole_coco_sets(self, links: list[_Link]) -> list[list[_Link]]:

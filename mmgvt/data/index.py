@@ -52,7 +52,6 @@ class DatasetIndex(Generic[RecordType]):
     lost_classes: set[str] = field(default_factory=set)  # of which something was left out
     read_as_training: dict[Path, str] = field(default_factory=dict)  # with no training split, each image's own split
     candidates: list[Candidate] = field(default_factory=list)  # the ways to read a folder that is in doubt
-    rival_lists: list[Path] = field(default_factory=list)  # the files of which one may name the classes
     unmatched_lists: set[Path] = field(default_factory=set)  # of held-out images, of which none was found
     has_class_names: bool = True  # and not only numbers
     has_doubts: bool = False

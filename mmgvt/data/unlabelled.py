@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Callable
 
 from ..errors import InputError
-from .formats import FORMATS, class_folders, yolo
+from .formats import FORMATS, class_folders
 from .formats.base import DISTILLATION, Format, ReadOptions
 from .formats.coco_files import held_out_images
+from .formats.data_yaml import described_splits, read_data_yamls
 from .index import SPLITS, DatasetIndex
 from .io.folder import Folder
 from .io.names import TEST, TRAIN, VAL, words
@@ -24,7 +25,8 @@ _MORE_TO_TRAIN_ON = {'unlabeled', 'unlabelled', 'extra'}  # folders beside the t
 def _given_splits(folder: Folder, index: DatasetIndex) -> dict[Path, str]:
     """Returns each image's split, as the names, lists and label files of any format say. It opens few images."""
     listed = {**listed_splits(folder, index), **listed_splits(folder, index, 'Segmentation')}
-    listed.update({**yolo.described_splits(folder, index), **held_out_images(folder, index)})
+    listed.update(described_splits(read_data_yamls(folder, DatasetIndex(folder.root)), folder, index))
+    listed.update(held_out_images(folder, index))
     by_class = class_folders.split_by_name(folder) if class_folders.FORMAT.recognises(folder) else {}
     suspected = set() if folder.given_images else set(folder.suspected_masks)
     index.assign('images that look like masks', suspected)

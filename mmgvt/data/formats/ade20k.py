@@ -10,7 +10,8 @@ from ..io.folder import Folder
 from ..io.masks import CLASSES
 from ..io.text import read_lines
 from ..records import MaskedImage
-from ..validate.class_lists import ClassList, find_class_list
+from ..validate.class_lists import ClassList
+from ..validate.list_scopes import find_class_list
 from ..validate.mask_classes import MaskConvention
 from ..validate.semantic import pair_with_masks, read_semantic
 from .base import SEGMENTATION, Format, ReadOptions
@@ -40,7 +41,7 @@ def _classes(folder: Folder, index: DatasetIndex) -> ClassList:
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = pair_with_masks(CLASSES, folder, index)
-    listed = find_class_list(folder, index) or _classes(folder, index)
+    listed = find_class_list(pairs, folder, index) or _classes(folder, index)
     read_semantic(pairs, folder, index, MaskConvention(listed, options.ignore_label or '0'))
 
 

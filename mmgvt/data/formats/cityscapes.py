@@ -9,8 +9,9 @@ from ..io.folder import Folder
 from ..io.masks import CLASSES
 from ..io.names import TEST, folded
 from ..records import MaskedImage
-from ..validate.class_lists import ClassList, find_class_list
+from ..validate.class_lists import ClassList
 from ..validate.label_files import one_for_each
+from ..validate.list_scopes import find_class_list
 from ..validate.mask_classes import MaskConvention
 from ..validate.semantic import read_semantic
 from .base import SEGMENTATION, Format, ReadOptions
@@ -37,7 +38,8 @@ def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions
     by_label_id, by_training_id = _masks_with(_LABEL_IDS, folder), _masks_with(_TRAINING_IDS, folder)
     if not (by_label_id or by_training_id):  # --format says that masks of other names hold label ids
         by_label_id = folder.masks.by_image[folder.masks.kind_for(CLASSES)]
-    class_list = find_class_list(folder, index)  # CVAT writes this format for any classes, numbered as its list is
+    firsts = {image: masks[0] for image, masks in {**by_training_id, **by_label_id}.items()}
+    class_list = find_class_list(firsts, folder, index)  # CVAT writes this format for any classes, numbered as listed
     is_trained = len(by_training_id) >= len(by_label_id) if class_list is None else not by_label_id
     ending, masks = (_TRAINING_IDS, by_training_id) if is_trained else (_LABEL_IDS, by_label_id)
     if class_list is None:  # the test split's labels are not published, and its masks are blank

@@ -115,6 +115,11 @@ def _class_names(places: Mapping[Path, _Place]) -> tuple[set[str], set[str]]:
     return names - odd, odd
 
 
+def _may_be_classes(usual: set[str], odd: set[str]) -> bool:
+    """Returns whether two folders may be classes. Beside one that is named as a class, `labels` may be another."""
+    return len(usual) > 1 or (bool(usual) and any(map(_is_role, odd)))
+
+
 def _subfolders(places: Mapping[Path, _Place]) -> dict[tuple[str, ...], Path]:
     """Returns each path that lies between a class's folder and its images, with one of these images."""
     found: dict[tuple[str, ...], Path] = {}
@@ -142,7 +147,7 @@ def layouts(folder: Folder, is_asked: bool) -> Iterator[tuple[set[Path], set[str
     """
     places = _places(folder)
     usual, odd = _class_names(places)
-    if not is_asked and (folder.masks.files() or (odd and len(usual) < 2)):
+    if not is_asked and (folder.masks.files() or (odd and not _may_be_classes(usual, odd))):
         return
     outer = {x: Path(*x.parts[: place.depth + 1]) for x, place in places.items() if _class_of(x, place)}
     choices = [outer]
@@ -218,4 +223,4 @@ def _read(index: DatasetIndex[ClassifiedImage], folder: Folder, options: ReadOpt
         index.splits.setdefault(splits[image], []).append(ClassifiedImage(folder.root / image, labels[image]))
 
 
-FORMAT = Format('class folders', CLASSIFICATION, lambda folder: len(_class_names(_places(folder))[0]) > 1, _read)
+FORMAT = Format('class folders', CLASSIFICATION, lambda folder: _may_be_classes(*_class_names(_places(folder))), _read)

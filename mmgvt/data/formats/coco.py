@@ -15,6 +15,7 @@ from ..io.image_finder import AMBIGUOUS, ImageFinder
 from ..io.names import TEST, TRAIN, match_classes, printable
 from ..records import AnnotatedImage, Size
 from ..splits.declared import assign_unknown_splits, given_splits
+from ..validate.box_forms import BoxForm, find_box_form
 from ..validate.geometry import upright_box
 from ..validate.images import check_images, has_size
 from ..validate.label_files import note_unlabelled
@@ -24,6 +25,7 @@ from .coco_files import CocoFile, class_names, load, name_of, normalize_id, only
 
 _YES = ('1', '1.0', 'true')
 _NO_MASK: tuple[object, ...] = (None, [], [[]], {}, '')
+_BOXES_SAMPLED = 500
 _CROWDS_PER_SINGLE = 2  # in a class with more, they are no crowds
 
 
@@ -89,14 +91,22 @@ def _brushed_categories(files: list[CocoFile], names: dict[Path, dict[object, st
     return brushed
 
 
-def _box(annotation: dict, size: Size) -> object:
+def _box(annotation: dict, form: BoxForm, size: Size) -> object:
     """Returns the box of an object with no mask. CVAT gives a turned box unturned, with its `rotation` in degrees."""
     attributes = annotation.get('attributes')
     fields = {**annotation, **attributes} if isinstance(attributes, dict) else annotation
     if angle := fields.get('angle') or fields.get('theta'):
         raise Defect('Boxes have an angle, whose unit is unknown', angle, 'Give it as `rotation`, in degrees.')
-    degrees = fields.get('rotation')
-    return upright_box(annotation.get('bbox'), degrees, size) if degrees else annotation.get('bbox')
+    box, degrees = form.convert(annotation.get('bbox'), size), fields.get('rotation')
+    return upright_box(box, degrees, size) if degrees else box
+
+
+def _box_form(file: CocoFile, records: dict[object, AnnotatedImage | None]) -> BoxForm:
+    """Returns the form in which a file gives its boxes, by a sample of the objects that have masks too."""
+    masked = [each for each in file.annotations if each.get('segmentation') not in _NO_MASK]
+    sample = masked[:: max(1, len(masked) // _BOXES_SAMPLED)]
+    found = ((each, records.get(normalize_id(each.get('image_id')))) for each in sample)
+    return find_box_form((each.get('bbox'), each['segmentation'], record.size) for each, record in found if record)
 
 
 def _add_objects(
@@ -108,6 +118,8 @@ def _add_objects(
 ) -> None:
     """Adds a file's annotations to their records. Crowds of the classes in `learned` count as single objects."""
     title = f'Checking {len(file.annotations)} annotations in {printable(file.path.name)}'
+    if (form := _box_form(file, records)).is_foreign:
+        objects.index.note('Boxes are corners, centres or fractions, and are rebuilt from masks', file.path)
     for annotation in track(file.annotations, title):
         image, category = normalize_id(annotation.get('image_id')), normalize_id(annotation.get('category_id'))
         label = labels.get(category)
@@ -122,10 +134,12 @@ def _add_objects(
                 is_crowd |= _is_set(annotation.get('ignore'))
                 area = annotation.get('area')
                 area = area if isinstance(area, (int, float)) and area < float('inf') else 0
-                box, mask = (
-                    (_box(annotation, record.size), None) if mask in _NO_MASK else (annotation.get('bbox'), mask)
-                )
-                objects.add(record, label, box, mask, is_crowd, area)
+                if mask in _NO_MASK:
+                    objects.add(record, label, _box(annotation, form, record.size), None, is_crowd, area)
+                else:
+                    objects.add(
+                        record, label, None if form.is_foreign else annotation.get('bbox'), mask, is_crowd, area
+                    )
         annotation.clear()
 
 
@@ -216,17 +230,20 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
 
     note_unlabelled((), folder, index)
     image_infos = check_images((image for each in splits.values() for image in each), folder, index)
-    objects, seen = ObjectCollector(index), set()
+    objects = ObjectCollector(index)
+    seen: dict[tuple[Path, str | None], Path] = {}  # the file that lists an image in a split
     for file in files:
         records: dict[object, AnnotatedImage | None] = dict.fromkeys(listed[file.path])
         for key, (image, size) in ((key, entry) for key, entry in listed[file.path].items() if entry):
             split = splits[file.path].get(image)
-            if (image, named[file.path] or split) in seen:
+            if (other := seen.get((image, named[file.path] or split))) == file.path:
+                index.problem('Images are listed twice in one file', file.path, image, 'Keep one entry for each.')
+            elif other:
                 index.doubt('Images are listed twice in one split', file.path, image, 'Keep one file for each.')
             elif split and image in image_infos and has_size(image, image_infos[image], size, file.path, index):
                 records[key] = record = objects.add_image(image, image_infos[image].size, split)
                 record.coco_id = key
-            seen.add((image, named[file.path] or split))
+            seen[image, named[file.path] or split] = file.path
         labels = _labels(file, names[file.path], index)
         category_ids = {index.classes[label]: key for key, label in labels.items() if label is not None}
         index.category_ids.setdefault(named[file.path] or TRAIN, category_ids)

@@ -22,9 +22,10 @@ from ..io.names import folded
 from ..records import RLE, AnnotatedImage
 from ..splits.declared import listed_splits
 from ..validate import mask_values
-from ..validate.class_lists import ClassList, find_class_list, listed_class_names
+from ..validate.class_lists import ClassList, listed_class_names
 from ..validate.images import has_size
 from ..validate.label_files import read_labelled_images, sample_of
+from ..validate.list_scopes import distinct, lists_of_masks
 from ..validate.mask_classes import label_name
 from ..validate.mask_values import IGNORE_INDEX, VOC_VOID, MaskValues, are_instance_ids, read_mask_values
 from ..validate.objects import ObjectCollector
@@ -111,8 +112,7 @@ def _class_name(found: _Object, parsed: _ParsedMask, listed: ClassList | None) -
         return None
     if listed is None:
         return None if found.label in _BACKGROUND else f'label {label_name(found.label)}'
-    by_value = dict(zip(listed.values or range(len(listed.names)), listed.names))
-    name = dict(zip(listed.colours or (), listed.names)).get(colour) or by_value.get(found.label)
+    name = dict(zip(listed.colours or (), listed.names)).get(colour) or listed.by_number().get(found.label)
     if name is None:
         raise Defect(f'Objects have a label that is not in {listed.file.name}', label_name(found.label))
     return None if folded(name) in _NO_CLASS else name
@@ -124,9 +124,13 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
     has_classes = folder.masks.files(INSTANCES) and folder.masks.files(CLASSES) and not is_cityscapes
     class_masks = pair_with_masks(CLASSES, folder, index) if has_classes else {}
     index.labelled = set(pairs)
-    listed = None if is_cityscapes else find_class_list(folder, index) or voc_masks.official_classes(folder)
     splits = listed_splits(folder, index, voc_masks.IMAGE_SET)
     found, objects = list(read_labelled_images(pairs, folder, index, splits)), ObjectCollector(index)
+    lists = {} if is_cityscapes else lists_of_masks(class_masks or pairs, folder, index)
+    if not lists and (official := voc_masks.official_classes(folder)):
+        lists = dict.fromkeys(pairs, official)
+    if pairs and not (lists or class_masks or is_cityscapes or index.problems):
+        index.note('All objects are of one class, `object`. To name it, add a classes.txt that holds the name.')
     jobs = [(folder.root / pairs[x], folder.root / class_masks[x] if x in class_masks else None) for x, _, _ in found]
     values = {}
     for (image, info, split), parsed in zip(found, map_files(_parse_mask, jobs, 'instance masks')):
@@ -142,14 +146,15 @@ def _read(index: DatasetIndex[AnnotatedImage], folder: Folder, options: ReadOpti
                     if is_cityscapes:
                         name = cityscapes.THINGS.get(each.value if is_crowd else each.value // _PER_CLASS)
                     else:
-                        name = _class_name(each, parsed, listed)
+                        name = _class_name(each, parsed, lists.get(image))
                     if name:
                         objects.add(record, objects.label_for(name), mask=each.mask, crowd=is_crowd, area=each.area)
     used = {} if is_cityscapes else {path: mask for path, mask in values.items() if path not in index.test_files}
     if smoothing := mask_values.find_smoothing(used, folder.root):
         index.add_defect(mask_values.SMOOTHED, smoothing[0])
     _require_plain_numbers(used, bool(class_masks), index)
-    objects.finish(list(cityscapes.THINGS.values()) if is_cityscapes else listed.names if listed else ())
+    order = dict.fromkeys(name for listed in distinct(lists.values()) for name in listed.names)
+    objects.finish(list(cityscapes.THINGS.values() if is_cityscapes else order))
 
 
 def _recognises(folder: Folder) -> bool:

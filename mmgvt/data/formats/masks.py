@@ -6,7 +6,7 @@ from ..index import DatasetIndex
 from ..io.folder import Folder
 from ..io.masks import CLASSES
 from ..records import MaskedImage
-from ..validate.class_lists import find_class_list
+from ..validate.list_scopes import find_class_list
 from ..validate.mask_classes import MaskConvention
 from ..validate.semantic import pair_with_masks, read_semantic
 from .base import SEGMENTATION, Format, ReadOptions
@@ -14,7 +14,7 @@ from .base import SEGMENTATION, Format, ReadOptions
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = pair_with_masks(CLASSES, folder, index)
-    convention = MaskConvention(find_class_list(folder, index), options.ignore_label)
+    convention = MaskConvention(find_class_list(pairs, folder, index), options.ignore_label)
     read_semantic(pairs, folder, index, convention)
 
 

@@ -11,7 +11,8 @@ from ..io.masks import CLASSES, VOC_FOLDER
 from ..io.names import folded
 from ..records import MaskedImage
 from ..splits.declared import listed_splits
-from ..validate.class_lists import ClassList, find_class_list
+from ..validate.class_lists import ClassList
+from ..validate.list_scopes import find_class_list
 from ..validate.mask_classes import MaskConvention
 from ..validate.semantic import pair_with_masks, read_semantic
 from .base import SEGMENTATION, Format, ReadOptions
@@ -38,7 +39,7 @@ def _recognises(folder: Folder) -> bool:
 
 def _read(index: DatasetIndex[MaskedImage], folder: Folder, options: ReadOptions) -> None:
     pairs = pair_with_masks(CLASSES, folder, index)
-    convention = MaskConvention(find_class_list(folder, index) or official_classes(folder), options.ignore_label)
+    convention = MaskConvention(find_class_list(pairs, folder, index) or official_classes(folder), options.ignore_label)
     read_semantic(pairs, folder, index, convention, listed_splits(folder, index, IMAGE_SET))
 
 

@@ -7,18 +7,20 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
 from .appearance import by_folder_and_type
 from .masks import Pair
-from .names import folded, is_class_list, is_split_list, stem_of, words
+from .names import folded, is_class_list, is_image, is_split_list, stem_of, words
 
 READ = COCO, YOLO, VOC, LABELME = 'coco', 'yolo', 'voc', 'labelme'  # as --format names them
 _SUFFIXES = {'.txt': YOLO, '.xml': VOC, '.json': LABELME}  # of the formats that have a file for each image
 FOR_EACH_IMAGE = 'for each image'
 _NO_OBJECTS, _LABELLED_LIST = 'no objects', 'a list of images with their labels'
 _BYTES_READ = 1 << 16
+_MAX_NAMESAKES = 2  # of images among a folder's YAML files, by chance
 OTHER_COCO_TASK = "COCO's JSON for another task than objects"
+_DATA_YAML = re.compile(rb'(?mi)(?:^|[{,]) *["\']?(?:names|nc|train)["\']? *:')
 _YOLO_LINE = re.compile(rb'(?m)^[ \t"]*\d+(?:[.,]0*(?:e\+0+)?)?(?:[ \t,;"]+[-+]?\.?\d[\d.e+-]*){4}')
 # A suffix, what the start of such a file holds, and its format.
 _UNREAD_FORMATS = (
@@ -56,11 +58,12 @@ _NO_LABELS = {
 
 
 class Contents(NamedTuple):
-    """A folder's files that are no images, by what they hold. Lists of classes and of splits are in none of these."""
+    """A folder's files that are no images, by what they hold."""
 
     labels: dict[str, list[Path]]  # by the format that reads them
     unread: dict[Path, str]  # the files that look like labels but that no format reads, with what they are in
     no_labels: dict[Path, str]  # with what they are instead
+    lists: set[Path]  # the files that are named as lists of classes or splits, and label no image of that name
 
 
 def _start_of(path: Path) -> bytes:
@@ -121,6 +124,52 @@ def _has_label_column(path: Path, stems: set[str]) -> bool:
     return bool(rows) and all(len(row) > 1 and row[0] in stems and ' '.join(row) not in stems for row in rows)
 
 
+def _is_named_as_list(file: Path) -> bool:
+    return is_class_list(file) or is_split_list(file) or 'imagesets' in map(folded, file.parts)
+
+
+def _labels_namesake(file: Path, root: Path, stems: set[str], is_among_labels: bool) -> bool:
+    """Returns whether a file such as train.txt labels an image of its name. If its text is no sign, its place is."""
+    found = _format_of(root / file)
+    if found not in (None, _NO_OBJECTS):
+        return found != _LABELLED_LIST
+    if found is None:
+        lines = _start_of(root / file).decode(errors='replace').replace('\\', '/').split('\n')
+        names = (line.strip().strip('"').rpartition('/')[2] for line in lines)
+        if is_class_list(file) or any(is_image(Path(x)) or folded(x) in stems for x in names if x):
+            return False
+    return is_among_labels
+
+
+def _find_lists(root: Path, files: Sequence[Path], stems: set[str]) -> set[Path]:
+    """Returns the files that are lists by their names, and the YAML files that describe data."""
+    lists = set(filter(_is_named_as_list, files))
+    namesakes = {file for file in files if file.suffix.lower() in _SUFFIXES and stem_of(file.name) in stems}
+    homes = {file.parts[:-1] for file in namesakes - lists if file.suffix.lower() == '.txt' and not _reason(file)}
+    homes.update(file.parts[:-1] for file in namesakes & lists if _format_of(root / file) == YOLO)
+    lists -= {file for file in namesakes & lists if _labels_namesake(file, root, stems, file.parts[:-1] in homes)}
+    yamls = [file for file in files if file.suffix.lower() in ('.yaml', '.yml')]
+    for group in by_folder_and_type(yamls):
+        if sum(stem_of(file.name) in stems for file in group) <= _MAX_NAMESAKES:  # or there is one for each image
+            lists.update(file for file in group if _DATA_YAML.search(_start_of(root / file)))
+    return lists
+
+
+def _reason(file: Path) -> str | None:
+    """Returns why a file holds no labels, if its name says so."""
+    return next((reason for reason, pattern in _NO_LABELS.items() if re.fullmatch(pattern, folded(file.name))), None)
+
+
+def _formats_with_no_objects(formats: Mapping[Path, str | None], has_class_list: bool) -> set[str]:
+    """Returns the formats of the files that have no object, if no file has any. An empty text file proves little."""
+    empty = [file for file, found in formats.items() if found == _NO_OBJECTS]
+    if set(formats.values()) & set(READ):
+        return set()
+    found = {VOC for file in empty if file.suffix.lower() == '.xml'}
+    texts = (file for file in empty if file.suffix.lower() == '.txt')
+    return found or {YOLO for file in texts if has_class_list or 'labels' in map(folded, file.parts)}
+
+
 def _other_coco_tasks(files: Sequence[Path]) -> list[Path]:
     """Returns the files of keypoints and of stuff that COCO itself keeps beside its files of instances."""
     has_instances = any('instances' in words(file.name) for file in files)
@@ -129,16 +178,16 @@ def _other_coco_tasks(files: Sequence[Path]) -> list[Path]:
 
 def read_contents(root: Path, files: Sequence[Path], images: Sequence[Path], pair: Pair) -> Contents:
     """Sorts the `files` by their content. A faulty file among those of a format is that format's, to report on."""
-    contents = Contents(defaultdict(list), {}, {})
+    contents = Contents(defaultdict(list), {}, {}, set())
     stems = {stem_of(image.name) for image in images} if files else set()
     formats: dict[Path, str | None] = {}
+    contents.lists.update(_find_lists(root, files, stems))
     for file in files:
         name = folded(file.name)
-        is_label = file.suffix.lower() in _SUFFIXES and stem_of(name) in stems  # train.txt may label train.jpg
-        reason = next((reason for reason, pattern in _NO_LABELS.items() if re.fullmatch(pattern, name)), None)
-        if reason and not is_label:
+        is_label = file.suffix.lower() in _SUFFIXES and stem_of(name) in stems  # README.txt may label README.jpg
+        if not is_label and (reason := _reason(file)):
             contents.no_labels[file] = reason
-        elif is_label or not (is_class_list(file) or is_split_list(file) or 'imagesets' in map(folded, file.parts)):
+        elif file not in contents.lists:
             formats[file] = _format_of(root / file)
         elif file.suffix.lower() == '.txt' and (found := _format_of(root / file)) not in (None, YOLO, _NO_OBJECTS):
             contents.unread[file] = str(found)
@@ -147,6 +196,8 @@ def read_contents(root: Path, files: Sequence[Path], images: Sequence[Path], pai
     pairs = pair(images, [file for file, found in formats.items() if found != COCO])
     formats.update(dict.fromkeys(_other_coco_tasks([x for x in formats if formats[x] == COCO]), OTHER_COCO_TASK))
     present, suffixes = set(formats.values()), Counter(x.suffix.lower() for x in formats if not formats[x])
+    has_class_list = any(is_class_list(file) or file.suffix.lower() in ('.yaml', '.yml') for file in contents.lists)
+    present |= _formats_with_no_objects(formats, has_class_list)
     names = stems | {folded(image.name) for image in images if formats}
     for group in by_folder_and_type(formats):
         usual, shown = _SUFFIXES.get(group[0].suffix.lower()), Counter(formats[file] for file in group)

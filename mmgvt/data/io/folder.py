@@ -126,6 +126,12 @@ class Folder:
         return sorted(found, key=lambda path: (names.index(folded(path.name)), len(path.parts), path))
 
     @cached_property
+    def data_folders(self) -> set[tuple[str, ...]]:
+        """The folders that have images or labels in or below them."""
+        homes = {file.parts[:-1] for files in (self.images, *self.contents.labels.values()) for file in files}
+        return {home[:depth] for home in homes for depth in range(len(home) + 1)}
+
+    @cached_property
     def _wrapper(self) -> tuple[str, ...]:
         folders = {image.parts[:-1] for image in self.images if image not in self.outside}
         shared = tuple(os.path.commonprefix(list(folders)))

@@ -10,7 +10,7 @@ from ..findings import Defect
 from ..index import LIST, DatasetIndex
 from ..io.folder import Folder
 from ..io.image_finder import AMBIGUOUS, ImageFinder
-from ..io.names import TEST, TRAIN, VAL, folded, is_split_list, split_of, stem_of, words
+from ..io.names import TEST, TRAIN, VAL, folded, is_split_list, split_of, words
 from ..io.text import read_lines
 
 _IMAGE_THEN_MORE = re.compile(r'(.+?\.(?:jpe?g|png|bmp|tiff?|webp))[\s,;].*', re.IGNORECASE)  # a label, or a mask
@@ -18,10 +18,7 @@ _IMAGE_THEN_MORE = re.compile(r'(.+?\.(?:jpe?g|png|bmp|tiff?|webp))[\s,;].*', re
 
 def find_list_files(folder: Folder, image_set: str = 'Main') -> list[Path]:
     """Returns the list files, such as val.txt. Of the folders in VOC's ImageSets, `image_set` is preferred."""
-    lists = list(filter(is_split_list, folder.with_suffix('.txt')))
-    if lists:
-        stems = {stem_of(image.name) for image in folder.images}  # train.txt may be the labels of train.jpg
-        lists = [path for path in lists if stem_of(path.name) not in stems]
+    lists = [path for path in folder.with_suffix('.txt') if is_split_list(path) and path in folder.contents.lists]
     sets = {path: folded(path.parent.name) for path in lists if 'imagesets' in map(folded, path.parts[:-2])}
     chosen = next((name for name in (folded(image_set), 'main', 'segmentation') if name in sets.values()), None)
     return [path for path in lists if sets.get(path, chosen) == chosen]
@@ -46,6 +43,17 @@ def images_listed_in(path: Path, split: str, folder: Folder, find: ImageFinder, 
     return images
 
 
+def held_out_by_place(list_file: Path, images: Iterable[Path], folder: Folder) -> dict[Path, str]:
+    """Returns the split of the images of an export that lies whole in val/ or test/, beside a folder for training.
+
+    Such an export's own list calls them training images.
+    """
+    home = folder.split_of(list_file)
+    if home in (None, TRAIN) or TRAIN not in map(folder.split_of, folder.all_photos):
+        return {}
+    return {image: str(home) for image in images if folder.split_of(image) == home}
+
+
 def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') -> dict[Path, str]:
     """Returns the split of each image that a list file names. An image in two lists is not trained on."""
     lists = {path: split_of([path.stem]) or TRAIN for path in find_list_files(folder, image_set)}
@@ -53,7 +61,9 @@ def listed_splits(folder: Folder, index: DatasetIndex, image_set: str = 'Main') 
     for split in TRAIN, TEST, VAL:
         paths = [path for path in lists if lists[path] == split]
         for path in [path for path in paths if 'trainval' not in words(path.stem)] or paths:
-            listed.update(dict.fromkeys(images_listed_in(path, split, folder, find, index), split))
+            images = images_listed_in(path, split, folder, find, index)
+            listed.update(dict.fromkeys(images, split))
+            listed.update(held_out_by_place(path, images, folder) if split == TRAIN else {})
     return listed
 
 

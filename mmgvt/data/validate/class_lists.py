@@ -6,7 +6,7 @@ import csv
 import re
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Iterable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from ..findings import Defect
 from ..index import LIST, DatasetIndex
@@ -30,7 +30,7 @@ _COLOUR_THEN_NAME = re.compile(r'(\d+\s+\d+\s+\d+)\s+(.+)')  # as CamVid has it
 _HAS_COLOUR = re.compile(r':\s*\d+,\s*\d+,\s*\d+|^\d+\s+\d+\s+\d+\s')
 _NUMBERED_NAME = re.compile(r'(\d{1,5})[\s:,;=]+(.+)')
 _MAX_LIST_BYTES, _MAX_NAME_WORDS = 1 << 16, 5  # of a file that may be a list of classes
-_ALL_LISTS, _DISAGREE = (*COLOUR_LISTS, *CLASS_TABLES, *PLAIN_LISTS), 'Lists of classes disagree'
+_ALL_LISTS = (*COLOUR_LISTS, *CLASS_TABLES, *PLAIN_LISTS)
 _SEPARATORS = ',;\t'
 # The words by which a table's header names its columns.
 _COLUMNS = dict(name={'class', 'name', 'classname', 'classnames'}, value={'pixelvalue', 'value', 'id', 'index'})
@@ -44,6 +44,9 @@ class ClassList(NamedTuple):
     names: list[str]
     values: list[int] | None = None
     colours: list[int] | None = None
+
+    def by_number(self) -> dict[int, str]:
+        return dict(zip(self.values or range(len(self.names)), self.names))
 
 
 def _unclear(line: str) -> Defect:
@@ -152,9 +155,9 @@ def given_lists(folder: Folder) -> list[Path]:
 
 
 def named_lists(folder: Folder, names: Sequence[str] = _ALL_LISTS) -> list[Path]:
-    """Returns the files that are named as lists of classes, in the order of `names`. Those under --labels win."""
-    files = list(dict.fromkeys([*folder.named(*names), *folder.with_suffix('.names')]))
-    return [file for file in files if folder.given_labels.depth(file) >= 0] or files
+    """Returns the files that are named as lists of classes, in the order of `names`. labels.txt may label an image."""
+    files = dict.fromkeys([*folder.named(*names), *folder.with_suffix('.names')])
+    return [file for file in files if file in folder.contents.lists or not is_class_list(file)]
 
 
 def possible_lists(folder: Folder) -> list[Path]:
@@ -182,49 +185,34 @@ def _read_list(file: Path, folder: Folder, is_numbered: bool) -> ClassList | Non
     return listed
 
 
-def require_same_order(listed: ClassList, others: Iterable[Path], folder: Folder, index: DatasetIndex) -> None:
-    """Puts the folder in doubt if another list has the same classes in another order, and --labels names neither."""
-    for file in () if given_lists(folder) or listed.colours else others:
-        with suppress(Defect):
-            names = other.names if (other := _read_list(file, folder, False)) else []
-            shared = set(names) & set(listed.names)
-            if [name for name in names if name in shared] != [name for name in listed.names if name in shared]:
-                index.doubt(_DISAGREE, file, f'against {listed.file}', 'Make them the same.')
-                index.rival_lists += [listed.file, file]
+def read_lists(
+    folder: Folder, index: DatasetIndex, names: Sequence[str] = _ALL_LISTS, preferred: Sequence[ClassList] = ()
+) -> list[ClassList]:
+    """Returns the `preferred` lists, and then the folder's others: those that --labels names, or else those of `names`.
 
-
-def find_class_list(
-    folder: Folder, index: DatasetIndex, names: Sequence[str] = _ALL_LISTS, is_numbered: bool = True
-) -> ClassList | None:
-    """Returns the folder's list of classes, or None. A faulty list is a problem, and so are lists that disagree.
-
-    If the labels are not `is_numbered`, the list gives only an order, and blank lines in it do not matter.
+    A faulty list is a problem, unless a sound one of a preferred kind lies beside or above it.
     """
-    given = [file for file in given_lists(folder) if file.suffix.lower() not in ('.yaml', '.yml')]
-    files, lists = given or named_lists(folder, names), []
-    copies = given or [file for file in files if folded(file.name) == folded(files[0].name)]
-    for file in copies:
+    given, lists = given_lists(folder), list(preferred)
+    for file in (
+        [x for x in given if x.suffix.lower() not in ('.yaml', '.yml')] if given else named_lists(folder, names)
+    ):
         try:
-            if (listed := _read_list(file, folder, is_numbered)) is None:
-                return None
+            lists += filter(None, [_read_list(file, folder, True)])
         except Defect as defect:
-            index.assign(LIST, [file])
-            index.add_defect(defect, file)
-            return None
-        lists.append(listed)
-        index.assign(LIST, [file])
-        if listed[1:] != lists[0][1:]:
-            index.doubt(_DISAGREE, file, f'against {lists[0].file}', 'Make them the same.')
-            index.rival_lists += [lists[0].file, file]
-            return None
-    if lists and is_numbered:
-        require_same_order(lists[0], [file for file in files if file not in copies], folder, index)
-    return lists[0] if lists else None
+            if given or not any(x.file.parent in file.parents and x.file.name != file.name for x in lists):
+                index.assign(LIST, [file])
+                index.add_defect(defect, file)
+    return lists
 
 
 def listed_class_names(folder: Folder, index: DatasetIndex | None = None) -> list[str]:
-    """Returns the names in the folder's list of classes, for their order; or none. A faulty list is not reported."""
-    listed = find_class_list(folder, DatasetIndex(folder.root), is_numbered=False)
-    if listed and index:
-        index.assign(LIST, [listed.file])
-    return listed.names if listed else []
+    """Returns the names in the folder's lists of classes, for their order; or none. A faulty list is not reported."""
+    given = [file for file in given_lists(folder) if file.suffix.lower() not in ('.yaml', '.yml')]
+    files, names = named_lists(folder), []
+    for file in given or [file for file in files if folded(file.name) == folded(files[0].name)]:
+        with suppress(Defect):
+            if listed := _read_list(file, folder, False):
+                names += listed.names
+                if index:
+                    index.assign(LIST, [file])
+    return list(dict.fromkeys(names))

@@ -91,13 +91,6 @@ def box_iou(first: Box, second: Box) -> float:
     return across * down / (both - across * down) if across > 0 and down > 0 else 0.0
 
 
-def other_box_formats(box: Box, size: Size) -> list[Box]:
-    """Returns the boxes that four numbers mean as corners or as a centre and a size, in pixels or in fractions."""
-    scaled = [value * side for value, side in zip(box, size * 2)]
-    corners_and_centres = [([a, b, c - a, d - b], [a - c / 2, b - d / 2, c, d]) for a, b, c, d in (box, scaled)]
-    return [scaled, *corners_and_centres[0], *corners_and_centres[1]]
-
-
 def _fill(pixels: np.ndarray, points: np.ndarray) -> None:
     """Sets the pixels whose centres are in a polygon. Pillow would add a row and a column to it."""
     (xs, ys), (next_xs, next_ys) = points.T, np.roll(points, -1, 0).T

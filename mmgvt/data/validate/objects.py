@@ -11,10 +11,10 @@ from ..findings import Defect, Findings
 from ..index import SPLITS, DatasetIndex
 from ..io.names import TEST, folded
 from ..records import AnnotatedImage, Box, Instance, Size
-from .geometry import box_iou, clean_box, clean_mask, other_box_formats, parse_numbers
+from .geometry import box_iou, clean_box, clean_mask, parse_numbers
 
 _MAX_WITHOUT_MASKS = 0.1  # of the objects, for masks to be learned
-_EXACT_IOU, _MIN_IOU = 0.97, 0.5  # of a box with its mask's
+_MIN_IOU = 0.5  # of a box with its mask's
 _PLACEHOLDERS = ('null', 'none', 'nan', 'undefined')
 
 
@@ -76,14 +76,9 @@ class ObjectCollector:
 
     def _box_of_masked(self, record: AnnotatedImage, box: object, around: Box) -> Box:
         given = parse_numbers(box)
-        iou = box_iou(given, around) if len(given) == 4 else 1
-        if iou < _EXACT_IOU:
-            if max(box_iou(reading, around) for reading in other_box_formats(given, record.size)) >= _EXACT_IOU:
-                self.index.note('Boxes are corners, centres or fractions, and are rebuilt from masks', record.image)
-                return around
-            if iou < _MIN_IOU:
-                detail = f'{[round(side) for side in given]} against {[round(side) for side in around]}'
-                raise Defect('Boxes lie far from their masks', detail, 'Were only the one or the other resized?')
+        if len(given) == 4 and box_iou(given, around) < _MIN_IOU:
+            detail = f'{[round(side) for side in given]} against {[round(side) for side in around]}'
+            raise Defect('Boxes lie far from their masks', detail, 'Were only the one or the other resized?')
         try:
             return clean_box(given, record.size)
         except Defect:  # it agrees with a sound mask
