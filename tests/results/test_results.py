@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import probes  # noqa: F401
 import pytest
+import torch
 from mmengine import load
 from PIL import Image
 from pycocotools.coco import COCO
