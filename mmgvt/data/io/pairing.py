@@ -81,9 +81,9 @@ class _Pairing:
     def anywhere(self, file: Path, names: Sequence[Hashable], taken: set[tuple[str, ...]]) -> list[Path]:
         """Returns the images of one of these names whose place is most like a file's, but none in `taken` folders."""
         found = (self._in_split(file, self.by_key.get(name, ())) for name in names)
-        images = [image for image in next(filter(None, found), []) if image.parts[:-1] not in taken]
+        images = next(filter(None, found), [])
         shared = [len(set(self.places[file.parts[:-1]]) & set(self.places[image.parts[:-1]])) for image in images]
-        return [image for image, count in zip(images, shared) if count == max(shared)]
+        return [x for x, count in zip(images, shared) if count == max(shared) and x.parts[:-1] not in taken]
 
     @cached_property
     def are_names_unique(self) -> bool:
