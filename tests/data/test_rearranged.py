@@ -19,7 +19,7 @@ from mmgvt.data.validate.semantic import read_class_ids
 NAMES = ['cat', 'dog', 'eel']
 SEEDS = range(int(os.environ.get('MMGVT_REARRANGEMENTS', '12')))
 HARD_CASES = [('masks', 141), ('masks', 142), ('instances', 156), ('yolo', 115), ('labelme', 124), ('coco', 22)]
-HARD_CASES += [('masks', 10021), ('instances', 20161), ('yolo', 30023), ('voc', 71058)]
+HARD_CASES += [('masks', 10021), ('instances', 20161), ('yolo', 30023), ('voc', 71058), ('masks', 82055)]
 FOLDERS = ['data', 'raw', 'Set 1', 'été', 'Ground Truth', 'Original', 'x', '-new', 'v2', "it's [1]"]
 FOLDERS += ['images', 'Imgs', 'masks', 'labels', 'annotations', 'gt', 'seg']
 SPLITS = dict(train=['train', 'Training', 'train2017', 'train_set'], val=['val', 'valid', 'Validation', 'dev'])

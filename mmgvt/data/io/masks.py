@@ -95,6 +95,9 @@ def find_named_masks(images: Sequence[Path], wrapper_depth: int, looks: Mapping[
     labelled = {image for found in pairs.values() for image in found}
     if all(looks[x] == FLAT for x in labelled) and sum(looks[x] == PHOTO for x in images) >= len(labelled):
         return {}  # these "images" are more masks, and the photos would be left over
+    left_over = {stem_of(x.name) for x in images if looks[x] == PHOTO and x not in labelled and x not in named}
+    if any(looks[x] == FLAT and stem_of(x.name) in left_over for x in labelled):  # so are some of them
+        pairs = pair([path for path in images if path not in named and looks[path] != FLAT], list(named))
     proven = {named[path] for path, found in pairs.items() if found}
     return {path: found for path, found in pairs.items() if named[path] in proven}
 
