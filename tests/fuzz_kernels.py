@@ -52,7 +52,7 @@ for block in ['nat', 'swin'] * 5 + ['caformer', 'biformer', 'stvit'] * 2:
     loss.backward()
 
 with torch.no_grad():  # an FFN so wide that it is computed in parts
-    arch = dict(embed_dims=between(20, 40), depths=(1, 1, 1, 1), num_heads=(1,) * 4, mlp_ratio=between(80, 130))
+    arch = dict(embed_dims=between(40, 60), depths=(1, 1, 1, 1), num_heads=(1,) * 4, mlp_ratio=between(40, 60))
     GVT(arch, groups=1, backend='cpu', out_indices=0).eval()(torch.randn(1, 3, between(1, 44), between(1, 44)))
 
 for _ in range(10):

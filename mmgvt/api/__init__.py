@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .test import test as test
     from .train import train as train
 
-_HELPERS = ('defaults', 'doctor_gpu', 'launch', 'shipped_probes')  # every other module is a command
+_HELPERS = ('defaults', 'doctor_gpu', 'interface_steps', 'launch', 'shipped_probes')  # every other module is a command
 __all__ = [module.name for module in iter_modules(__path__) if module.name not in _HELPERS]
 
 

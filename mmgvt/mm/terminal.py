@@ -13,7 +13,7 @@ from mmengine.logging import MMLogger
 _NOISE = ('Exp name:', 'The prefix is not set in metric class', '"FileClient" will be', '"HardDiskBackend" is')
 
 
-def _terminal_handlers(logger: logging.Logger) -> list[logging.Handler]:
+def _terminal_handlers(logger: logging.Logger) -> list[logging.StreamHandler]:
     return [each for each in logger.handlers if type(each) is logging.StreamHandler and each.level > logging.DEBUG]
 
 
