@@ -11,7 +11,7 @@ import torch  # noqa: E402
 from mmgvt import GVT  # noqa: E402
 from mmgvt.ops import neighborhood_attention  # noqa: E402
 from mmgvt.ops.cpu import heads as heads_ops  # noqa: E402
-from mmgvt.ops.cpu import library  # noqa: E402
+from mmgvt.ops.cpu import library, resize  # noqa: E402
 
 library._current = library.Library(Path(sys.argv[1]))
 has_bfloat16 = library._current.bfloat16_level or library._current.instruction_level() < 2
@@ -62,3 +62,17 @@ for _ in range(10):
     corners = 20 * torch.rand(6, 2) - 5
     boxes = torch.cat([torch.zeros(6, 1), corners, corners + 9 * torch.rand(6, 2)], 1)
     (out + heads_ops.roi_align(x, boxes, between(1, 7), between(1, 7), between(0, 2)).sum()).backward()
+
+with torch.no_grad():
+    for _ in range(10):
+        x, aligns = strided(between(1, 2), between(1, 13), between(1, 70), between(1, 20)), random.random() < 0.5
+        size, outputs = (x.shape[1] + between(0, 20), between(1, 90)), between(1, 70)
+        filters = resize.tap_filters(torch.randn(outputs, x.shape[3], 3, 3))
+        resize.add_resized_convolution(x, filters, torch.zeros(len(x), *size, outputs), aligns, True)
+        resize.add_resized(x, torch.zeros(len(x), *size, x.shape[3]), aligns)
+        resize.argmax(resize.resize_planes(x, size, aligns)[0])
+        corners = 120 * torch.rand(6, 2) - 30
+        boxes = torch.cat([corners, corners + 0.01 + 90 * torch.rand(6, 2)], 1)
+        heads_ops.paste_masks(torch.rand(6, between(1, 9), between(1, 9)), boxes, size, 0.5)
+        boxes, levels = torch.cat([torch.zeros(6, 1), boxes], 1), torch.randint(2, (6,))
+        heads_ops.roi_align_levels([x, x[:, ::2]], boxes, levels, (between(1, 7), between(1, 7)), 0, aligns)

@@ -15,8 +15,8 @@ from mmengine.structures import InstanceData, PixelData
 from ..mm.config import load_config
 from ..mm.config_nodes import pipeline_of, type_name
 from ..mm.heads.frozen import freeze
-from ..mm.heads.modules import replace_forwards, uses_cpu_kernels
-from ..mm.heads.training import training_forwards
+from ..mm.heads.modules import uses_cpu_kernels
+from ..mm.heads.training import speed_up_training
 from ..mm.inference.amp import autocast_to, fastest_dtype
 from ..mm.inference.guards import allow_batch_of_one, keep_boxes_in_float32
 from ..mm.inference.pipeline import Inference
@@ -109,7 +109,7 @@ def make_step(kind: str, backbone: str, images: torch.Tensor, dtype: torch.dtype
         with torch.set_grad_enabled(train), autocast_to(model, dtype):
             if not train:
                 return model.test_step(batch)
-            with replace_forwards(training_forwards(model)):
+            with speed_up_training(model):
                 return model.train_step(batch, wrapper)
 
     return step

@@ -2,6 +2,7 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import mmcv._ext
@@ -23,8 +24,8 @@ from mmgvt import GVT, Predictor, accelerate
 from mmgvt.analysis import whole_models
 from mmgvt.fusion.describe import edits
 from mmgvt.mm.config import load_config
-from mmgvt.mm.heads import frozen, modules, training
-from mmgvt.mm.heads.frozen import FOLDED
+from mmgvt.mm.heads import boxes, frozen, layers, masks, modules, training
+from mmgvt.mm.heads.layers import FOLDED
 from mmgvt.mm.heads.modules import ROI_ALIGN, WINOGRAD
 from mmgvt.mm.model import build_model
 from mmgvt.ops.cpu import heads, library
@@ -36,7 +37,7 @@ PHOTO = np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8)
 
 @settings(max_examples=20)
 @given(
-    shape=st.tuples(st.integers(1, 5), st.integers(1, 120), sizes, sizes),
+    shape=st.tuples(st.integers(1, 5), st.integers(1, 120) | st.just(530), sizes, sizes),
     outputs=st.integers(1, 80),
     last=st.booleans(),
 )
@@ -66,7 +67,7 @@ def test_roi_align_equals_mmcvs(shape, side, samples):
     rois = torch.cat([torch.arange(9)[:, None] % 2, corners, corners + 40 * torch.rand(9, 2).round(decimals=1)], 1)
     layer = RoIAlign(side, 0.5, samples)
     with taking(ROI_ALIGN):
-        outputs = modules.roi_align_forward(layer, torch.contiguous_format)(x, rois), layer(x, rois)
+        outputs = modules.roi_align_methods(layer, torch.contiguous_format)['forward'](x, rois), layer(x, rois)
     grad = torch.randn_like(outputs[1])
     assert_close(*([out, *torch.autograd.grad(out, x, grad)] for out in outputs))
 
@@ -74,7 +75,7 @@ def test_roi_align_equals_mmcvs(shape, side, samples):
 @pytest.fixture
 def model(trained, monkeypatch):
     """A function from a kind of model to a trained one with shaken weights. Winograd's method takes small maps too."""
-    monkeypatch.setattr(frozen, '_MIN_PIXELS', 1)
+    monkeypatch.setattr(layers, '_MIN_PIXELS', 1)
     monkeypatch.setattr(training, '_MIN_PIXELS', 1)
 
     def load(kind):
@@ -127,7 +128,9 @@ def assert_same_objects(fast, plain):
 
 @pytest.mark.parametrize('kind', ['detector', 'cascade'])
 def test_a_detector_finds_the_same(model, kind):
-    assert_same_objects(*both_ways(model(kind), WINOGRAD, FOLDED, frozen.PRODUCT, ROI_ALIGN))
+    assert_same_objects(
+        *both_ways(model(kind), WINOGRAD, FOLDED, layers.PRODUCT, ROI_ALIGN, boxes.IN_PLACE, masks.LOGITS, masks.PASTED)
+    )
 
 
 def test_threads_may_share_a_predictor(predictor):
@@ -146,7 +149,7 @@ def test_a_frozen_model_prepares_its_filters_once_and_again_after_loading(model,
     fast, wanted = accelerate(plain), predict(plain)
     predict(fast)
     with monkeypatch.context() as patch:
-        patch.delattr(heads, 'winograd_filters')
+        patch.delattr(layers, '_PACKINGS')
         assert_close(predict(fast), wanted)
     fast.load_state_dict(shaken(plain, 0.02).state_dict())
     assert_close(predict(fast), predict(plain))
@@ -163,9 +166,9 @@ def test_training_gives_the_plain_gradients(model, kind):
         proposals = model.rpn_head.predict(model.extract_feat(batch['inputs']), batch['data_samples'])
         model.rpn_head.predict_by_feat = lambda *_, **__: [each.detach() for each in proposals]
     paths = [WINOGRAD] + [ROI_ALIGN] * (kind != 'segmentor')
-    for forwards, path_check in (training.training_forwards(model), taking(*paths)), ({}, taking(never=paths)):
+    for change, path_check in (training.speed_up_training, taking(*paths)), (nullcontext, taking(never=paths)):
         torch.manual_seed(0)
-        with modules.replace_forwards(forwards), path_check:
+        with change(model), path_check:
             loss = model.parse_losses(model(**batch, mode='loss'))[0]
         gradients.append(torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))]))
     assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
@@ -179,11 +182,11 @@ def test_a_run_trains_its_heads_by_the_kernels(tmp_path, data):
 
 def test_a_hook_still_runs_and_mmcvs_own_operator_gets_contiguous_maps(model):
     detector = model('detector')
-    layers = detector.roi_head.bbox_roi_extractor.roi_layers
+    pools = detector.roi_head.bbox_roi_extractor.roi_layers
     seen = []
     if not mmcv._ext.__file__.endswith('.py'):  # only a compiled mmcv has max pooling, and needs contiguous maps
-        for index, layer in enumerate(layers):
-            layers[index] = RoIAlign(layer.output_size, layer.spatial_scale, pool_mode='max')
+        for index, layer in enumerate(pools):
+            pools[index] = RoIAlign(layer.output_size, layer.spatial_scale, pool_mode='max')
     detector.neck.fpn_convs[0].conv.register_forward_hook(lambda _, x, out: seen.append(x[0].is_contiguous()) or -out)
     assert_same_objects(*both_ways(detector, WINOGRAD))
     assert seen == [True] * 3

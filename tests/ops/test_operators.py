@@ -104,9 +104,7 @@ def test_the_argument_types_are_those_of_the_sources():
         for name, arguments in re.findall(r'^EXPORT \w+ (\w+)\(([^)]*)\)', SOURCES, re.M)
     }
     assert exported == {**interface.KERNEL_ARGUMENTS, **interface.RUNTIME_ARGUMENTS}
-    mirrored = dict(
-        kRowAlignment=interface.ROW_ALIGNMENT, kStripTokens=interface.STRIP_TOKENS, kPanel=interface.WINOGRAD_PANEL
-    )
+    mirrored = dict(kRowAlignment=interface.ROW_ALIGNMENT, kStripTokens=interface.STRIP_TOKENS, kPanel=interface.PANEL)
     assert all(f'{name} = {value};' in SOURCES for name, value in mirrored.items())
 
 

@@ -1,1 +1,1 @@
-"""Faster necks and heads on a CPU, by replacing the `forward` of the toolboxes' modules."""
+"""Faster necks and heads on a CPU, by replacing methods of the toolboxes' modules."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from ...ops import choices
 from ...ops.cpu import heads
 from . import modules
-from .modules import PART, WINOGRAD, Forward, Forwards
+from .modules import PART, WINOGRAD, Methods
 
 _MIN_PIXELS = 1024  # with fewer, transforming the filters costs more than it saves
 
@@ -26,12 +27,10 @@ def _conv_forward(conv: nn.Conv2d, layout: torch.memory_format, x: Tensor) -> Te
     return out.permute(0, 3, 1, 2).contiguous(memory_format=layout)
 
 
-def _training_forward(module: Any, layout: torch.memory_format) -> Forward | None:
-    if modules.is_plain_convolution(module):
-        return partial(_conv_forward, module, layout)
-    return modules.roi_align_forward(module, layout)
+def _convolution_methods(module: Any, layout: torch.memory_format) -> Methods:
+    return dict(forward=partial(_conv_forward, module, layout)) if modules.is_plain_convolution(module) else {}
 
 
-def training_forwards(model: nn.Module) -> Forwards:
-    """Returns a faster `forward` for each module of the neck and heads that has one, for `replace_forwards`."""
-    return modules.faster_forwards(model, _training_forward)
+def speed_up_training(model: nn.Module) -> ExitStack:
+    """Speeds up the convolutions and RoIAlign of the neck and heads, until the returned context is closed."""
+    return modules.speed_up(model, _convolution_methods, modules.roi_align_methods)

@@ -11,6 +11,8 @@ from mmengine.model import BaseModel
 from mmengine.structures import PixelData
 from torch import Tensor
 
+from ...utils.patching import replace_methods
+
 _VALUES_AT_ONCE = 1 << 23
 MAX_LOGITS = 1 << 26  # for fewer, mmseg's own postprocessing runs
 
@@ -48,8 +50,5 @@ def chunked_argmax(model: BaseModel) -> Iterator[None]:
             sample.pred_sem_seg = PixelData(data=resized_argmax(sample.seg_logits.data, size, model.align_corners))
         return samples
 
-    model.postprocess_result = postprocess_result
-    try:
+    with replace_methods(model, dict(postprocess_result=postprocess_result)):
         yield
-    finally:
-        del model.postprocess_result

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import NoReturn, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from ..parameters import MaybeTensor
 from ..registry import Derivative, Gradients, define
 from . import kernels
-from .interface import WINOGRAD_PANEL
+from .interface import PANEL
 from .maps import contiguous, empty
 
 _POINTS, _TAPS, _TILE = 36, 9, 4
@@ -23,20 +24,20 @@ def _pixels(x: Tensor) -> Tensor:
 
 
 def _panels(channels: int) -> int:
-    return -(-channels // WINOGRAD_PANEL)
+    return -(-channels // PANEL)
 
 
 def winograd_filters(weight: Tensor) -> Tensor:
     """Returns an (outputs, inputs, 3, 3) weight in the form that `winograd` takes, which is four times as large."""
     if weight.shape[2:] != (3, 3):
         raise ValueError(f'A weight of {tuple(weight.shape)} is not that of a 3x3 convolution')
-    filters = empty(_panels(len(weight)), _POINTS, weight.shape[1], WINOGRAD_PANEL)
+    filters = empty(_panels(len(weight)), _POINTS, weight.shape[1], PANEL)
     kernels.run('winograd_weights', weight.contiguous().flatten(2), filters)
     return filters
 
 
 def _run_winograd(x: Tensor, filters: Tensor, bias: MaybeTensor, outputs: int, relu: bool) -> Tensor:
-    form = _panels(outputs), _POINTS, x.shape[3], WINOGRAD_PANEL
+    form = _panels(outputs), _POINTS, x.shape[3], PANEL
     if filters.shape != form or (bias is not None and bias.shape != (outputs,)):
         raise ValueError(f'The filters or the bias do not map {tuple(x.shape)} to {outputs} channels')
     out = empty(*x.shape[:3], outputs)
@@ -50,14 +51,14 @@ def _run_weight_grad(grad: Tensor, x: Tensor) -> Tensor:
     inputs, outputs = x.shape[3], grad.shape[3]
     tiles = min(_TILES_AT_ONCE, len(x) * -(-x.shape[1] // _TILE) * -(-x.shape[2] // _TILE))
     # An odd number of tiles keeps a tile's 36 points in different sets of the cache.
-    scratch = [empty(_panels(channels), _POINTS, tiles | 1, WINOGRAD_PANEL) for channels in (inputs, outputs)]
-    sums = empty(_panels(outputs), _POINTS, inputs, WINOGRAD_PANEL)
+    scratch = [empty(_panels(channels), _POINTS, tiles | 1, PANEL) for channels in (inputs, outputs)]
+    sums = empty(_panels(outputs), _POINTS, inputs, PANEL)
     sums[-1].zero_()  # the kernel leaves the lanes beyond the last output
     kernels.run('winograd_weight_grad', _pixels(x), _pixels(grad), *scratch, sums)
     # The filters are linear in the taps, so the transforms of the nine unit filters carry the gradient back.
     to_taps = winograd_filters(torch.eye(_TAPS).view(_TAPS, 1, 3, 3))[0, :, 0, :_TAPS].T
     with torch.autocast('cpu', enabled=False):
-        taps = (to_taps.contiguous() @ sums.flatten(2)).unflatten(2, (inputs, WINOGRAD_PANEL))
+        taps = (to_taps.contiguous() @ sums.flatten(2)).unflatten(2, (inputs, PANEL))
     return taps.permute(0, 3, 2, 1).reshape(-1, inputs, 3, 3)[:outputs].contiguous()
 
 
@@ -82,8 +83,26 @@ def _require_boxes(boxes: Tensor, images: int) -> None:
 def _run_align(x: Tensor, boxes: Tensor, height: int, width: int, samples: int) -> Tensor:
     _require_boxes(boxes, len(x))
     out = empty(len(boxes), height, width, x.shape[3])
-    kernels.run('roi_align', _pixels(x), boxes.contiguous(), samples, out)
+    kernels.run('roi_align', _pixels(x), boxes.contiguous(), samples, False, out)
     return out
+
+
+def roi_align_levels(
+    maps: Sequence[Tensor], boxes: Tensor, levels: Tensor, size: tuple[int, int], samples: int, in_planes: bool
+) -> Tensor:
+    """Computes `roi_align` of each box on the map that `levels` names, without gradients.
+
+    The result is (boxes, channels, height, width), and is contiguous `in_planes` or else channels-last.
+    """
+    _require_boxes(boxes, min(map(len, maps)))
+    channels = maps[0].shape[3]
+    if any(x.shape[3] != channels for x in maps) or not ((levels >= 0) & (levels < len(maps))).all():
+        raise ValueError('Each box must name one of the maps, and all maps must have the same channels')
+    out = empty(len(boxes), channels, *size) if in_planes else empty(len(boxes), *size, channels)
+    for level in levels.unique().tolist():
+        own = torch.cat([boxes[:, :1].where(levels[:, None] == level, boxes.new_tensor(-1)), boxes[:, 1:]], 1)
+        kernels.run('roi_align', _pixels(maps[level]), own, samples, in_planes, out)
+    return out if in_planes else out.permute(0, 3, 1, 2)
 
 
 def _run_align_backward(grad: Tensor, boxes: Tensor, extent: list[int], samples: int) -> Tensor:
@@ -93,6 +112,21 @@ def _run_align_backward(grad: Tensor, boxes: Tensor, extent: list[int], samples:
     dx = empty(*extent, grad.shape[3]).zero_()
     kernels.run('roi_align_backward', grad.contiguous(), boxes.contiguous(), samples, dx)
     return dx
+
+
+def have_area(boxes: Tensor) -> bool:
+    """Returns whether there are (N, 4) boxes, and all of their sides are finite and positive."""
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return bool(len(boxes) and ((sides > 0) & sides.isfinite()).all())
+
+
+def paste_masks(masks: Tensor, boxes: Tensor, size: Sequence[int], threshold: float) -> Tensor:
+    """Stretches (N, h, w) masks over their (N, 4) boxes, and returns (N, *size) booleans: what reaches `threshold`."""
+    if masks.dim() != 3 or boxes.shape != (len(masks), 4) or not have_area(boxes):
+        raise ValueError('Each mask needs a box with finite and positive sides')
+    out = torch.from_numpy(np.zeros((len(masks), *size), bool))  # which, unlike torch.zeros, touches no page
+    kernels.run('paste_masks', masks.contiguous(), boxes.contiguous(), threshold, out)
+    return out
 
 
 def _no_second_derivative(*_: object) -> NoReturn:

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ..parameters import GELU, Activation, FeedForward, Linear, MaybeTensor, Norm
 
-VERSION = 4  # kInterfaceVersion
+VERSION = 5  # kInterfaceVersion
 OUT_OF_MEMORY, WRONG_ELEMENT_TYPE = 1, 2  # Status
 FLOAT32, BFLOAT16 = 0, 1  # Precision
 ROW_ALIGNMENT = 16  # kRowAlignment
 STRIP_TOKENS = 64  # kStripTokens
-WINOGRAD_PANEL = 64  # kPanel
+PANEL = 64  # kPanel
 _MAX_AXES = 5  # kMaxAxes
-_ELEMENT_TYPES = {torch.float32: 0, torch.int32: 1}  # ElementType
+_ELEMENT_TYPES = {torch.float32: 0, torch.int32: 1, torch.bool: 2}  # ElementType
 
 # A kernel leaves out a layer that has no weight.
 _NO_WEIGHT: Any = None
@@ -134,6 +134,9 @@ def to_c(value: Any) -> object:
 
 # Each kernel's last argument is the number of threads, and its result is a Status.
 KERNEL_ARGUMENTS: dict[str, list[type]] = {
+    'add_resized': [_TENSOR, _INT, _TENSOR, _INT],
+    'add_resized_convolution': [_TENSOR, _TENSOR, _INT, _INT, _TENSOR, _INT],
+    'argmax': [_TENSOR, _TENSOR, _INT],
     'convolution': [_EXTENT, _TENSOR, _PATCHES, _LINEAR, _NORM, _TENSOR, _INT, _INT],
     'convolution_weight_grad': [_EXTENT, _TENSOR, _TENSOR, _PATCHES, _TENSOR, _INT, _INT],
     'dense_attention': [_EXTENT, _ATTENDED, _INT, _INT, _TENSOR, _INT],
@@ -145,9 +148,11 @@ KERNEL_ARGUMENTS: dict[str, list[type]] = {
     'norm_linear': [_EXTENT, _TENSOR, _TENSOR, _NORM, _TENSOR, _LINEAR, _ACTIVATION, _TENSOR, _INT, _INT],
     'norm_linear_backward': [_EXTENT, *[_TENSOR] * 5, _NORM, _LINEAR, *[_TENSOR] * 4, _NORM, _LINEAR, *[_INT] * 3],
     'output_norm': [_EXTENT, _TENSOR, _NORM, _TENSOR, _INT],
+    'paste_masks': [_TENSOR, _TENSOR, c_double, _TENSOR, _INT],
     'pool': [_EXTENT, _TENSOR, _EXTENT, _TENSOR, _INT],
     'projection_ffn': [_EXTENT, *[_TENSOR] * 3, _LINEAR, *[_TENSOR] * 3, _FFN, *[_TENSOR] * 6, _INT, _INT],
-    'roi_align': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
+    'resize_planes': [_TENSOR, _INT, _TENSOR, _INT],
+    'roi_align': [_TENSOR, _TENSOR, _INT, _INT, _TENSOR, _INT],
     'roi_align_backward': [_TENSOR, _TENSOR, _INT, _TENSOR, _INT],
     'window_attention': [_EXTENT, _ATTENDED, _INT, _WINDOWS, _INT],
     'window_attention_backward': [_EXTENT, _ATTENDED, _ATTENDED, _INT, _WINDOWS, _WINDOWS, _INT],

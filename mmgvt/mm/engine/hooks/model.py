@@ -16,8 +16,7 @@ from mmengine.runner import BaseLoop, Runner
 from ...config.precision import evaluation_dtype, is_float32_throughout
 from ...distributed import spans_nodes
 from ...heads.frozen import freeze
-from ...heads.modules import replace_forwards
-from ...heads.training import training_forwards
+from ...heads.training import speed_up_training
 from ...inference.amp import fastest_dtype
 from ...inference.guards import allow_batch_of_one, keep_boxes_in_float32
 from ...inference.overflow import float32_after_overflow
@@ -141,7 +140,7 @@ class FastTrainingHook(Hook):
         state_of(runner).cleanup.callback(self.changes.close)
 
     def before_train_iter(self, runner: Runner, **_: Any) -> None:
-        self.changes.enter_context(replace_forwards(training_forwards(unwrap(runner.model))))
+        self.changes.enter_context(speed_up_training(unwrap(runner.model)))
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
         self.changes.close()

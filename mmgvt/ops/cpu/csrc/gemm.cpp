@@ -37,6 +37,7 @@ INLINE Vec broadcast(const float* from) {
 
 struct Request {
   const float *next = nullptr, *end = nullptr;
+  i64 step = 0;  // floats for each row of tiles
 };
 thread_local Request requests[2];
 
@@ -74,10 +75,9 @@ struct Product {
 
   template <class Type, int kRows>
   INLINE void row_of_tiles(i64 m, Request* ahead) const {
-    constexpr i64 kFloatsAhead = 8 * kFloatsPerLine;
     if (ahead += ahead->next >= ahead->end; ahead->next < ahead->end) {
-      prefetch(ahead->next, kFloatsAhead);
-      ahead->next += kFloatsAhead;
+      prefetch(ahead->next, ahead->step);
+      ahead->next += ahead->step;
     }
     if (a.column == 1 && a.row > kBlockDepth) {  // the next rows are too short for the processor to see a stream
       UNROLL for (int r = 0; r < kRows; ++r) prefetch(a.data + (m + kRows + r) * a.row, depth);
@@ -164,9 +164,9 @@ void run_in_bfloat16(const Product& whole) {
 
 }  // namespace
 
-void read_ahead(const float* first, i64 count) {
+void read_ahead(const float* first, i64 count, bool is_urgent) {
   requests[0] = requests[1];
-  requests[1] = {first, first + count};
+  requests[1] = {first, first + count, (is_urgent ? 32 : 8) * kFloatsPerLine};
 }
 
 void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vectors, i64 depth, Start start,

@@ -6,6 +6,9 @@
 // The innermost loop takes so many rows of `a` and vectors of `b` at once, which fills the vector registers.
 constexpr int kGemmRows = 6, kGemmVectors = kLanes == 16 ? 4 : 2;
 
+// The output channels that a convolution's packed filters hold side by side. Mirrored in interface.py.
+constexpr i64 kPanel = 64;
+
 // What a product's factors are rounded to. Tensors and sums are always float32. Mirrored in interface.py.
 enum class Precision : i64 { kFloat32 = 0, kBfloat16 = 1 };
 
@@ -34,5 +37,5 @@ void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vec
           Precision precision = Precision::kFloat32);
 
 // This thread's next products bring `count` floats near, a few lines at a time, which hides the wait for memory behind
-// their arithmetic. Two such requests can be under way.
-void read_ahead(const float* first, i64 count);
+// their arithmetic. Two such requests can be under way. One that `is_urgent` is for the very next product.
+void read_ahead(const float* first, i64 count, bool is_urgent = false);

@@ -2,7 +2,7 @@
 // Bilinear sampling is separable, so each cell is a weighted sum of a rectangle of pixels, each of which is read once.
 #include <cmath>
 
-#include "runtime.h"
+#include "tokens.h"
 
 namespace {
 
@@ -26,10 +26,10 @@ struct Weights {
   }
 };
 
-// The cells of one box, in a `pooled` (boxes, height, width, channels) tensor.
+// The cells of one box.
 class Cells {
  public:
-  Cells(const Tensor& map, const Tensor& pooled) : map_(map), rows_(pooled.size[1]), columns_(pooled.size[2]) {}
+  Cells(const Tensor& map, i64 height, i64 width) : map_(map), rows_(height), columns_(width) {}
 
   // Calls visit(cell, pixel, weight) for each pixel of the map that counts in a cell of the box.
   template <class Visit>
@@ -69,17 +69,23 @@ INLINE void add_scaled(float* __restrict to, const float* from, float factor, i6
 }  // namespace
 
 // Each row of `boxes` has an image and two corners in the map's pixels, where a pixel's centre is a whole number; the
-// second corner is not before the first. `out` is (boxes, height, width, channels). With no `samples` given, a cell
-// takes about one for each pixel along each axis.
-EXPORT Status roi_align(const Tensor& x, const Tensor& boxes, i64 samples, const Tensor& out, i64 threads) {
+// second corner is not before the first. A box whose image is negative is left out. `out` is (boxes, height, width,
+// channels), or (boxes, channels, height, width) `in_planes`. With no `samples` given, a cell takes about one for each
+// pixel along each axis.
+EXPORT Status roi_align(const Tensor& x, const Tensor& boxes, i64 samples, i64 in_planes, const Tensor& out,
+                        i64 threads) {
   if (!all_float32(x, boxes, out)) return kWrongElementType;
-  const i64 channels = x.size[3];
+  const i64 channels = x.size[3], height = out.size[1 + in_planes], width = out.size[2 + in_planes];
+  const i64 area = height * width;
   return parallel_for(boxes.size[0], threads, [&] {
-    return [&, cells = Cells(x, out)](i64 item) mutable {
-      std::fill_n(out.at(item), out.size[1] * out.size[2] * channels, 0.f);
+    return [&, cells = Cells(x, height, width), own = scratch(in_planes * area * channels)](i64 item) mutable {
+      if (*boxes.at(item) < 0) return;
+      float* sums = in_planes ? own : out.at(item);
+      std::fill_n(sums, area * channels, 0.f);
       cells.each_pixel(boxes.at(item), samples, [&](i64 cell, const float* pixel, float weight) {
-        add_scaled(out.at(item) + cell * channels, pixel, weight, channels);
+        add_scaled(sums + cell * channels, pixel, weight, channels);
       });
+      if (in_planes) Channels(sums, channels, channels).read({0, area}, out.at(item), area);
     };
   });
 }
@@ -90,7 +96,7 @@ EXPORT Status roi_align_backward(const Tensor& grad, const Tensor& boxes, i64 sa
   constexpr i64 kChannelsAtOnce = 64;
   const i64 channels = dx.size[3], parts = ceil_div(channels, kChannelsAtOnce);
   return parallel_for(dx.size[0] * parts, threads, [&] {
-    return [&, cells = Cells(dx, grad)](i64 item) mutable {
+    return [&, cells = Cells(dx, grad.size[1], grad.size[2])](i64 item) mutable {
       const i64 first = item % parts * kChannelsAtOnce, count = std::min(kChannelsAtOnce, channels - first);
       for (i64 box = 0; box < boxes.size[0]; ++box) {
         if (i64(*boxes.at(box)) != item / parts) continue;

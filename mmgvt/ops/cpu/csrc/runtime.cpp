@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <memory>
 #include <thread>
 
 #if defined(__x86_64__)
@@ -57,4 +58,18 @@ EXPORT void prefer_huge_pages(void* data, i64 bytes) {
   if (bytes - skip >= kHugePage)
     madvise(static_cast<char*>(data) + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);
 #endif
+}
+
+float* scratch(i64 count) {
+  struct alignas(kFloatsPerLine * sizeof(float)) Line {
+    float values[kFloatsPerLine];
+  };
+  thread_local std::unique_ptr<Line[]> lines;
+  thread_local i64 capacity = 0;
+  if (count > capacity) {
+    lines.reset(new Line[ceil_div(count, kFloatsPerLine)]);
+    prefer_huge_pages(lines.get(), count * sizeof(float));
+    capacity = count;
+  }
+  return reinterpret_cast<float*>(lines.get());
 }

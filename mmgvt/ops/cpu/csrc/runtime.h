@@ -9,11 +9,11 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Raise this with every change to an exported function or to a struct that one takes, here and in interface.py.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 enum Status : int { kOk = 0, kOutOfMemory = 1, kWrongElementType = 2 };
 
-enum class ElementType : i64 { kFloat32 = 0, kInt32 = 1 };
+enum class ElementType : i64 { kFloat32 = 0, kInt32 = 1, kBool = 2 };
 
 constexpr int kMaxAxes = 5;
 
@@ -26,7 +26,7 @@ struct Tensor {
 
   float* floats() const { return static_cast<float*>(data); }
   float* at(i64 i, i64 j = 0) const { return floats() + i * stride[0] + j * stride[1]; }
-  const std::int32_t* ints() const { return static_cast<const std::int32_t*>(data); }
+  std::int32_t* ints() const { return static_cast<std::int32_t*>(data); }
   bool absent_or(ElementType wanted) const { return !data || type == wanted; }
   bool is_float32() const { return absent_or(ElementType::kFloat32); }
 };
@@ -54,6 +54,10 @@ class Buffer {
   };
   std::vector<Cell> cells_;
 };
+
+// Returns this thread's uninitialised scratch memory, which is valid until its next call. The thread keeps it, since
+// the system would have to clear fresh memory each time.
+float* scratch(i64 count);
 
 // A softmax's tail is full of denormal numbers, which some processors take a hundred cycles over.
 class FlushDenormals {

@@ -6,8 +6,7 @@
 namespace {
 
 constexpr int kTile = 4, kSide = kTile + 2, kPoints = kSide * kSide;
-constexpr i64 kMostTiles = 96, kInputsAtOnce = 96;  // in one work item, and in one product
-constexpr i64 kPanel = 64;                          // output channels. Mirrored in interface.py.
+constexpr i64 kMostTiles = 128, kMostInputs = 512;  // in one work item, and in one product
 
 // The three transforms along one axis, at the points 0, 1, -1, 2, -2 and infinity.
 
@@ -131,31 +130,32 @@ EXPORT Status winograd(const Tensor& x, const Tensor& weights, const Tensor& bia
   const i64 inputs = x.size[3], outputs = out.size[3], panels = weights.size[0];
   const i64 tiles = tiles_of(x);
   const i64 items = std::min(tiles, round_up(ceil_div(tiles, kMostTiles), threads)), most = ceil_div(tiles, items);
-  // Each point's matrix is a line longer, so that a tile's 36 points fall in different sets of the cache.
-  const i64 in_size = most * kInputsAtOnce + kFloatsPerLine, out_size = most * kPanel + kFloatsPerLine;
+  // Rows and matrices are an odd number of lines long, so that they fall in different sets of the cache.
+  const i64 at_once = std::min(kMostInputs, inputs), pitch = round_up(at_once, kFloatsPerLine) | kFloatsPerLine;
+  const i64 in_size = most * pitch | kFloatsPerLine, out_size = most * kPanel + kFloatsPerLine;
   return parallel_for(items, threads, [&] {
-    return [&, left = Buffer(kPoints * in_size / kLanes),
-            sums = Buffer(panels * kPoints * out_size / kLanes)](i64 item) mutable {
+    float* left = scratch(kPoints * (in_size + panels * out_size));
+    return [&, left, sums = left + kPoints * in_size](i64 item) {
       const i64 first = tiles * item / items, count = tiles * (item + 1) / items - first;
-      for (i64 from = 0; from < inputs; from += kInputsAtOnce) {
-        const i64 depth = std::min(kInputsAtOnce, inputs - from);
+      for (i64 from = 0; from < inputs; from += at_once) {
+        const i64 depth = std::min(at_once, inputs - from);
         for (i64 i = 0; i < count; ++i) {
-          transform_tile<kSide, transform_inputs>(Tile(x, first + i), from, depth, left.floats() + i * kInputsAtOnce,
-                                                  in_size);
+          transform_tile<kSide, transform_inputs>(Tile(x, first + i), from, depth, left + i * pitch, in_size);
         }
         for (i64 point = 0; point < kPoints; ++point) {
           for (i64 panel = 0; panel < panels; ++panel) {
             const i64 vectors = ceil_div(std::min(kPanel, outputs - panel * kPanel), kLanes);
-            gemm({left.floats() + point * in_size, kInputsAtOnce, 1},
-                 {weights.at(panel, point) + from * kPanel, kPanel},
-                 {sums.floats() + (panel * kPoints + point) * out_size, kPanel}, count, vectors, depth, {from > 0});
+            const bool is_last = panel + 1 == panels;
+            read_ahead(weights.at(is_last ? 0 : panel + 1, point + is_last) + from * kPanel, depth * kPanel, true);
+            gemm({left + point * in_size, pitch, 1}, {weights.at(panel, point) + from * kPanel, kPanel},
+                 {sums + (panel * kPoints + point) * out_size, kPanel}, count, vectors, depth, {from > 0});
           }
         }
       }
       for (i64 panel = 0; panel < panels; ++panel) {
         for (i64 i = 0; i < count; ++i) {
           const Tile tile(out, first + i);
-          const float* from = sums.floats() + panel * kPoints * out_size + i * kPanel;
+          const float* from = sums + panel * kPoints * out_size + i * kPanel;
           each_vector(std::min(kPanel, outputs - panel * kPanel), [&](i64 c, i64 some) __attribute__((always_inline)) {
             const Vec shift = bias.data ? load(bias.at(panel * kPanel + c), some) : Vec{};
             const Vec floor = rectifies ? Vec{} : splat(kMinusInfinity);
