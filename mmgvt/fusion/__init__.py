@@ -4,8 +4,13 @@
 `Mode`, and either runs or gives the reason why it cannot. `plan` tries the fusions in turn, and then the modules.
 """
 
+from .cpu_blocks import CpuBlocks
 from .plan import PlanCache, run_blocks
-from .resamplers import run_downsampler, run_stem
+from .resamplers import FUSED, MERGED, MERGING, run_downsampler, run_stem
 from .triton_probes import probes_of
 
-__all__ = ['PlanCache', 'probes_of', 'run_blocks', 'run_downsampler', 'run_stem']
+# In eager inference, these compute only in steps that `ops.cpu.replay` records. The last two are an output norm's path,
+# and the note that autocast was switched off.
+REPLAYABLE_PATHS = {CpuBlocks.name, FUSED, MERGED, MERGING, 'cpu', 'float32'}
+
+__all__ = ['REPLAYABLE_PATHS', 'PlanCache', 'probes_of', 'run_blocks', 'run_downsampler', 'run_stem']

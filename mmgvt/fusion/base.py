@@ -59,10 +59,6 @@ class Fusion(ABC):
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
         """Computes consecutive blocks that the fusion supports, given each block's drop-path masks."""
 
-    def is_replayable(self, blocks: Sequence[Block], mode: Mode) -> bool:
-        """Returns whether `run` computes these blocks only in steps that `ops.cpu.replay` records."""
-        return False
-
     def prepare(self, blocks: Sequence[Block], mode: Mode) -> PreparedBlocks:
         """Returns a function that runs these blocks. An override can do here what depends on no tensor's values."""
         return lambda x: self.run(blocks, [block.draw_masks(x) for block in blocks], x, mode)

@@ -50,11 +50,9 @@ class CpuBlocks(Fusion):
             return 'the mixer scales its shortcut'
         return 'the two halves differ in groups' if half.groups != block.ffn.groups else None
 
-    def is_replayable(self, blocks: Sequence[Block], mode: Mode) -> bool:
-        return not CpuHalves().mode_unsupported_reason(mode) and not any(block.drop_path for block in blocks)
-
     def run(self, blocks: Sequence[Block], masks: Sequence[DropPathMasks], x: Tensor, mode: Mode) -> Tensor:
-        if self.is_replayable(blocks, mode):  # eager inference needs no operator, and `CpuHalves` works in place
+        # Eager inference needs no operator, and `CpuHalves` works in place.
+        if not CpuHalves().mode_unsupported_reason(mode) and not any(block.drop_path for block in blocks):
             return CpuHalves().run(blocks, masks, x, mode)
         for start, end in equal_runs([block.mixer.groups for block in blocks]):
             x = _run_same_groups(blocks[start:end], masks[start:end], x, mode)

@@ -7,7 +7,6 @@ from typing import Dict, NamedTuple, Sequence
 from torch import Tensor, nn
 
 from ..ops import backends, choices
-from ..ops.cpu.replay import Replayed
 from ..ops.mode import Mode
 from .banded_ffn import BandedFFN
 from .base import EAGER_ONLY, MODULES, Fusion, PreparedBlocks, disable_slow_autocast
@@ -29,7 +28,6 @@ class _Plan(NamedTuple):
     path: str
     reasons: list[dict[str, str]]  # for each block
     compute: PreparedBlocks | None  # None for one block that its module computes
-    is_replayable: bool = False
 
 
 class _CachedPlan(NamedTuple):
@@ -39,18 +37,11 @@ class _CachedPlan(NamedTuple):
 
 
 class PlanCache(Dict[int, _CachedPlan]):
-    """A stage's latest plans, by the index of their first block. Unless frozen, it holds no copy of a weight.
+    """A stage's latest plans, by the index of their first block. It holds no copy of a weight.
 
     Describing the blocks in every call would take longer than a GPU needs to compute them. A plan is used again only if
     its snapshot shows that nothing has been edited. A copy of the stage starts with an empty cache.
     """
-
-    is_frozen = False
-
-    def set_frozen(self, is_frozen: bool) -> None:
-        """A frozen cache also keeps the kernels' arguments and buffers, and misses a write to a weight's `.data`."""
-        self.clear()
-        self.is_frozen = is_frozen
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return PlanCache, ()
@@ -86,7 +77,7 @@ def _new_plan(modules: Sequence[nn.Module], x: Tensor, mode: Mode, mode_reasons:
             break
         blocks.append(block)
         all_reasons.append(reasons)
-    return _Plan(fusion.name, all_reasons, fusion.prepare(blocks, mode), fusion.is_replayable(blocks, mode))
+    return _Plan(fusion.name, all_reasons, fusion.prepare(blocks, mode))
 
 
 def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cache: PlanCache | None) -> _Plan:
@@ -108,9 +99,6 @@ def _plan(modules: Sequence[nn.Module], x: Tensor, backend: str, index: int, cac
     if plan.compute is not None:
         snapshot = Snapshot(modules[: len(plan.reasons) + 1], x)
         if snapshot.is_cacheable():
-            if cache.is_frozen and plan.is_replayable:
-                weights = nn.ModuleList(modules[: len(plan.reasons)]).parameters()
-                plan = plan._replace(compute=Replayed(plan.compute, weights))
             cache[index] = _CachedPlan(plan, conditions, snapshot)
     return plan
 

@@ -10,6 +10,7 @@ from ..layers.stems import PatchMerging, patches_2x2
 from ..ops import backends, choices, pad_to_multiple
 from ..ops.cpu import convolution as kernels
 from ..ops.cpu.linear import normed_linear
+from ..ops.cpu.replay import computed
 from ..ops.mode import Mode
 from .base import EAGER_ONLY, MODULES, disable_slow_autocast, eager_cpu_unsupported_reason
 from .describe import describe_downsampler, describe_merging, describe_tokenizer
@@ -27,7 +28,8 @@ def _convolve(x: Tensor, layer: Convolution, resampler: Resampler, mode: Mode) -
         return resampler.norm_module(kernels.formula(x, *layer))
     settings = layer.stride, layer.padding, backends.cpu_precision(mode)
     if isinstance(norm, Opaque) or mode.gradients:
-        return resampler.norm_module(kernels.convolution(x, layer.weight, layer.bias, *settings))
+        convolved = kernels.convolution(x, layer.weight, layer.bias, *settings)
+        return computed(lambda: resampler.norm_module(convolved))
     return kernels.convolution_norm(x, layer.weight, layer.bias, norm.weight, norm.bias, norm.eps, *settings)
 
 
@@ -69,8 +71,13 @@ def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
             return stem(images)
         pixels = images.permute(0, 2, 3, 1)
         if path == MERGED:
-            return _convolve(F.pad(pixels, (0, 1), value=1), _merged(*found.convolutions), found, mode)
-        return _convolve(pad_to_multiple(pixels, found.multiple), found.convolutions[0], found, mode)
+            return _convolve(
+                computed(lambda: F.pad(pixels, (0, 1), value=1).contiguous()), _merged(*found.convolutions), found, mode
+            )
+        multiple = found.multiple
+        return _convolve(
+            computed(lambda: pad_to_multiple(pixels, multiple).contiguous()), found.convolutions[0], found, mode
+        )
 
 
 def _merge_patches(module: nn.Module, x: Tensor, mode: Mode, reason: str | None) -> Tensor:
@@ -80,7 +87,8 @@ def _merge_patches(module: nn.Module, x: Tensor, mode: Mode, reason: str | None)
     if isinstance(found, Opaque):
         return module(x)
     norm, layer = found
-    return normed_linear(patches_2x2(x), norm.weight, norm.bias, norm.eps, *layer, backends.cpu_precision(mode))
+    patches = computed(lambda: patches_2x2(x).contiguous())
+    return normed_linear(patches, norm.weight, norm.bias, norm.eps, *layer, backends.cpu_precision(mode))
 
 
 def run_downsampler(module: nn.Module, x: Tensor, backend: str) -> Tensor:

@@ -14,6 +14,7 @@ from mmgvt import GVT, accelerate
 from mmgvt.blocks import BLOCKS
 from mmgvt.errors import InputError
 from mmgvt.fusion.resamplers import MERGING
+from mmgvt.layers import set_backend
 from mmgvt.ops.cpu import kernels
 
 ARCH = dict(SMALL, depths=(2, 1, 2, 1), layer_scale=0.5)
@@ -33,10 +34,41 @@ def test_each_call_gives_what_the_modules_give(block, shapes, groups):
         assert_close(maps, network(images))
 
 
-@pytest.mark.parametrize('block', ['nat', 'swin'])
+EDITS = {
+    'output norm': lambda net: setattr(net, 'norm1', torch.nn.Softsign()),
+    'stem norm': lambda net: setattr(net.stem, 'norm', torch.nn.Softsign()),
+    'downsampler norm': lambda net: setattr(net.stages[1].downsample, 'norm', torch.nn.Softsign()),
+    'stage': lambda net: net.stages.__setitem__(0, torch.nn.Softsign()),
+    'hook on a stage': lambda net: net.stages[1].register_forward_hook(lambda _, x, out: -out),
+    'hook on a norm': lambda net: net.norm2.register_forward_hook(lambda _, x, out: -out),
+    'eager stage': lambda net: set_backend(net.stages[2], 'torch'),
+    'fewer outputs': lambda net: setattr(net, 'out_indices', (1,)),
+    'dilation': lambda net: setattr(net, 'output_stride', 16),
+}
+
+
+@pytest.mark.parametrize('stem', ['conv', 'patch'])
+@pytest.mark.parametrize('is_late', [False, True])
+@pytest.mark.parametrize('edit', EDITS.values(), ids=EDITS)
 @torch.no_grad()
-def test_a_second_image_of_a_size_is_replayed(block, monkeypatch):
-    network, images = shaken(GVT(ARCH, block)).eval(), torch.randn(2, 1, 3, 40, 56)
+def test_an_edited_network_is_never_replayed_wrongly(edit, is_late, stem):
+    network, batches = shaken(GVT(dict(ARCH, stem=stem))).eval(), torch.randn(3, 1, 3, 32, 36)
+    fast = accelerate(network)
+    fast(batches[0])
+    edit(network)
+    if is_late:
+        edit(fast)
+        fast.eval()
+    else:
+        fast = accelerate(network)
+    for images in batches:
+        assert_close(fast(images), network(images))
+
+
+@pytest.mark.parametrize(('block', 'stem'), [('nat', 'conv'), ('swin', 'patch')])
+@torch.no_grad()
+def test_a_second_image_of_a_size_is_replayed(block, stem, monkeypatch):
+    network, images = shaken(GVT(dict(ARCH, stem=stem), block)).eval(), torch.randn(2, 1, 3, 41, 56)
     fast, wanted = accelerate(network), network(images[1])
     fast(images[0])
     monkeypatch.delattr(kernels, 'projection_ffn')

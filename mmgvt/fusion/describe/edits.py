@@ -40,13 +40,11 @@ _HELPERS: dict[type, tuple[str, ...]] = {
     nn.GELU: (),
     nn.Identity: (),
 }
+# Those of any other class: a convolution, the network, or a toolbox's head.
 _OTHER_HELPERS = (
-    '_conv_forward',
-    '_forward_feature',
-    'psp_forward',
-    'forward_single',
-    '_predict_by_feat_single',
-)  # of any other class, such as a toolbox's
+    *('_conv_forward', 'tokenize', 'stage_outputs'),
+    *('_forward_feature', 'psp_forward', 'forward_single', '_predict_by_feat_single'),
+)
 
 # A method's name, the base class that defines it, and the function that was written there, or None if it is patched.
 # The base class is None for the method that a call finds first.

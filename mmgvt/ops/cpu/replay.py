@@ -6,13 +6,10 @@ On a small image, turning modules and tensors into the kernels' arguments would 
 from __future__ import annotations
 
 import threading
-from typing import Callable, Hashable, Iterable, NamedTuple, Sequence
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
-
-_MAX_RECORDINGS = 4  # of one function, each for an input shape
-_MAX_VALUES = 1 << 20  # in an input. Beyond it the kernels take nearly all the time, and the buffers much memory.
 
 _thread = threading.local()
 
@@ -20,12 +17,6 @@ _thread = threading.local()
 class _Step(NamedTuple):
     run: Callable[[], object]
     kept: object  # whatever owns the memory that it reads and writes
-
-
-class _Recording(NamedTuple):
-    x: Tensor
-    steps: Sequence[_Step]
-    out: Tensor
 
 
 def weights_stamp(weights: Iterable[Tensor | None]) -> list[object]:
@@ -47,41 +38,28 @@ def computed(function: Callable[[], Tensor]) -> Tensor:
     return result
 
 
-class Replayed:
-    """Wraps a function of one map. All that it computes from that map must be a kernel's call, a view, or `computed`.
+class Recording:
+    """One call of a function from a float32 tensor to some others, which can be repeated for other values.
 
-    What it computes from `weights` alone is done once. Threads may share it.
+    All that the function computes from its input must be a kernel's call, a view, or `computed`. What it computes from
+    anything else, such as weights, is not computed again.
     """
 
-    def __init__(self, function: Callable[[Tensor], Tensor], weights: Iterable[Tensor]) -> None:
-        self._function, self._weights, self._lock = function, list(weights), threading.Lock()
-        self._stamp = weights_stamp(self._weights)
-        self._recordings: dict[Hashable, _Recording] = {}  # the latest used comes last
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.numel() > _MAX_VALUES or not self._lock.acquire(blocking=False):
-            return self._function(x)
+    def __init__(self, function: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> None:
+        self._x = x.clone(memory_format=torch.contiguous_format)
+        self._steps: list[_Step] = []
+        _thread.steps = self._steps
         try:
-            return self._run(x).clone()
-        finally:
-            self._lock.release()
-
-    def _run(self, x: Tensor) -> Tensor:
-        if (stamp := weights_stamp(self._weights)) != self._stamp:
-            self._stamp, self._recordings = stamp, {}
-        key = x.shape, torch.is_inference_mode_enabled()
-        if recording := self._recordings.pop(key, None):
-            recording.x.copy_(x)
-            for step in recording.steps:
-                step.run()
-        else:
-            recording = self._record(x.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
-        self._recordings = dict([*self._recordings.items(), (key, recording)][-_MAX_RECORDINGS:])
-        return recording.out
-
-    def _record(self, x: Tensor) -> _Recording:
-        _thread.steps = []
-        try:
-            return _Recording(x, _thread.steps, self._function(x))
+            self._results = function(self._x)
         finally:
             _thread.steps = None
+
+    def results(self) -> tuple[Tensor, ...]:
+        """Returns copies of the latest results."""
+        return tuple(result.clone() for result in self._results)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
+        self._x.copy_(x)
+        for step in self._steps:
+            step.run()
+        return self.results()
