@@ -208,3 +208,11 @@ def test_clean_under_address_sanitizer(tmp_path):
     environment = dict(os.environ, LD_PRELOAD=runtimes[0], ASAN_OPTIONS='detect_leaks=0')
     done = subprocess.run([sys.executable, ROOT / 'tests/fuzz_kernels.py', built], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
+
+
+@pytest.mark.parametrize('tokens', [1, 4, 5, 33, 49, 68])
+@pytest.mark.parametrize('inputs', [3, 96, 1601])
+def test_the_tokens_after_the_last_whole_vector(each_build, tokens, inputs):
+    x, weight, bias = torch.randn(tokens, 1, inputs), torch.randn(103, inputs), torch.randn(103)
+    found = torch.ops.mmgvt.linear(x, weight, bias, 0)
+    assert_close(found, x.double() @ weight.double().T + bias, 1e-5)

@@ -85,6 +85,7 @@ struct Product {
     i64 v = 0;
     for (; vectors - v >= kGemmVectors; v += kGemmVectors) tile<Type, kRows, kGemmVectors>(m, v);
     if constexpr (kGemmVectors > 2) {
+      if (vectors - v == 3) return tile<Type, kRows, 3>(m, v);
       for (; vectors - v >= 2; v += 2) tile<Type, kRows, 2>(m, v);
     }
     if (v < vectors) tile<Type, kRows, 1>(m, v);

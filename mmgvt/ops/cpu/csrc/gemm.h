@@ -39,3 +39,9 @@ void gemm(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 vec
 // This thread's next products bring `count` floats near, a few lines at a time, which hides the wait for memory behind
 // their arithmetic. Two such requests can be under way. One that `is_urgent` is for the very next product.
 void read_ahead(const float* first, i64 count, bool is_urgent = false);
+
+// A vector whose first few lanes alone are in use is computed faster by dot products. With narrower vectors, none is.
+constexpr i64 kFewLanes = kLanes == 16 ? 4 : 0;
+
+// As `gemm` in float32 for one vector, of which it computes the first kFewLanes and zeroes the rest. `a.column` is 1.
+void gemm_few_lanes(Scalars a, Vectors<const float> b, Vectors<float> c, i64 rows, i64 depth, Start start);

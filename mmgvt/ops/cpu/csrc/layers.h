@@ -62,7 +62,13 @@ struct Matrix {
   }
 
   void multiply(Scalars a, const Vec* in, Vec* out, i64 rows, i64 depth, Start start) const {
-    gemm(a, {floats(in), kStripTokens}, {floats(out), kStripTokens}, rows, strip.vectors, depth, start, precision);
+    const bool ends_in_few = strip.count - (strip.vectors - 1) * kLanes <= kFewLanes;
+    const i64 whole = strip.vectors - (ends_in_few && a.column == 1 && precision == Precision::kFloat32);
+    if (whole) gemm(a, {floats(in), kStripTokens}, {floats(out), kStripTokens}, rows, whole, depth, start, precision);
+    if constexpr (kFewLanes > 0) {
+      if (whole == strip.vectors) return;
+      gemm_few_lanes(a, {floats(in + whole), kStripTokens}, {floats(out + whole), kStripTokens}, rows, depth, start);
+    }
   }
 };
 
