@@ -212,9 +212,7 @@ def neighborhood_attention_backward(
 ) -> Tensor:
     """Fills the gradients of q, k and v from that of `out`, and returns the table's."""
     side = 2 * settings.kernel - 1
-    dtable = empty(extent.images, groups_of(maps.q) * heads, side, side)
-    for summed in grads.k, grads.v, dtable:
-        summed.zero_()
+    dtable = empty(extent.images, groups_of(maps.q) * heads, side, side).zero_()
     run('neighborhood_attention_backward', extent, maps, grads, heads, settings, dtable)
     return _total(dtable)
 

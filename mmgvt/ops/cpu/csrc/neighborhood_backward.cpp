@@ -96,14 +96,18 @@ class GradientWalk : public Walk {
 
 }  // namespace
 
-// The gradients of k and v must start at zero, and so must `dtable`, which has a table for each image or is absent.
+// `dtable` must start at zero. It has a table for each image, or is absent.
 EXPORT Status neighborhood_attention_backward(const Extent& extent, const Attended& maps, const Attended& grads,
                                               i64 heads, const Neighborhoods& settings, const Tensor& dtable,
                                               i64 threads) {
   if (!all_float32(maps, grads, settings, dtable)) return kWrongElementType;
   return parallel_for(groups_of(maps.q) * heads * extent.images, threads, [&] {
-    return [&, walk = GradientWalk(extent, maps, grads, heads, settings)](i64 item) mutable {
+    return [&, walk = GradientWalk(extent, maps, grads, heads, settings),
+            zeros = std::vector<float>(extent.per_image())](i64 item) mutable {
       const i64 image = item % extent.images, head = item / extent.images;
+      for (const Tensor* sums : {&grads.k, &grads.v}) {  // just before their use, which then finds them in the cache
+        head_of(*sums, head, heads).write({extent.token(image, 0, 0), extent.per_image()}, zeros.data(), 0);
+      }
       walk.each_column(image, head, [&] { walk.backward(dtable.data ? dtable.at(image, head) : nullptr); });
     };
   });
