@@ -62,10 +62,9 @@ def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
         reasons: dict[str, str | None]
         if isinstance(found, Opaque):
             reasons = {MERGED: found.reason}
-        elif len(found.convolutions) == 2:
-            reasons = {MERGED: _merge_unsupported_reason(images, mode)}
         else:
-            reasons = {FUSED: backends.cpu_layer_unsupported_reason(mode)}
+            reasons = {MERGED: _merge_unsupported_reason(images, mode)} if len(found.convolutions) == 2 else {}
+            reasons[FUSED] = backends.cpu_layer_unsupported_reason(mode)
         path = choices.choose('tokenizer', reasons, MODULES)
         if isinstance(found, Opaque) or path == MODULES:
             return stem(images)
@@ -74,10 +73,11 @@ def run_stem(stem: nn.Module, images: Tensor, backend: str) -> Tensor:
             return _convolve(
                 computed(lambda: F.pad(pixels, (0, 1), value=1).contiguous()), _merged(*found.convolutions), found, mode
             )
-        multiple = found.multiple
-        return _convolve(
-            computed(lambda: pad_to_multiple(pixels, multiple).contiguous()), found.convolutions[0], found, mode
-        )
+        multiple, (*first, last) = found.multiple, found.convolutions
+        x = computed(lambda: pad_to_multiple(pixels, multiple).contiguous())
+        for layer in first:
+            x = kernels.convolution(x, *layer, backends.cpu_precision(mode))
+        return _convolve(x, last, found, mode)
 
 
 def _merge_patches(module: nn.Module, x: Tensor, mode: Mode, reason: str | None) -> Tensor:

@@ -65,10 +65,11 @@ def test_an_edited_network_is_never_replayed_wrongly(edit, is_late, stem):
         assert_close(fast(images), network(images))
 
 
+@pytest.mark.parametrize('shape', [(3, 41, 56), (3, 42, 56), (8, 40, 56)])  # the tokenizer merges only for the first
 @pytest.mark.parametrize(('block', 'stem'), [('nat', 'conv'), ('swin', 'patch')])
 @torch.no_grad()
-def test_a_second_image_of_a_size_is_replayed(block, stem, monkeypatch):
-    network, images = shaken(GVT(dict(ARCH, stem=stem), block)).eval(), torch.randn(2, 1, 3, 41, 56)
+def test_a_second_image_of_a_size_is_replayed(block, stem, shape, monkeypatch):
+    network, images = shaken(GVT(dict(ARCH, stem=stem), block, in_channels=shape[0])).eval(), torch.randn(2, 1, *shape)
     fast, wanted = accelerate(network), network(images[1])
     fast(images[0])
     monkeypatch.delattr(kernels, 'projection_ffn')
@@ -76,6 +77,28 @@ def test_a_second_image_of_a_size_is_replayed(block, stem, monkeypatch):
         assert all(map(torch.equal, fast(images[1]), wanted))
     with pytest.raises(AttributeError):
         network(images[1])
+
+
+@torch.no_grad()
+def test_only_the_last_four_sizes_keep_their_buffers(monkeypatch):
+    fast, batches = accelerate(GVT(ARCH)), [torch.randn(1, 3, 16, 16 + 4 * index) for index in range(5)]
+    wanted = list(map(fast, batches))
+    monkeypatch.delattr(kernels, 'projection_ffn')
+    assert_close(fast(batches[1]), wanted[1])
+    with pytest.raises(AttributeError):
+        fast(batches[0])
+
+
+@pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize('norm', [None, torch.nn.PReLU()])
+@torch.no_grad()
+def test_a_replay_keeps_the_precision_of_its_call(dtype, norm):
+    network, images = shaken(GVT(ARCH)).eval(), torch.randn(1, 3, 32, 32)
+    network.stem.norm = norm or network.stem.norm
+    fast = accelerate(network)
+    for is_mixed in True, True, False, False:
+        with torch.autocast('cpu', dtype, enabled=is_mixed):
+            assert all(map(torch.equal, fast(images), network(images)))
 
 
 @pytest.mark.parametrize('mode', [torch.no_grad, torch.inference_mode])

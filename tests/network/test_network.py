@@ -120,7 +120,7 @@ def test_importing_it_loads_no_compiler_and_changes_no_setting_of_torch():
 @given(st.integers(1, 20), st.integers(1, 20))
 def test_the_merged_tokenizer_equals_its_two_convolutions(height, width):
     network, images = small(), torch.randn(2, 3, height, width)
-    with torch.no_grad(), taking('modules' if 2 in (height % 4, width % 4) else 'merged convolutions'):
+    with torch.no_grad(), taking('cpu fused convolution' if 2 in (height % 4, width % 4) else 'merged convolutions'):
         merged = network.tokenize(images)
     assert_close(merged, network.stem(images))
 

@@ -11,6 +11,8 @@ from typing import Callable, Iterable, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
+from ..torch_state import autocast_dtype
+
 _thread = threading.local()
 
 
@@ -33,8 +35,13 @@ def note(run: Callable[[], object], kept: object = None) -> None:
 
 def computed(function: Callable[[], Tensor]) -> Tensor:
     """Returns `function()`, which a replay computes again into the same tensor."""
-    result = function()
-    note(lambda: result.copy_(function()))
+    result, dtype = function(), autocast_dtype('cpu')
+
+    def again() -> None:
+        with torch.autocast('cpu', dtype, enabled=dtype is not None):
+            result.copy_(function())
+
+    note(again)
     return result
 
 
