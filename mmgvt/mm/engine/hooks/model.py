@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from mmengine.device import get_device
@@ -13,6 +13,7 @@ from mmengine.model import BaseTTAModel
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, Runner
 
+from ....utils.patching import replace_methods
 from ...config.precision import evaluation_dtype, is_float32_throughout
 from ...distributed import spans_nodes
 from ...heads.frozen import freeze
@@ -96,8 +97,7 @@ def _disable_slow_fp16(runner: Runner, loop: BaseLoop) -> bool:
     return getattr(loop, 'fp16', False)
 
 
-@contextmanager
-def one_size_at_a_time(model: Any, task: Task) -> Iterator[None]:
+def one_size_at_a_time(model: Any, task: Task) -> ExitStack:
     """Makes a segmentor predict a batch of mixed sizes image by image. mmseg would fail on an assertion."""
 
     def split(step: Any) -> Any:
@@ -109,12 +109,8 @@ def one_size_at_a_time(model: Any, task: Task) -> Iterator[None]:
 
         return run
 
-    with ExitStack() as changes:
-        for name in ('val_step', 'test_step') if isinstance(task, Segmentation) else ():
-            if name not in vars(model):
-                setattr(model, name, split(getattr(model, name)))
-                changes.callback(delattr, model, name)
-        yield
+    names = ('val_step', 'test_step') if isinstance(task, Segmentation) else ()
+    return replace_methods(model, {name: split(getattr(model, name)) for name in names})
 
 
 @HOOKS.register_module()
