@@ -23,7 +23,6 @@ from .stage import Stage
 
 _MAX_RECORDINGS = 4
 _MAX_VALUES = 1 << 20  # in the images. Beyond it the kernels take nearly all the time, and the buffers much memory.
-_ANY_MAP = torch.empty(0, 1, 1, 0)  # for a snapshot, since each recording is of one size
 
 
 class _Replay(NamedTuple):
@@ -73,8 +72,8 @@ class _FrozenForward:
 
     def _notice_edits(self) -> None:
         parts = list(self._network.children())
-        if self._snapshot is None or not self._snapshot.matches(parts, _ANY_MAP):
-            self._snapshot, self._stamp = Snapshot(parts, _ANY_MAP), None
+        if self._snapshot is None or not self._snapshot.matches(parts):
+            self._snapshot, self._stamp = Snapshot(parts), None
             self._weights = [*self._network.parameters(), *self._network.buffers()]
             self._is_recordable = _is_recordable(self._network) and self._snapshot.is_cacheable()
         if (stamp := weights_stamp(self._weights)) != self._stamp:

@@ -8,15 +8,17 @@ import torch
 from helpers import SMALL, assert_close, shaken, taking
 from hypothesis import given
 from hypothesis import strategies as st
-from mmdet.models import FPN, FCNMaskHead, SingleRoIExtractor
+from mmcv.cnn import ConvModule
+from mmdet.models import FPN, FCNMaskHead, RPNHead, SingleRoIExtractor
 from mmengine.config import ConfigDict
+from mmseg.models import UPerHead
 from mmseg.structures import SegDataSample
 from toolbox import forget_managers
 
 from mmgvt import accelerate
 from mmgvt.analysis import whole_models
 from mmgvt.mm.heads import boxes, frozen, logits, masks
-from mmgvt.mm.heads.layers import BY_TAPS
+from mmgvt.mm.heads.layers import BY_TAPS, PRODUCT
 from mmgvt.mm.heads.modules import ROI_ALIGN, WINOGRAD
 from mmgvt.mm.model import build_model
 from mmgvt.mm.tasks.chunked_argmax import chunked_argmax
@@ -79,6 +81,86 @@ def test_a_heads_patched_helper_still_runs(patched):
     assert not {'forward', 'postprocess_result'} & {name for module in model.modules() for name in vars(module)}
 
 
+def negate(module):
+    module.register_forward_hook(lambda _, x, out: [-each for each in out] if isinstance(out, list) else -out)
+
+
+def wrap(module, name):
+    method = getattr(module, name)
+    setattr(module, name, lambda *args: -method(*args))
+
+
+EDITS = {
+    'hook on a skipped module': lambda head: negate(head.fpn_bottleneck),
+    'hook on the pyramid': lambda head: negate(head.psp_modules),
+    'hook on a folded norm': lambda head: negate(head.bottleneck.bn),
+    'wrapped forward': lambda head: wrap(head.fpn_convs[0], 'forward'),
+    'wrapped helper': lambda head: wrap(head.fpn_bottleneck.conv, '_conv_forward'),
+    'other module': lambda head: setattr(head.bottleneck, 'activate', torch.nn.Tanh()),
+    'other order': lambda head: setattr(head.bottleneck, 'order', ('conv', 'act', 'norm')),
+    'corners of the head alone': lambda head: setattr(head, 'align_corners', True),
+}
+
+
+@pytest.mark.parametrize('is_late', [False, True])
+@pytest.mark.parametrize('edit', EDITS.values(), ids=EDITS)
+def test_an_edit_is_followed_before_and_after_freezing(edit, is_late):
+    model, images = segmentor(), torch.randn(1, 3, 200, 200)
+    fast = accelerate(model)
+    before = segment(fast, images)[0]
+    edit(model.decode_head)
+    if is_late:
+        edit(fast.decode_head)
+    else:
+        fast = accelerate(model)
+    with taking(WINOGRAD):
+        found = segment(fast, images)[0]
+    assert_close(found, segment(model, images)[0])
+    assert not torch.allclose(found, before, atol=1e-4)
+
+
+def test_a_class_that_is_patched_for_a_while_is_followed_and_the_speed_returns(monkeypatch):
+    model, images, own = segmentor(), torch.randn(1, 3, 64, 64), ConvModule.forward
+    fast = accelerate(model)
+    before = segment(fast, images)[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(ConvModule, 'forward', lambda *args: own(*args).clamp(max=0.01))
+        assert_close(segment(fast, images)[0], segment(model, images)[0])
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None), taking(never=[BY_TAPS]):
+        assert_close(segment(fast, images)[0], before)
+    with taking(BY_TAPS):
+        assert torch.equal(segment(fast, images)[0], before)
+
+
+@pytest.mark.parametrize('part', ['fpn', 'rpn', 'upernet'])
+@torch.no_grad()
+def test_a_layer_that_returns_its_input_never_has_it_overwritten(part):
+    model = segmentor()
+    if part == 'rpn':
+        anchors = dict(type='mmdet.AnchorGenerator', scales=[8], ratios=[1], strides=[4])
+        losses = dict(loss_cls=dict(type='mmdet.CrossEntropyLoss'), loss_bbox=dict(type='mmdet.L1Loss'))
+        coder = dict(type='mmdet.DeltaXYWHBBoxCoder')
+        head = model.neck = RPNHead(24, feat_channels=24, anchor_generator=anchors, bbox_coder=coder, **losses)
+        head.rpn_conv = torch.nn.Identity()
+    else:
+        loss = dict(type='mmseg.CrossEntropyLoss')
+        upernet = UPerHead(in_channels=[24] * 4, in_index=[0, 1, 2, 3], channels=24, num_classes=3, loss_decode=loss)
+        head = model.neck = FPN([24] * 4, 24, 4) if part == 'fpn' else upernet
+        head.lateral_convs[0] = torch.nn.Identity()
+    maps = [torch.randn(1, 32 >> level, 32 >> level, 24).permute(0, 3, 1, 2) for level in range(4)]
+    before = copy.deepcopy(maps)
+    with frozen.freeze(model), taking(PRODUCT):
+        head(maps)
+    assert all(map(torch.equal, maps, before))
+
+
+def test_a_samples_logits_do_not_keep_its_batch_in_memory():
+    samples = [SegDataSample(metainfo=dict(img_shape=(64, 64), ori_shape=(64, 64))) for _ in range(3)]
+    with torch.no_grad():
+        found = accelerate(segmentor()).predict(torch.randn(3, 3, 64, 64), samples)[0].seg_logits.data
+    assert found.untyped_storage().nbytes() == 4 * found.numel()
+
+
 @pytest.mark.parametrize('clone', [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_of_a_frozen_segmentor_has_its_own_weights(clone):
     model, images = segmentor(), torch.randn(1, 3, 64, 64)
@@ -110,6 +192,14 @@ def test_the_fpn(size, outputs):
     maps = [torch.randn(2, 3, -(-size[0] >> level), size[1] >> level) for level in range(4)]
     with taking(never=[boxes.IN_PLACE]) if size[0] % 2 else taking(boxes.IN_PLACE):
         assert_close(boxes.frozen_methods(neck, torch.channels_last)['forward'](maps), neck(maps))
+
+
+@pytest.mark.parametrize('options', [dict(add_extra_convs='on_input'), dict(upsample_cfg=dict(mode='bilinear'))])
+@torch.no_grad()
+def test_an_unusual_fpn(options):
+    model, maps = segmentor(), [torch.randn(1, 3, 16 >> level, 16 >> level) for level in range(4)]
+    model.neck = shaken(FPN([3] * 4, 5, 5, **options))
+    assert_close(accelerate(model).neck(maps), model.neck(maps))
 
 
 @given(count=st.integers(1, 40), is_agnostic=st.booleans(), threshold=st.sampled_from([0, 0.3, 0.5]))

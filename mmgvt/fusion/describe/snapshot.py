@@ -7,12 +7,14 @@ from operator import attrgetter, getitem, is_
 from types import FunctionType
 from typing import Any, Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .edits import HOOKS, KNOWN_METHODS, global_hook
 from .mixers import pads_map
 
 _TENSOR_FORM = attrgetter('__class__', 'shape', 'dtype', 'device')  # all but the first follow a write to `.data`
+_ANY_MAP = torch.empty(0, 1, 1, 0)  # for a caller to whom the input makes no difference
 _MEMBERS = ('_modules', '_parameters', '_buffers')
 _BOOKKEEPING = set(vars(nn.Module())) - {'training'}  # half of a module's attributes, of which only a few count
 
@@ -52,7 +54,7 @@ class Snapshot:
     description uses. So a new setting cannot be overlooked, and any edit at all leads to a new description.
     """
 
-    def __init__(self, blocks: Sequence[nn.Module], x: Tensor) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], x: Tensor = _ANY_MAP) -> None:
         self._blocks = list(blocks)
         self._modules = [module for block in blocks for module in block.modules()]
         self._classes = list(map(type, self._modules))
@@ -72,7 +74,7 @@ class Snapshot:
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
         self._tensor_forms = list(map(_TENSOR_FORM, self._tensors))
         self._padding_mixers = [module for module in self._modules if getattr(module, 'pads_small_maps', False)]
-        self._input_form = self._read_input(x)
+        self._input_form, self._global_hook = self._read_input(x), global_hook()
 
     def _read_input(self, x: Tensor) -> tuple[object, ...]:
         return x.shape[3:], x.dtype, x.device, [pads_map(mixer, x) for mixer in self._padding_mixers]
@@ -89,7 +91,7 @@ class Snapshot:
         """Returns False if the snapshot could miss a change, or would keep alive the graph of computed weights."""
         return all(tensor.is_leaf for tensor in self._tensors) and not any(map(_computes_attributes, self._bases))
 
-    def matches(self, blocks: Sequence[nn.Module], x: Tensor) -> bool:
+    def matches(self, blocks: Sequence[nn.Module], x: Tensor = _ANY_MAP) -> bool:
         """Returns whether `blocks` are the same blocks with no edit since, and `x` an input of the same kind."""
         return (
             len(blocks) == len(self._blocks)
@@ -98,5 +100,5 @@ class Snapshot:
             and self._has_same_attributes()
             and list(map(_TENSOR_FORM, self._tensors)) == self._tensor_forms
             and self._read_input(x) == self._input_form
-            and not global_hook()
+            and global_hook() == self._global_hook
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...ops import choices
 from ...ops.cpu import heads
 from . import modules
+from .layers import makes_new_map
 from .modules import PART, ROI_ALIGN, Methods, is_toolbox_module, kernels_predict
 
 IN_PLACE = 'FPN in place'
@@ -61,5 +62,6 @@ def frozen_methods(module: Any, layout: torch.memory_format) -> Methods:
     if layout != torch.channels_last:  # then a hook or an unknown module may keep a map that these write to
         return {}
     if is_toolbox_module(module, 'FPN') and not module.add_extra_convs and module.upsample_cfg == dict(mode='nearest'):
-        return dict(forward=partial(_neck_forward, module))
-    return dict(forward_single=partial(_rpn_level, module)) if is_toolbox_module(module, 'RPNHead') else {}
+        return dict(forward=partial(_neck_forward, module)) if all(map(makes_new_map, module.lateral_convs)) else {}
+    is_usual_rpn = is_toolbox_module(module, 'RPNHead') and makes_new_map(module.rpn_conv)
+    return dict(forward_single=partial(_rpn_level, module)) if is_usual_rpn else {}

@@ -132,11 +132,6 @@ class FrozenConvModule:
         is_plain = is_unedited(module, ConvModule) and is_plain_convolution(module.conv)
         return is_plain and module.order == ('conv', 'norm', 'act') and not module.with_explicit_padding
 
-    def _supports(self, x: Tensor) -> bool:
-        conv, norm = self.module.conv, self.module.norm if self.module.with_norm else None
-        is_same = conv is self.frozen.conv and norm is self.frozen.norm
-        return is_same and not (conv._forward_hooks or conv._forward_pre_hooks) and self.frozen.supports(x)
-
     def _activated(self, convolve: Callable[[bool], Tensor]) -> Tensor:
         module = self.module
         with_relu = module.with_activation and is_unedited(module.activate, nn.ReLU)
@@ -145,15 +140,20 @@ class FrozenConvModule:
 
     def of_parts(self, parts: Sequence[Tensor], align_corners: bool) -> Tensor:
         """Returns the module's result for the concatenation of maps that are resized bilinearly to the first."""
-        if self._supports(parts[0]) and self.frozen.takes_parts(parts):
+        if self.frozen.supports(parts[0]) and self.frozen.takes_parts(parts):
             return self._activated(partial(self.frozen.of_parts, parts, align_corners))
         resized = (F.interpolate(x, parts[0].shape[2:], None, 'bilinear', align_corners) for x in parts[1:])
         return self.module(torch.cat([parts[0], *resized], 1))
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or not self._supports(x):
+        if args or kwargs or not self.frozen.supports(x):
             return type(self.module).forward(self.module, x, *args, **kwargs)
         return self._activated(partial(self.frozen, x))
+
+
+def makes_new_map(module: nn.Module) -> bool:
+    """Returns whether the module's result is known to be neither its input nor kept, so that it may be overwritten."""
+    return is_plain_convolution(module) or FrozenConvModule.can_freeze(module)
 
 
 def _conv_forward(frozen: FrozenConvolution, x: Tensor) -> Tensor:

@@ -26,6 +26,12 @@ def _supports(x: Tensor) -> bool:
     return x.dtype == torch.float32 and x.numel() > 0 and kernels_predict(x)
 
 
+def _alone(x: Tensor) -> Tensor:
+    """Returns `x` contiguous, and copies it if it is part of a larger tensor, which it would keep in memory."""
+    is_whole = x.untyped_storage().nbytes() == x.numel() * x.element_size()
+    return x.contiguous() if is_whole else x.clone(memory_format=torch.contiguous_format)
+
+
 class _ByKernels(TorchFunctionMode):
     """Takes over two of torch's functions, in the forms that mmseg calls, so that all else is still mmseg's code."""
 
@@ -39,7 +45,7 @@ class _ByKernels(TorchFunctionMode):
             if x.dim() == 4 and isinstance(size, (tuple, list)) and len(size) == 2 and min(size) > 0:
                 choices.note(PART, RESIZED, {})
                 size, align_corners = (int(size[0]), int(size[1])), bool(kwargs['align_corners'])
-                return x.contiguous() if x.shape[2:] == size else resize.resize_planes(x, size, align_corners)
+                return _alone(x) if x.shape[2:] == size else resize.resize_planes(x, size, align_corners)
         return func(*args, **kwargs)
 
 

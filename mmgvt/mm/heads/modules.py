@@ -1,4 +1,4 @@
-"""Finds the modules of a neck and heads that the CPU kernels can compute, and replaces their methods.
+"""Finds the modules of a neck and heads that the CPU kernels can compute, and chooses their methods.
 
 Feature maps stay channels-last, if every module is known to accept that.
 """
@@ -6,7 +6,6 @@ Feature maps stay channels-last, if every module is known to accept that.
 from __future__ import annotations
 
 import re
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Dict
 
@@ -18,7 +17,6 @@ from ...network import GVT
 from ...ops import backends, choices
 from ...ops.cpu import heads, library
 from ...ops.mode import Mode
-from ...utils.patching import replace_methods
 
 Methods = Dict[str, Callable[..., Any]]  # by name
 ChooseMethods = Callable[[Any, torch.memory_format], Methods]  # for a module and the layout of its output
@@ -132,21 +130,15 @@ def uses_cpu_kernels(model: nn.Module) -> bool:
     return backends.cpu_layer_unsupported_reason(Mode.of(backbone.backend, next(backbone.parameters()))) is None
 
 
-def speed_up(model: nn.Module, *choosers: ChooseMethods) -> ExitStack:
-    """Gives the neck's and heads' modules the methods that are chosen for them, until the returned context is closed.
-
-    It changes nothing unless the backbone runs on the CPU kernels.
-    """
-    undo = ExitStack()
+def choose_methods(model: nn.Module, *choosers: ChooseMethods) -> dict[nn.Module, Methods]:
+    """Returns faster methods for the neck's and heads' modules, if the backbone runs on the CPU kernels."""
     if not uses_cpu_kernels(model) or global_hook():
-        return undo
+        return {}
     skipped = {model, *model.get_submodule('backbone').modules()}
     names = {module: name for name, module in model.named_modules() if module not in skipped}
     is_known = type(model).__module__.startswith(_TOOLBOXES) and all(map(_takes_any_layout, names))
-    chosen = []  # all before any is replaced, which would count as an edit
+    chosen = {}
     for module, name in names.items():
         layout = torch.channels_last if is_known and not _GIVES_PLANES.search(name) else torch.contiguous_format
-        chosen += [(module, methods) for choose in choosers if (methods := choose(module, layout))]
-    for module, methods in chosen:
-        undo.enter_context(replace_methods(module, methods))
-    return undo
+        chosen[module] = {key: method for choose in choosers for key, method in choose(module, layout).items()}
+    return chosen

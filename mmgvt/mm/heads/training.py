@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...ops import choices
 from ...ops.cpu import heads
+from ...utils.patching import replace_methods
 from . import modules
 from .modules import PART, WINOGRAD, Methods
 
@@ -33,4 +34,7 @@ def _convolution_methods(module: Any, layout: torch.memory_format) -> Methods:
 
 def speed_up_training(model: nn.Module) -> ExitStack:
     """Speeds up the convolutions and RoIAlign of the neck and heads, until the returned context is closed."""
-    return modules.speed_up(model, _convolution_methods, modules.roi_align_methods)
+    undo = ExitStack()
+    for module, methods in modules.choose_methods(model, _convolution_methods, modules.roi_align_methods).items():
+        undo.enter_context(replace_methods(module, methods))
+    return undo

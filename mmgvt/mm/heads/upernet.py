@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.cpu import resize
-from .layers import FrozenConvModule
+from .layers import FrozenConvModule, makes_new_map
 from .modules import Methods, is_toolbox_module, kernels_predict
 
 
@@ -23,7 +23,8 @@ class _FrozenHead:
         if not all(map(kernels_predict, inputs)):
             return type(head).forward(head, inputs)
         *finer, coarsest = head._transform_inputs(inputs)
-        above = self.pyramid.of_parts([coarsest, *(pool(coarsest) for pool in head.psp_modules)], align_corners)
+        pooled = [pool(coarsest) for pool in head.psp_modules]
+        above = self.pyramid.of_parts([coarsest, *pooled], head.psp_modules.align_corners)
         levels = [above]
         for x, lateral, output in list(zip(finer, head.lateral_convs, head.fpn_convs))[::-1]:
             summed = lateral(x).float().permute(0, 2, 3, 1).contiguous()
@@ -35,6 +36,8 @@ class _FrozenHead:
 
 def frozen_methods(module: Any, layout: torch.memory_format) -> Methods:
     """Returns a frozen `forward` if the module is an unedited UPerHead, in a model that takes channels-last maps."""
-    is_known = layout == torch.channels_last and is_toolbox_module(module, 'UPerHead')
-    can_freeze = is_known and all(map(FrozenConvModule.can_freeze, (module.bottleneck, module.fpn_bottleneck)))
-    return dict(forward=_FrozenHead(module)) if can_freeze else {}
+    if layout != torch.channels_last or not is_toolbox_module(module, 'UPerHead'):
+        return {}
+    is_usual = is_toolbox_module(module.psp_modules, 'PPM') and all(map(makes_new_map, module.lateral_convs))
+    can_freeze = all(map(FrozenConvModule.can_freeze, (module.bottleneck, module.fpn_bottleneck)))
+    return dict(forward=_FrozenHead(module)) if is_usual and can_freeze else {}
