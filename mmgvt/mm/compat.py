@@ -160,6 +160,11 @@ def ground_truth_of(coco_metric: Any) -> Any:
     return coco_metric._coco_api
 
 
+def paste_as_mmdet_does(mask_head: Any, *arguments: object) -> torch.Tensor:
+    """Pastes one image's masks by the method of the head's class, which a frozen head hides with its own."""
+    return type(mask_head)._predict_by_feat_single(mask_head, *arguments)
+
+
 def default_store() -> Any:
     """Returns the key-value store of torch's default process group, whose waits have a timeout of their own."""
     return torch.distributed.distributed_c10d._get_default_store()

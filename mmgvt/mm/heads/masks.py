@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...ops import choices
 from ...ops.cpu import heads
 from ...ops.cpu.maps import empty
+from .. import compat
 from .layers import POINTWISE, product
 from .modules import PART, Methods, form_of, is_plain_convolution, is_toolbox_module, is_unedited, kernels_predict
 
@@ -53,7 +54,7 @@ def _paste(
     is_usual = rescale and threshold >= 0 and kernels_predict(boxes, boxes) and heads.have_area(boxes)
     if not is_usual:
         arguments = mask_preds, bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map
-        return type(head)._predict_by_feat_single(head, *arguments)
+        return compat.paste_as_mmdet_does(head, *arguments)
     choices.note(PART, PASTED, {})
     own = torch.as_tensor(mask_preds)[torch.arange(len(boxes)), 0 if head.class_agnostic else labels].float()
     bboxes.copy_(boxes)

@@ -22,7 +22,7 @@ class _FrozenHead:
         head, align_corners = self.head, self.head.align_corners
         if not all(map(kernels_predict, inputs)):
             return type(head).forward(head, inputs)
-        *finer, coarsest = head._transform_inputs(inputs)
+        *finer, coarsest = (inputs[index] for index in head.in_index)
         pooled = [pool(coarsest) for pool in head.psp_modules]
         above = self.pyramid.of_parts([coarsest, *pooled], head.psp_modules.align_corners)
         levels = [above]
