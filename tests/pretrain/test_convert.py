@@ -173,6 +173,8 @@ def test_no_step_gives_the_fit_which_then_needs_no_teacher(tmp_path, teacher, da
     assert read_meta(tmp_path / 'run/best.pth')['iter'] == 0
     shutil.rmtree(source)
     assert mmgvt('test', tmp_path / 'run') == 0
+    logs = ''.join(path.read_text() for path in (tmp_path / 'run').glob('*/*.log'))
+    assert 'Iter(test)' in logs and not re.search(r'\((val|test)\).* eta:', logs)  # no line for each batch
     assert mmgvt('convert', tmp_path / 'run', '--work-dir', tmp_path / 'again') == 2  # it is a GVT already
     flags = *data['classifier'], '--work-dir', tmp_path / 'tuned'
     assert mmgvt('train', tmp_path / 'run', *flags) == 2  # which would take no step

@@ -26,7 +26,9 @@ def with_linear_schedule(cfg: Config, iters: int) -> Config:
     cfg.param_scheduler = [*rising, falling] if iters > 1 else None
     cfg.train_cfg = dict(type='IterBasedTrainLoop', max_iters=iters, val_interval=interval)
     cfg.log_processor = dict(cfg.get('log_processor') or {}, by_epoch=False)
-    log_interval = min(_LONGEST_LOG_INTERVAL, max(1, iters // (2 * _FEWEST_LOG_LINES)))
+    log_interval = _LONGEST_LOG_INTERVAL  # validation and tests share it, so it stays long if there is no step to log
+    if iters:
+        log_interval = min(log_interval, max(1, iters // (2 * _FEWEST_LOG_LINES)))
     cfg.default_hooks.update(
         logger=dict(type='LoggerHook', interval=log_interval, log_metric_by_epoch=False),
         checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=interval, max_keep_ckpts=2),
