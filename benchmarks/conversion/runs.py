@@ -44,11 +44,9 @@ class Run(NamedTuple):
 
 def runs() -> list[Run]:
     """Returns the runs, each after those that it needs."""
-    untrained = [Run(data, model) for model in ('teacher', 'tiny') for data in SCORES]
-    students = [
-        Run(data, model, seed) for model in ('nano', 'ungrouped', 'random') for seed in SEEDS for data in SCORES
-    ]
-    return untrained + students + [Run(data, 'teacher-longer') for data in SCORES]
+    models = 'tiny', 'nano', 'ungrouped', 'random'
+    students = [Run(data, model, seed) for model in models for seed in SEEDS for data in SCORES]
+    return [Run(data, 'teacher') for data in SCORES] + students + [Run(data, 'teacher-longer') for data in SCORES]
 
 
 def split_pedestrians(source: Path, target: Path) -> None:
